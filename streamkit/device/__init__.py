@@ -1,0 +1,1 @@
+"""Queues, events and memory. The public names are exported by `streamkit`."""

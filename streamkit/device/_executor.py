@@ -1,0 +1,220 @@
+"""Threads that run the jobs of ordered lanes. Nothing here knows of an event loop."""
+
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from streamkit._errors import ClosedError
+
+# A queue that is never closed must not hold a thread for ever.
+_IDLE_SECONDS = 30.0
+
+
+class Lane:
+    """Jobs that start in order, at most `width` at a time."""
+
+    def __init__(self, *, budgeted: bool) -> None:
+        self.budgeted = budgeted
+        self.width = 1
+        self.running = 0
+        self.waiting: deque[Job] = deque()
+
+
+class Job:
+    """One call. The executor's lock guards every change; `done` may be read without it."""
+
+    __slots__ = (
+        "abandoned",
+        "after",
+        "call",
+        "callbacks",
+        "done",
+        "error",
+        "lane",
+        "started",
+        "unfinished",
+        "value",
+    )
+
+    def __init__(
+        self,
+        lane: Lane,
+        unfinished: dict["Job", None],
+        fn: Callable[..., object],
+        args: tuple[object, ...],
+        after: Sequence["Job"],
+    ) -> None:
+        self.lane = lane
+        self.unfinished = unfinished  # its queue's jobs; it leaves them when done or abandoned
+        self.call: tuple[Any, ...] = (contextvars.copy_context(), fn, args)
+        self.after = after
+        self.callbacks: list[Callable[[], None]] = []
+        self.started: float | None = None
+        self.done = False
+        self.abandoned = False
+        self.value: Any = None
+        self.error: BaseException | None = None
+
+    def execute(self) -> None:
+        context, fn, args = self.call
+        self.call = ()
+        try:
+            self.value = context.run(fn, *args)
+        except BaseException as error:
+            self.error = error
+            del self  # or the traceback would tie this job, and its inputs, into a cycle
+
+
+class Worker:
+    """A thread. It is always either running a job or listed as idle."""
+
+    def __init__(self, executor: "Executor", job: Job) -> None:
+        self.job: Job | None = job
+        self.on_exit: Callable[[], None] | None = None
+        self.bell = threading.Lock()
+        self.bell.acquire()
+        self.thread = threading.Thread(
+            target=executor.serve, args=(self,), name="streamkit-worker", daemon=True
+        )
+
+
+class Executor:
+    """Starts threads as lanes need them. At most `budget` jobs of budgeted lanes run at once."""
+
+    def __init__(self, budget: int, clock: Callable[[], float]) -> None:
+        self._lock = threading.Lock()
+        self.clock = clock
+        self._budget = budget
+        self._lanes: deque[Lane] = deque()  # those with waiting jobs, longest unserved first
+        self._idle: list[Worker] = []
+
+    def submit(self, job: Job) -> None:
+        with self._lock:
+            job.unfinished[job] = None
+            if not job.lane.waiting:
+                self._lanes.append(job.lane)
+            job.lane.waiting.append(job)
+            self._dispatch()
+
+    def poke(self) -> None:
+        """Look again for jobs that can start."""
+        with self._lock:
+            self._dispatch()
+
+    def watch(self, job: Job, callback: Callable[[], None]) -> bool:
+        """Call `callback`, on any thread, when `job` is done. Return False if it already is."""
+        with self._lock:
+            if not job.done and callback not in job.callbacks:
+                job.callbacks.append(callback)
+            return not job.done
+
+    def withdraw(self, job: Job) -> None:
+        """Make sure that `job` never starts, unless it has."""
+        with self._lock:
+            if job.done or job.started is not None:
+                return
+            job.lane.waiting.remove(job)
+            if not job.lane.waiting:
+                self._lanes.remove(job.lane)
+            del job.unfinished[job]
+            job.error = ClosedError("the work was withdrawn from its queue before it started")
+            job.done = True
+            self._dispatch()
+        job.call = ()
+        _notify(job)
+
+    def abandon(self, job: Job) -> bool:
+        """Let the lane go on without a running job. Its thread ends when the call returns."""
+        with self._lock:
+            if job.done or job.started is None or job.abandoned:
+                return False
+            job.abandoned = True
+            self._vacate(job)
+            self._dispatch()
+            return True
+
+    def retire_idle(self, on_exit: Callable[[Worker], Callable[[], None]]) -> list[Worker]:
+        """End the idle threads. Each calls `on_exit(worker)()` as its last act."""
+        with self._lock:
+            workers, self._idle = self._idle, []
+        for worker in workers:
+            worker.on_exit = on_exit(worker)
+            worker.bell.release()
+        return workers
+
+    def serve(self, worker: Worker) -> None:
+        while (job := worker.job) is not None:
+            job.execute()
+            with self._lock:
+                job.done = True
+                worker.job = None
+                if not (abandoned := job.abandoned):
+                    self._vacate(job)
+                    worker.job = self._claim()
+                    if worker.job is None:
+                        self._idle.append(worker)
+                    else:
+                        self._dispatch()
+                idle = worker.job is None and not abandoned
+            _notify(job)
+            del job
+            if idle:
+                self._rest(worker)
+        if worker.on_exit is not None:
+            worker.on_exit()
+
+    def _rest(self, worker: Worker) -> None:
+        if not worker.bell.acquire(timeout=_IDLE_SECONDS):
+            with self._lock:
+                if worker in self._idle:
+                    self._idle.remove(worker)
+                    return
+            worker.bell.acquire()  # it was called on just as it gave up
+
+    def _vacate(self, job: Job) -> None:
+        del job.unfinished[job]
+        job.lane.running -= 1
+        self._budget += job.lane.budgeted
+
+    def _claim(self) -> Job | None:
+        for lane in self._lanes:
+            if lane.running >= lane.width or (lane.budgeted and not self._budget):
+                continue
+            job = lane.waiting[0]
+            if job.after and not all(earlier.done for earlier in job.after):
+                continue
+            lane.waiting.popleft()
+            self._lanes.remove(lane)
+            if lane.waiting:
+                self._lanes.append(lane)
+            lane.running += 1
+            self._budget -= lane.budgeted
+            job.after = ()
+            job.started = self.clock()
+            return job
+        return None
+
+    def _dispatch(self) -> None:
+        while (job := self._claim()) is not None:
+            if self._idle:
+                worker = self._idle.pop()
+                worker.job = job
+                worker.bell.release()
+                continue
+            try:
+                Worker(self, job).thread.start()
+            except RuntimeError as error:  # the process may have no more threads
+                self._vacate(job)
+                job.error, job.done = error, True
+                self._lock.release()
+                try:
+                    _notify(job)
+                finally:
+                    self._lock.acquire()
+
+
+def _notify(job: Job) -> None:
+    while job.callbacks:
+        job.callbacks.pop()()

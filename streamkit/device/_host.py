@@ -1,0 +1,73 @@
+"""The back end of the default profile: one memory, which the host and the kernels share."""
+
+import contextlib
+import weakref
+from collections import deque
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+_ALIGNMENT = 64
+_SPARE_BLOCKS = 16
+
+
+class HostBackend:
+    """Hands out pooled blocks. A block returns to the pool when its last view is gone.
+
+    Views die on any thread and inside any lock, so the pool uses atomic operations only.
+    """
+
+    def __init__(self) -> None:
+        self._spare: deque[memoryview] = deque(maxlen=_SPARE_BLOCKS)
+        self._leases: dict[object, int] = {}
+
+    @property
+    def allocated(self) -> int:
+        return sum(self._leases.copy().values())
+
+    def allocate(self, nbytes: int) -> Bytes:
+        block = self._reuse(nbytes)
+        if block is None:
+            raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+            start = -raw.ctypes.data % _ALIGNMENT
+            block = raw[start : start + nbytes].data
+        # numpy makes every view of `root` refer to it, because its own base is not an array.
+        root = np.frombuffer(block, np.uint8)
+        lease = object()
+        self._leases[lease] = nbytes
+        pool = weakref.ref(self._spare)
+        weakref.finalize(root, _release, self._leases, lease, pool, block).atexit = False
+        return root
+
+    def flush(self, memory: Bytes) -> None:
+        """With one memory, the kernels already see what the host wrote."""
+
+    def invalidate(self, memory: Bytes) -> None:
+        """With one memory, the host already sees what the kernels wrote."""
+
+    def trim(self) -> None:
+        """Give the spare blocks back to the system, and those still in use when they are done."""
+        self._spare = deque(maxlen=_SPARE_BLOCKS)
+
+    def _reuse(self, nbytes: int) -> memoryview | None:
+        spare = self._spare
+        with contextlib.suppress(IndexError):
+            for _ in range(len(spare)):
+                block = spare.pop()
+                if block.nbytes == nbytes:
+                    return block
+                spare.appendleft(block)
+        return None
+
+
+def _release(
+    leases: dict[object, int],
+    lease: object,
+    pool: "weakref.ref[deque[memoryview]]",
+    block: memoryview,
+) -> None:
+    del leases[lease]
+    if (spare := pool()) is not None:
+        spare.append(block)

@@ -1,0 +1,103 @@
+"""The few event-loop services that anyio does not offer, for asyncio and trio."""
+
+import asyncio
+import contextlib
+import contextvars
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+# asyncio holds its tasks weakly, so one that waits on an unreferenced future would be collected.
+_tasks: set[asyncio.Task[None]] = set()
+
+
+class Signal:
+    """Wakes the tasks that are waiting now. It carries no data and remembers nothing.
+
+    Check a condition, wait, and check again. Because nothing is handed over in the wake-up,
+    a cancellation between `set` and the waiter's next step cannot lose anything.
+    """
+
+    __slots__ = ("_event",)
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def set(self) -> None:
+        if (event := self._event) is not None:
+            self._event = None
+            event.set()
+
+    async def wait(self, deadline: float = math.inf) -> None:
+        if (event := self._event) is None:
+            event = self._event = anyio.Event()
+        if deadline == math.inf:
+            await event.wait()
+        else:
+            with anyio.CancelScope(deadline=deadline):
+                await event.wait()
+
+
+def from_any_thread(callback: Callable[[], None]) -> Callable[[], None]:
+    """Return a function that schedules `callback` on the current loop and does not wait for it."""
+    native: Any = anyio.lowlevel.current_token().native_token
+    is_asyncio = isinstance(native, asyncio.AbstractEventLoop)
+    schedule = native.call_soon_threadsafe if is_asyncio else native.run_sync_soon
+
+    def call() -> None:
+        # Both libraries raise a RuntimeError once the loop has ended, and then nobody is waiting.
+        with contextlib.suppress(RuntimeError):
+            schedule(callback)
+
+    return call
+
+
+def spawn(main: Callable[[], Awaitable[None]], ended: Callable[[], None], name: str) -> None:
+    """Run `main`, which must not raise, in a task outside the caller's cancel scopes.
+
+    `ended` is called afterwards, even if asyncio cancelled the task before its first step.
+    Whoever spawns must wait for that call. A task group would do the waiting, but it would tie
+    the run to the task that opened it, and so break inside an async generator.
+    """
+    native = anyio.lowlevel.current_token().native_token
+    if isinstance(native, asyncio.AbstractEventLoop):
+
+        async def on_asyncio() -> None:
+            await main()
+
+        def forget(task: asyncio.Task[None]) -> None:
+            _tasks.discard(task)
+            ended()
+
+        task = native.create_task(on_asyncio(), name=name)
+        _tasks.add(task)
+        task.add_done_callback(forget)
+    else:
+        import trio
+
+        async def on_trio() -> None:
+            try:
+                await main()
+            finally:
+                ended()
+
+        trio.lowlevel.spawn_system_task(on_trio, name=name, context=contextvars.copy_context())
+
+
+async def wait_until(done: Callable[[], bool], signal: Signal) -> None:
+    """Wait for `done()` whatever cancels the task; asyncio's cancellation is raised afterwards."""
+    cancelled: asyncio.CancelledError | None = None
+    with anyio.CancelScope(shield=True):
+        while not done():
+            try:
+                await signal.wait()
+            except asyncio.CancelledError as error:  # Task.cancel() passes through a shield
+                cancelled = error
+    if cancelled is not None:
+        try:
+            raise cancelled
+        finally:
+            del cancelled
