@@ -1,0 +1,83 @@
+"""Asynchronous streaming pipelines with back-pressure, for asyncio and trio.
+
+This is the runtime. The video stages are in the `stages` package.
+"""
+
+from streamkit._errors import (
+    ArgumentError,
+    ClosedError,
+    InputError,
+    JointError,
+    NoResultError,
+    StageTimeoutError,
+    StallError,
+    StreamkitError,
+    UsageError,
+)
+from streamkit.device._buffer import DeviceBuffer
+from streamkit.device._device import Device
+from streamkit.device._queue import DeviceEvent, DeviceQueue
+from streamkit.flow._blocking import BlockingRun
+from streamkit.flow._context import StageContext
+from streamkit.flow._pipeline import Pipeline, Producer
+from streamkit.flow._run import Run
+from streamkit.flow._stage import Sink, Stage
+from streamkit.flow.engine._options import Failure
+from streamkit.flow.parts._batching import Batcher, Unbatch
+from streamkit.flow.parts._buffer import Buffer
+from streamkit.flow.parts._fork import Fork
+from streamkit.flow.parts._functions import Filter, FlatMap, Map, Transform
+from streamkit.flow.parts._inlet import Inlet
+from streamkit.flow.parts._merge import Merge
+from streamkit.flow.parts._pacing import Take, Throttle
+from streamkit.flow.parts._per_source import Reduce, Reduced, Window
+from streamkit.flow.parts._route import Route
+from streamkit.flow.parts._source import Source
+from streamkit.flow.parts._zip import Zip
+from streamkit.observe._events import RunEvent
+from streamkit.observe._stats import StageStats, Stats
+
+__all__ = [
+    "ArgumentError",
+    "Batcher",
+    "BlockingRun",
+    "Buffer",
+    "ClosedError",
+    "Device",
+    "DeviceBuffer",
+    "DeviceEvent",
+    "DeviceQueue",
+    "Failure",
+    "Filter",
+    "FlatMap",
+    "Fork",
+    "Inlet",
+    "InputError",
+    "JointError",
+    "Map",
+    "Merge",
+    "NoResultError",
+    "Pipeline",
+    "Producer",
+    "Reduce",
+    "Reduced",
+    "Route",
+    "Run",
+    "RunEvent",
+    "Sink",
+    "Source",
+    "Stage",
+    "StageContext",
+    "StageStats",
+    "StageTimeoutError",
+    "StallError",
+    "Stats",
+    "StreamkitError",
+    "Take",
+    "Throttle",
+    "Transform",
+    "Unbatch",
+    "UsageError",
+    "Window",
+    "Zip",
+]

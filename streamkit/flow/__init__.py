@@ -1,0 +1,1 @@
+"""Pipelines, stages and runs. The public names are exported by `streamkit`."""

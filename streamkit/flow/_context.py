@@ -1,0 +1,141 @@
+"""What a stage or a source is given for one run."""
+
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from typing import Any, Generic, Literal, Self, TypeVar, final
+
+from streamkit._arguments import positive, whole
+from streamkit._errors import ArgumentError, UsageError
+from streamkit.device._device import Device
+from streamkit.device._queue import DeviceQueue
+from streamkit.flow.engine._mapping import map_items
+from streamkit.flow.engine._reading import Reader
+from streamkit.flow.engine._stage_node import StageNode, WorkNode
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+
+@final
+class StageContext(Generic[In, Out]):
+    """A stage's input, output, queue and device, for one run.
+
+    Take the input in one way: `map`, `map_batches`, `each` or `async for`. Each ends normally
+    only at a good end of the input. When the run stops or fails, the call that is waiting raises
+    a `BaseException` that `work` must let through; `finally` and `with` blocks can still await.
+    Only the task that runs `work` may await these methods.
+    """
+
+    def __init__(self, node: WorkNode) -> None:
+        self._node = node
+        self._reader = Reader(node)
+
+    @property
+    def name(self) -> str:
+        """The stage's name in statistics and errors."""
+        return self._node.name
+
+    @property
+    def device(self) -> Device:
+        """The run's device."""
+        return self._node.graph.device
+
+    @property
+    def queue(self) -> DeviceQueue:
+        """The stage's queue. The run closes it when `work` has ended."""
+        return self._node.queue
+
+    @property
+    def source(self) -> str:
+        """The name of the source that the latest item came from. It is unique in the run."""
+        if self._node.source is not None:
+            return self._node.source.name
+        if (last := self._stage.last) is None:
+            raise UsageError(f"{self.name!r} has had no item yet, so it has no source")
+        return last.source.name
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the stage has been told to stop. Long blocking work can poll this."""
+        return self._node.stopping
+
+    async def map(
+        self,
+        fn: Callable[[In], Awaitable[Out]] | Callable[[In], Out],
+        *,
+        concurrency: int = 1,
+        ordered: bool = True,
+    ) -> None:
+        """Emit `fn(item)` for every item; a sink ignores the results. See `Map`."""
+        await map_items(self._stage, fn, whole(self.name, "concurrency", concurrency), ordered)
+
+    async def map_batches(
+        self,
+        fn: Callable[[list[In]], Awaitable[Out]] | Callable[[list[In]], Out],
+        size: int,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """Emit `fn(items)` for every `size` items, gathered as `Batcher` does."""
+        if timeout is not None:
+            positive(self.name, "timeout", timeout, or_zero=True)
+        self._stage.intake.gather(whole(self.name, "size", size), timeout)
+        await map_items(self._stage, fn, 1, True)
+
+    async def each(
+        self,
+        fn: Callable[[In], Awaitable[object]],
+        *,
+        source_ended: Callable[[str, BaseException | None], Awaitable[None]] | None = None,
+    ) -> None:
+        """Await `fn(item)` for every item. It may emit any number of results.
+
+        `source_ended(name, error)` is awaited after each source's last item, and may emit too.
+        With it, batches are cut so that each holds frames of one source.
+        """
+        if source_ended is not None:
+            self._stage.source_ended = source_ended
+            self._stage.intake.cut = self._stage.intake.cut or "source"
+        await self._stage.each(fn)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> In:
+        """Take the next item. To skip or retry one here, the run has to start `work` afresh."""
+        if (parcel := await self._stage.receive()) is None:
+            raise StopAsyncIteration
+        item: In = parcel.item
+        return item
+
+    async def emit(self, item: Out) -> None:
+        """Pass `item` on, then wait while the output is full. Even if cancelled, it was passed."""
+        await self._node.emit(item)
+
+    async def emit_from(self, items: Iterable[Out] | AsyncIterable[Out]) -> None:
+        """Emit every item. A blocking iterable is read, a little ahead, on the stage's queue.
+
+        A generator is closed afterwards, however this ends.
+        """
+        await self._reader.emit_from(items)
+
+    def count(
+        self, outcome: Literal["filtered", "dropped", "discarded"], frames: int | None = None
+    ) -> None:
+        """Account for frames that are not passed on.
+
+        In a stage they belong to the item in hand, by default all of it. In a source they were
+        read and not emitted, by default one, and any thread may call this.
+        """
+        if outcome not in ("filtered", "dropped", "discarded"):
+            raise ArgumentError(
+                f"{self.name}: outcome must be 'filtered', 'dropped' or 'discarded', "
+                f"not {outcome!r}"
+            )
+        self._node.count(outcome, None if frames is None else whole(self.name, "frames", frames, 0))
+
+    @property
+    def _stage(self) -> StageNode:
+        node: Any = self._node
+        if not isinstance(node, StageNode):
+            raise UsageError(f"{self.name!r} is a source, so it has no input")
+        return node

@@ -1,0 +1,158 @@
+"""Pipelines: descriptions that can be run, and the sources that they start at."""
+
+import copy
+from abc import ABC, abstractmethod
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import TYPE_CHECKING, Any, Generic, Never, Self, TypeVar
+
+from streamkit._errors import ArgumentError
+from streamkit.device._device import Device
+from streamkit.device._queue import DeviceQueue
+from streamkit.flow._context import StageContext
+from streamkit.flow._joints import declared
+from streamkit.flow._stage import Stage, check_is_stage
+from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._node import Node
+from streamkit.flow.engine._options import OnError, Options
+from streamkit.flow.engine._source_node import SourceNode
+from streamkit.observe._stats import Stats
+
+if TYPE_CHECKING:
+    from streamkit.flow._blocking import BlockingRun
+    from streamkit.flow._run import Run
+
+T_co = TypeVar("T_co", covariant=True)
+Next = TypeVar("Next")
+
+
+class Pipeline(ABC, Generic[T_co]):
+    """An immutable description that ends in items of type T. It can be run many times."""
+
+    def __or__(self, stage: Stage[T_co, Next]) -> "Pipeline[Next]":
+        check_is_stage(self._label(), self._is_sink(), stage)
+        return _Extended(self, stage)
+
+    def open(self, device: Device | None = None) -> AbstractAsyncContextManager["Run[T_co]"]:
+        """Run the pipeline for the length of an `async with` block.
+
+        Leaving the block cancels what is unfinished and waits until nothing is left of the run.
+        To let it finish, iterate to the end, or await `wait` or `drain` first.
+        """
+        from streamkit.flow._run import Opening  # a run adds pipelines, so it imports this module
+
+        if device is not None and not isinstance(device, Device):
+            raise ArgumentError(f"open: device must be a Device, not {device!r}")
+        return Opening(self, device)
+
+    def open_blocking(
+        self, device: Device | None = None
+    ) -> AbstractContextManager["BlockingRun[T_co]"]:
+        """Like `open`, for a plain `with` and `for`. It runs an event loop on its own thread."""
+        from streamkit.flow._blocking import open_blocking
+
+        return open_blocking(self.open(device))
+
+    async def run(self, device: Device | None = None) -> Stats:
+        """Run to the end, throwing any results away, and return the statistics."""
+        async with self.open(device) as run:
+            async for item in run:
+                del item
+        return run.stats()
+
+    async def collect(self, device: Device | None = None) -> list[T_co]:
+        """Run to the end and return all the results."""
+        async with self.open(device) as run:
+            return [item async for item in run]
+
+    def __repr__(self) -> str:
+        return f"<Pipeline {self._label()}>"
+
+    def _label(self) -> str:
+        return type(self).__name__
+
+    def _is_sink(self) -> bool:
+        return False
+
+    def _gives(self) -> Any:
+        return (declared(type(self), Pipeline) or (Any,))[0]
+
+    @abstractmethod
+    def _build(self, graph: Graph) -> Node:
+        """Add the nodes of one run, and return the last."""
+
+
+class Producer(Pipeline[T_co]):
+    """The start of a pipeline. Subclass it and write `work`, as for a `Stage` with no input."""
+
+    _options = Options()
+
+    @abstractmethod
+    async def work(self, context: StageContext[Never, T_co]) -> None:
+        """Serve one run: set up, emit to `context`, and clean up."""
+
+    @property
+    def name(self) -> str:
+        """The source's name. A run adds "#2" and so on to repeats."""
+        return self._options.name or self.default_name()
+
+    def default_name(self) -> str:
+        """Return the name to use unless one is configured. Override it to say more."""
+        return type(self).__name__
+
+    def configure(
+        self,
+        *,
+        name: str | None = None,
+        queue: DeviceQueue | None = None,
+        on_error: OnError | None = None,
+        timeout: float | None = None,
+    ) -> Self:
+        """Return a copy with these settings changed.
+
+        Args:
+            name: The source's name.
+            queue: A queue to share with others, in place of the source's own.
+            on_error: When the source fails, "raise" (the default) ends the run; "skip" logs it
+                and ends only the source; a function is given a `Failure` in place of the log.
+            timeout: The seconds that the source may take to give its next item.
+        """
+        clone = copy.copy(self)
+        clone._options = self._options.changed(
+            self._label(), name=name, queue=queue, on_error=on_error, timeout=timeout
+        )
+        return clone
+
+    def _label(self) -> str:
+        kind = type(self).__name__
+        return kind if self.name == kind else f"{kind}({self.name})"
+
+    def _build(self, graph: Graph) -> Node:
+        options = self._options.changed(self._label(), name=self._label())
+        return SourceNode(graph, "", options, lambda n: self.work(StageContext(n)), self.name)
+
+
+class _Extended(Pipeline[Any]):
+    def __init__(self, before: Pipeline[Any], stage: Stage[Any, Any]) -> None:
+        self._before = before
+        self._stage = stage
+        self._type = stage._gives(before._label(), before._gives())
+
+    def _label(self) -> str:
+        return f"{self._before._label()} | {self._stage.name}"
+
+    def _is_sink(self) -> bool:
+        return self._stage._is_sink()
+
+    def _gives(self) -> Any:
+        return self._type
+
+    def _build(self, graph: Graph) -> Node:
+        return self._stage._attach(graph, self._before._build(graph))
+
+
+def check_inputs(owner: str, pipelines: tuple[object, ...]) -> None:
+    for pipeline in pipelines:
+        if not isinstance(pipeline, Pipeline):
+            raise ArgumentError(f"{owner}: needs pipelines, starting at a source, not {pipeline!r}")
+        if pipeline._is_sink():
+            raise ArgumentError(f"{owner}: {pipeline._label()} ends in a sink, so it gives nothing")

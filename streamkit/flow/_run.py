@@ -1,0 +1,195 @@
+"""A running pipeline."""
+
+from collections.abc import AsyncIterator
+from typing import Any, Generic, NoReturn, Self, TypeVar, final
+
+from streamkit._errors import ClosedError, UsageError
+from streamkit.device._device import Device
+from streamkit.device._loop import wait_until
+from streamkit.flow._pipeline import Pipeline
+from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._outlet import Outlet, Replies
+from streamkit.flow.engine._parcel import Call
+from streamkit.flow.parts._inlet import InletNode
+from streamkit.flow.parts._merge import MergeNode, drain
+from streamkit.observe._events import RunEvent, Watcher
+from streamkit.observe._stats import Stats
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+@final
+class Run(Generic[T_co]):
+    """All the state of one run, and an async iterator over its results.
+
+    `Pipeline.open` makes one. Any task on the same event loop may use it. If a stage fails, the
+    results before the failure still arrive; then its error is raised once, from whichever comes
+    first of iteration, `send`, `wait`, `drain` and the end of the `async with` block.
+    """
+
+    def __init__(self, pipeline: Pipeline[T_co], device: Device) -> None:
+        graph = self._graph = Graph(device)
+        last = pipeline._build(graph)
+        self._inlets = [node for node in graph.nodes if isinstance(node, InletNode)]
+        self._merges = [node for node in graph.nodes if isinstance(node, MergeNode)]
+        self._outlet: Outlet | None = None
+        if not pipeline._is_sink():
+            if self._inlets:
+                graph.has_calls = True
+                before, last = last, Replies(graph)
+                before.feed(last)
+            self._outlet = Outlet(graph)
+            last.feed(self._outlet)
+        graph.start(graph.nodes)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T_co:
+        """Return the next result. If cancelled, no result was taken."""
+        if self._outlet is not None and (parcel := await self._outlet.receive()) is not None:
+            item: T_co = parcel.item
+            return item
+        await self.wait()
+        raise StopAsyncIteration
+
+    def stats(self) -> Stats:
+        """Return a snapshot. It works during the run and after it."""
+        return self._graph.stats()
+
+    def events(self) -> AsyncIterator[RunEvent]:
+        """Iterate over the run's events, from its start to its end. Watchers are independent."""
+        return Watcher(self._graph.events)
+
+    async def wait(self) -> None:
+        """Wait until every stage has ended. If cancelled, the run goes on.
+
+        This takes no results, so unless the pipeline ends in a sink, another task must iterate.
+        """
+        await self._graph.finished()
+        self._raise_error()
+
+    async def drain(self) -> None:
+        """End the sources, and wait until what is in flight has been through every stage.
+
+        Sinks see a good end. Results that nobody has taken yet can still be iterated afterwards.
+        If cancelled, the draining goes on.
+        """
+        drain(self._graph.nodes)
+        if self._outlet is not None:
+            self._outlet.unbound()
+        await self.wait()
+
+    def cancel(self) -> None:
+        """Stop every stage and discard what is in flight. `wait` tells when that is done."""
+        self._graph.cancel()
+
+    async def send(self, item: Any) -> None:
+        """Put `item` into the `Inlet`, waiting while it is full. If cancelled, it was not sent.
+
+        Raises:
+            ClosedError: The run takes no more items.
+        """
+        if not await self._inlet("send").send(item, None):
+            self._raise_error()
+            self._raise_closed()
+
+    async def call(self, item: Any) -> T_co:
+        """Send `item` and return its own result, which iteration then does not give.
+
+        If the result is a batch, this is its slice of the batch. An error that a stage raises on
+        the item is raised here, and the run goes on. If cancelled after the item went in, the
+        item is still processed and its result is discarded.
+
+        Raises:
+            NoResultError: The item was filtered, dropped, or reduced together with others.
+            ClosedError: The run stopped first. If it failed, its error is the `__cause__`.
+        """
+        inlet = self._inlet("call")
+        if self._outlet is None:
+            raise UsageError("call: the pipeline ends in a sink, so it has no results; use send")
+        call = Call()
+        if not await inlet.send(item, call):
+            self._raise_closed()
+        try:
+            while not call.done:
+                await call.signal.wait()
+        finally:
+            call.finish()
+        if call.stopped:
+            self._raise_closed(call.error)
+        if call.error is not None:
+            raise call.error
+        result: T_co = call.result
+        return result
+
+    async def add_source(self, source: Pipeline[Any]) -> str:
+        """Start `source` as one more input of the `Merge`, and return its name in this run.
+
+        Raises:
+            ClosedError: The merge has ended; see `keep_open`.
+        """
+        merge = self._merge("add_source")
+        if not merge.is_open:
+            self._raise_closed()
+        return merge.add(source)
+
+    async def remove_source(self, name: str) -> None:
+        """End the input of the `Merge` that has the source `name`, and wait for it to close.
+
+        What it has already read still goes through. If cancelled, it closes all the same.
+        """
+        await self._merge("remove_source").remove(name)
+
+    def _inlet(self, method: str) -> InletNode:
+        if len(self._inlets) != 1:
+            raise UsageError(f"{method}: needs one Inlet, and the pipeline has {len(self._inlets)}")
+        return self._inlets[0]
+
+    def _merge(self, method: str) -> MergeNode:
+        outermost = [m for m in self._merges if not any(o.contains(m) for o in self._merges)]
+        if len(outermost) != 1:
+            raise UsageError(f"{method}: needs one Merge, and the pipeline has {len(outermost)}")
+        return outermost[0]
+
+    def _raise_error(self) -> None:
+        if (error := self._graph.take_error()) is not None:
+            raise error
+
+    def _raise_closed(self, error: BaseException | None = None) -> NoReturn:
+        cause = self._graph.peek_error()
+        raise error or ClosedError(f"the run has {'failed' if cause else 'stopped'}") from cause
+
+    async def _close(self, leaving_with: BaseException | None) -> None:
+        graph = self._graph
+        graph.cancel()
+        try:
+            await wait_until(lambda: not graph.running, graph.changed)
+            if leaving_with is None:
+                self._raise_error()
+        finally:
+            # What is already being raised keeps its type, so that the caller's handlers match.
+            if isinstance(leaving_with, Exception) and graph.cause is None and graph.peek_error():
+                leaving_with.add_note(f"the pipeline also failed: {graph.peek_error()!r}")
+            graph.log_errors(graph.nodes)
+            if self._outlet is not None:
+                self._outlet.ledger.stop_clock()
+
+
+class Opening(Generic[T_co]):
+    """What `Pipeline.open` returns. It holds no cancel scope, so any task may leave it."""
+
+    def __init__(self, pipeline: Pipeline[T_co], device: Device | None) -> None:
+        self._pipeline = pipeline
+        self._device = device
+        self._run: Run[T_co] | None = None
+
+    async def __aenter__(self) -> Run[T_co]:
+        if self._run is not None:
+            raise UsageError("open: call it again for each run")
+        self._run = Run(self._pipeline, self._device or Device())
+        return self._run
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._run is not None:
+            await self._run._close(error)

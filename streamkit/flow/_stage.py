@@ -1,0 +1,167 @@
+"""The stage protocol, and stages joined into one."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Generic, Literal, Never, Self, TypeVar, overload
+
+from streamkit._errors import ArgumentError, JointError, UsageError
+from streamkit.device._queue import DeviceQueue
+from streamkit.flow._context import StageContext
+from streamkit.flow._joints import check_joint, declared
+from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._node import Node
+from streamkit.flow.engine._options import OnError, Options
+from streamkit.flow.engine._stage_node import StageNode
+
+In_contra = TypeVar("In_contra", contravariant=True)
+Out_co = TypeVar("Out_co", covariant=True)
+Next = TypeVar("Next")
+
+
+class Stage(ABC, Generic[In_contra, Out_co]):
+    """One step of a pipeline. Subclass it and write `work`.
+
+    A stage is a description and may serve many runs at once, so the state of a run belongs in
+    the local variables of `work`.
+
+    Attributes:
+        input_memory: Where the stage wants its input. The calls on a "device" stage's queue are
+            kernels, and count against the device's thread budget.
+    """
+
+    input_memory: ClassVar[Literal["host", "device"]] = "host"
+    _options = Options()
+
+    @abstractmethod
+    async def work(self, context: StageContext[In_contra, Out_co]) -> None:
+        """Serve one run: set up, take the input from `context`, and clean up."""
+
+    @property
+    def name(self) -> str:
+        """The name in statistics and errors. A run adds "#2" and so on to repeats."""
+        return self._options.name or self.default_name()
+
+    def default_name(self) -> str:
+        """Return the name to use unless one is configured. Override it to say more."""
+        return type(self).__name__
+
+    def configure(
+        self,
+        *,
+        name: str | None = None,
+        queue: DeviceQueue | None = None,
+        on_error: OnError | None = None,
+        retries: int | None = None,
+        timeout: float | None = None,
+    ) -> Self:
+        """Return a copy with these settings changed. On `a | b` they apply to each stage.
+
+        Args:
+            name: The name in statistics and errors.
+            queue: A queue to share with others, in place of the stage's own.
+            on_error: When an item fails, "raise" (the default) ends the run; "skip" counts the
+                item as failed and goes on; a function is given a `Failure`, and then the same.
+            retries: How often to try a failed item again first, unless it has emitted something.
+            timeout: The seconds that one try may take, not counting waits for room in the
+                output. It then fails with `StageTimeoutError`.
+        """
+        return self._configured(
+            name=name, queue=queue, on_error=on_error, retries=retries, timeout=timeout
+        )
+
+    @overload
+    def __or__(self, other: "Sink[Out_co]") -> "Sink[In_contra]": ...
+    @overload
+    def __or__(self, other: "Stage[Out_co, Next]") -> "Stage[In_contra, Next]": ...
+    def __or__(self, other: "Stage[Any, Any]") -> "Stage[Any, Any]":
+        check_is_stage(self.name, self._is_sink(), other)
+        chain = _SinkChain(self, other) if other._is_sink() else _Chain(self, other)
+        chain._gives("", Any)
+        return chain
+
+    def __repr__(self) -> str:
+        return f"<Stage {self.name}>"
+
+    def _configured(self, **given: Any) -> Self:
+        clone = copy.copy(self)
+        clone._options = self._options.changed(self.name, **given)
+        return clone
+
+    def _is_sink(self) -> bool:
+        return False
+
+    def _types(self) -> tuple[Any, ...]:
+        return declared(type(self), Stage) or (Any, Any)
+
+    def _gives(self, giver: str, given: Any) -> Any:
+        """Check the type that `giver` feeds in, and return the type that comes out."""
+        takes, gives = self._types()
+        check_joint(giver, given, self.name, takes)
+        return given if gives is takes and isinstance(gives, TypeVar) else gives
+
+    def _attach(self, graph: Graph, before: Node) -> Node:
+        """Add the nodes of one run after `before`, and return the last."""
+        node = StageNode(graph, self.name, self._options, lambda n: self.work(StageContext(n)))
+        node.cpu_bound = self.input_memory == "device"
+        before.feed(node)
+        return node
+
+
+class Sink(Stage[In_contra, Never]):
+    """A last step. It emits nothing, and a pipeline that ends in one moves by itself."""
+
+    def _is_sink(self) -> bool:
+        return True
+
+
+class Shape(Stage[In_contra, Out_co]):
+    """A stage that is an arrangement of nodes, with no code of its own to run on items."""
+
+    async def work(self, context: StageContext[In_contra, Out_co]) -> None:
+        raise UsageError(f"{self.name} works only as a part of a pipeline")
+
+    def _configured(self, **given: Any) -> Self:
+        if refused := [key for key, value in given.items() if value is not None and key != "name"]:
+            raise ArgumentError(f"{self.name}: runs no code on items, so it takes no {refused[0]}")
+        return super()._configured(**given)
+
+
+class _Chain(Shape[Any, Any]):
+    def __init__(self, first: Stage[Any, Any], second: Stage[Any, Any]) -> None:
+        self._first = first
+        self._second = second
+
+    def _configured(self, **given: Any) -> Self:
+        if given["name"] is not None:
+            raise ArgumentError(f"{self.name}: name the stages one by one")
+        first, second = (
+            stage if isinstance(stage, Shape) and not isinstance(stage, _Chain)
+            else stage._configured(**given)
+            for stage in (self._first, self._second)
+        )  # fmt: skip
+        return type(self)(first, second)
+
+    def default_name(self) -> str:
+        return f"{self._first.name} | {self._second.name}"
+
+    def _gives(self, giver: str, given: Any) -> Any:
+        return self._second._gives(self._first.name, self._first._gives(giver, given))
+
+    def _attach(self, graph: Graph, before: Node) -> Node:
+        return self._second._attach(graph, self._first._attach(graph, before))
+
+
+class _SinkChain(_Chain, Sink[Any]):
+    pass
+
+
+def check_is_stage(giver: str, giver_ends: bool, other: object) -> None:
+    if giver_ends:
+        raise JointError(f"nothing can follow {giver}, which ends in a sink")
+    if isinstance(other, Stage):
+        return
+    if isinstance(other, type) and issubclass(other, Stage):
+        advice = f"; call it, as in {other.__name__}()"
+    else:
+        advice = "; wrap a function in Map" if callable(other) else ""
+    raise JointError(f"only a stage can follow {giver}, not {other!r}{advice}")

@@ -1,0 +1,134 @@
+"""The mutable state of one run."""
+
+import contextvars
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from streamkit.device._device import Device
+from streamkit.device._loop import Signal
+from streamkit.flow.engine._node import Node
+from streamkit.flow.engine._parcel import SourceState
+from streamkit.observe._events import EventLog
+from streamkit.observe._ledger import Ledger
+from streamkit.observe._stats import Stats
+
+_log = logging.getLogger("streamkit")
+
+# Stages of sources that have left a `Merge` keep their own rows for a while, then share one.
+_RETIRED_ROWS = 64
+
+
+class Names:
+    """Hands out names that are unique among those in use: "Map", "Map#2"."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def claim(self, wanted: str) -> str:
+        numbered = (f"{wanted}#{n}" for n in itertools.count(2))
+        name = next(n for n in itertools.chain([wanted], numbered) if n not in self._taken)
+        self._taken.add(name)
+        return name
+
+    def release(self, name: str) -> None:
+        self._taken.discard(name)
+
+
+class Graph:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.context = contextvars.copy_context()
+        self.nodes: list[Node] = []
+        self.stage_names = Names()
+        self.source_names = Names()
+        self.events = EventLog(device.now)
+        self.has_calls = False
+        self.on_stuck: Callable[[Node], None] | None = None
+        self.running = 0
+        self.changed = Signal()  # set whenever a node finishes
+        self.cause: BaseException | None = None  # the run's error, once it has been raised
+        self._failed: list[Node] = []
+        self._retired: deque[Ledger] = deque()
+        self._earlier: Ledger | None = None
+        self._started = device.now()
+        self._ended: float | None = None
+
+    def new_source(self, name: str) -> SourceState:
+        return SourceState(self.source_names.claim(name))
+
+    def start(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if node.source is not None:
+                self.events.add("source_started", node.name, node.source.name)
+            node.start()
+
+    def cancel(self) -> None:
+        for node in list(self.nodes):
+            node.stop()
+
+    async def finished(self) -> None:
+        while self.running:
+            await self.changed.wait()
+
+    def node_finished(self, node: Node) -> None:
+        if node.source is not None:
+            self.events.add("source_ended", node.name, node.source.name)
+        self.running -= 1
+        if not self.running:
+            self._ended = self.device.now()
+            self.events.end()
+            self.device._backend.trim()
+        self.changed.set()
+
+    def node_failed(self, node: Node) -> None:
+        self._failed.append(node)
+        self.events.add("failed", node.name, node.source_name, repr(node.error))
+
+    def peek_error(self) -> BaseException | None:
+        return self.cause or next((n.error for n in self._failed if not n.excused), None)
+
+    def take_error(self) -> BaseException | None:
+        """Return the run's error the first time, with any others as notes, and None after."""
+        if self.cause is not None or (first := self.peek_error()) is None:
+            return None
+        self.cause = first
+        for node in [n for n in self._failed if not n.excused]:
+            self._failed.remove(node)
+            if node.error is not first:
+                first.add_note(f"stage {node.name!r} also failed: {node.error!r}")
+        return first
+
+    def log_errors(self, nodes: Iterable[Node]) -> None:
+        """Log the errors of `nodes` that will never be raised."""
+        for node in nodes:
+            if node in self._failed:
+                self._failed.remove(node)
+                _log.warning("stage %r failed: %r", node.name, node.error)
+
+    def retire(self, nodes: list[Node]) -> None:
+        """Forget finished nodes, so that a run with endless changes of source stays bounded."""
+        self.log_errors(nodes)
+        for node in nodes:
+            self.nodes.remove(node)
+            self._retired.append(node.ledger)
+        while len(self._retired) > _RETIRED_ROWS:
+            if self._earlier is None:
+                self._earlier = Ledger(self.stage_names.claim("earlier sources"), self.device.now)
+                self._earlier.stop_clock()
+            oldest = self._retired.popleft()
+            self._earlier.absorb(oldest)
+            self.stage_names.release(oldest.name)
+
+    def stats(self) -> Stats:
+        for node in self.nodes:
+            node.update_ledger()
+        rows = [ledger.snapshot() for ledger in (*self._retired, *(n.ledger for n in self.nodes))]
+        busiest = max(rows, key=lambda row: row.busy)
+        earlier = [] if self._earlier is None else [self._earlier.snapshot()]
+        return Stats(
+            stages=(*earlier, *rows),
+            elapsed=(self.device.now() if self._ended is None else self._ended) - self._started,
+            bottleneck=busiest.name if busiest.busy else None,
+        )

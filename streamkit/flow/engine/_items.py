@@ -1,0 +1,66 @@
+"""All that the runtime knows about items: their size, and whether they are batches.
+
+A batch has a length, takes slices and has `infos`. A tuple of equally long batches is one too.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+SCALARS = frozenset({int, float, bool, type(None)})
+_SAMPLE = 32
+
+
+def byte_size(item: Any, depth: int = 3) -> int:
+    """Estimate the memory behind `item`. Long containers are sampled; unknown types are 0."""
+    if isinstance(nbytes := getattr(item, "nbytes", None), int):
+        return nbytes
+    if isinstance(item, bytes | bytearray | str):
+        return len(item)
+    if depth and isinstance(item, tuple | list | dict) and item:
+        members = item.values() if isinstance(item, dict) else item
+        sizes = [byte_size(m, depth - 1) for _, m in zip(range(_SAMPLE), members, strict=False)]
+        return sum(sizes) * len(item) // len(sizes)
+    return 0
+
+
+def infos_of(item: Any) -> Any:
+    """Return the infos of a batch, or None for anything else."""
+    if type(item) is tuple:
+        each = [infos_of(member) for member in item]
+        alike = each and all(infos is not None and len(infos) == len(each[0]) for infos in each)
+        return each[0] if alike else None
+    return item.infos if hasattr(item, "infos") and hasattr(item, "__len__") else None
+
+
+def row_count(item: Any) -> int | None:
+    """Return how many rows `item` could be sliced into. A tuple's members run side by side."""
+    if type(item) is tuple:
+        counts = {row_count(member) for member in item}
+        return counts.pop() if len(counts) == 1 else None
+    if isinstance(item, str | bytes | Mapping) or not hasattr(item, "__getitem__"):
+        return None
+    try:
+        return len(item)
+    except TypeError:
+        return None
+
+
+def slice_rows(item: Any, start: int, stop: int) -> Any:
+    if type(item) is tuple:
+        return tuple(slice_rows(member, start, stop) for member in item)
+    return item[start:stop]
+
+
+def read_only(item: Any) -> Any:
+    """Return `item` with its arrays as read-only views, and plain containers copied."""
+    if isinstance(item, np.ndarray):
+        view = item.view()
+        view.flags.writeable = False
+        return view
+    if type(item) in (tuple, list):
+        return type(item)(map(read_only, item))
+    if type(item) is dict:
+        return {key: read_only(value) for key, value in item.items()}
+    return item.read_only() if callable(getattr(item, "read_only", None)) else item

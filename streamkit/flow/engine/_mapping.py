@@ -1,0 +1,327 @@
+"""Applies a function to every item of a stage, with several calls under way where that pays."""
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+
+from streamkit._errors import ArgumentError, ClosedError
+from streamkit.device._executor import Job
+from streamkit.device._loop import Signal, from_any_thread, spawn, wait_until
+from streamkit.flow.engine._channel import LINK_BYTES, LINK_FRAMES
+from streamkit.flow.engine._node import Stopped, is_async, not_awaitable
+from streamkit.flow.engine._parcel import Entry, Mark, Parcel
+from streamkit.flow.engine._stage_node import StageNode
+
+FILTERED: Any = object()
+"""Returned by a mapped function in place of a result, to leave the item out."""
+
+_NOT_RUN: Any = object()
+
+# Blocking calls are queued ahead to cover about this many seconds. Quick ones then share a trip
+# to the thread, and slow ones leave the newest item upstream, where a `Buffer` may replace it.
+_QUEUE_AHEAD = 0.001
+
+
+async def map_items(
+    node: StageNode, fn: Callable[[Any], Any], concurrency: int, ordered: bool
+) -> None:
+    if not is_async(fn):
+        await _BlockingWindow(node, fn, concurrency, ordered).run()
+    elif concurrency > 1:
+        await _AsyncWindow(node, fn, concurrency, ordered).run()
+    else:
+        with node.interruptible():
+            await node.supervise(lambda: _one_by_one(node, fn))
+
+
+async def _one_by_one(node: StageNode, fn: Callable[[Any], Awaitable[Any]]) -> None:
+    output = node.outputs[0] if node.outputs else None
+    while (parcel := await node.receive()) is not None:
+        result = await fn(parcel.item)
+        if node.timeout is not None:
+            await node.pause_timer()
+        _deliver(node, parcel, result)
+        # A blocked stage keeps neither its input nor its result alive.
+        node.held = parcel = result = None
+        if output is not None and output.full:
+            await node.room()
+
+
+def _deliver(node: StageNode, parcel: Parcel, result: Any) -> int:
+    """Pass a result on, settle its input and return the result's size."""
+    nbytes = 0
+    if result is not FILTERED and node.outputs:
+        made = parcel.derive(result)
+        node.outputs[0].push(made)
+        nbytes = made.nbytes
+    node.settle(parcel, "filtered" if result is FILTERED else "consumed")
+    return nbytes
+
+
+class _Slot:
+    """An entry in the window, and how the call on it stands."""
+
+    __slots__ = ("done", "entry", "error", "job", "scope", "started", "value")
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.started = self.done = isinstance(entry, Mark)
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self.job: Job | None = None
+        self.scope: anyio.CancelScope | None = None
+
+
+class _Window:
+    """The entries between the input and the output, oldest first."""
+
+    def __init__(
+        self, node: StageNode, fn: Callable[[Any], Any], concurrency: int, ordered: bool
+    ) -> None:
+        self.node = node
+        self.fn = fn
+        self.concurrency = concurrency
+        self.ordered = ordered or concurrency == 1
+        self.slots: deque[_Slot] = deque()
+        self.nbytes = LINK_BYTES  # of the last item or result; large until one has been seen
+        # Finished calls wait behind a slow one, so keeping the order takes some slack.
+        self.least_size = 2 * concurrency if self.ordered and concurrency > 1 else concurrency
+
+    def size(self) -> int:
+        return self.least_size
+
+    def may_start(self) -> bool:
+        return True
+
+    def start(self, slot: _Slot, parcel: Parcel) -> None:
+        raise NotImplementedError
+
+    def collect(self) -> None:
+        """Bring the slots' `done` up to date."""
+
+    def arm(self) -> float | None:
+        """Prepare to wait. Return when to look again at the latest, or None not to wait."""
+        return math.inf
+
+    def rewind(self) -> None:
+        """Called when a call did not succeed."""
+
+    async def abort(self) -> None:
+        raise NotImplementedError
+
+    async def run(self) -> None:
+        node, intake = self.node, self.node.intake
+        output = node.outputs[0] if node.outputs else None
+        try:
+            while not node.stopping:
+                self.collect()
+                while not (output and output.full) and (slot := self._next_done()) is not None:
+                    if slot.error is None and slot.value is not _NOT_RUN:
+                        self._pass_on(slot)
+                    else:
+                        await self._recover(slot)
+                    del slot
+                self._fill()
+                if not self.slots and intake.exhausted:
+                    if not intake.channel.broken:
+                        return
+                    node.stop()
+                await self._wait(blocked=output is not None and output.full)
+            raise Stopped
+        finally:
+            try:
+                await self.abort()
+            finally:
+                while self.slots:
+                    if isinstance(entry := self.slots.popleft().entry, Parcel):
+                        node.settle(entry, "discarded")
+
+    def _next_done(self) -> _Slot | None:
+        slots = self.slots
+        if slots and slots[0].done:
+            return slots[0]
+        if self.ordered:
+            return None
+        return next((s for s in slots if s.done and isinstance(s.entry, Parcel)), None)
+
+    def _pass_on(self, slot: _Slot) -> None:
+        if isinstance(entry := slot.entry, Parcel):
+            self.nbytes = max(entry.nbytes, _deliver(self.node, entry, slot.value))
+            self.node.last = entry.origins[-1]
+        else:
+            for channel in self.node.outputs:
+                channel.push_mark(entry)
+        self.slots.remove(slot)
+
+    async def _recover(self, slot: _Slot) -> None:
+        assert isinstance(slot.entry, Parcel)
+        place = self.slots.index(slot)
+        del self.slots[place]
+        self.rewind()
+        again = [slot.entry]
+        if slot.error is not None:
+            with self.node.interruptible():
+                again = await self.node.judge(slot.entry, slot.error, repeatable=True)
+        for parcel in reversed(again):
+            self.slots.insert(place, _Slot(parcel))
+
+    def _fill(self) -> None:
+        slots, intake, size = self.slots, self.node.intake, self.size()
+        while len(slots) < size and (entry := intake.poll()) is not None:
+            slots.append(_Slot(entry))
+        for slot in slots:
+            if not slot.started and self.may_start():
+                assert isinstance(slot.entry, Parcel)
+                slot.started = True
+                self.start(slot, slot.entry)
+
+    async def _wait(self, blocked: bool) -> None:
+        if (deadline := self.arm()) is None or (not blocked and self._next_done()):
+            return
+        node = self.node
+        hungry = len(self.slots) < self.size()
+        if hungry:
+            deadline = min(deadline, node.intake.deadline)
+        busy = sum(not slot.done for slot in self.slots)
+        awaited = [*(node.inputs if hungry else ()), *(node.outputs if blocked else ())]
+        load = min(1.0, busy / self.concurrency) if hungry or blocked else 1.0
+        await node.park(
+            "blocked" if blocked else "starved", () if busy else awaited, deadline, load
+        )
+
+
+class _AsyncWindow(_Window):
+    """Each call is a task."""
+
+    def __init__(
+        self, node: StageNode, fn: Callable[[Any], Any], concurrency: int, ordered: bool
+    ) -> None:
+        super().__init__(node, fn, concurrency, ordered)
+        self._running = 0
+        self._ended = Signal()
+
+    def may_start(self) -> bool:
+        return self._running < self.concurrency
+
+    def start(self, slot: _Slot, parcel: Parcel) -> None:
+        timeout = math.inf if self.node.timeout is None else self.node.timeout
+        scope = slot.scope = anyio.CancelScope(deadline=anyio.current_time() + timeout)
+        answered = False
+
+        async def call() -> None:
+            nonlocal answered
+            try:
+                with scope:
+                    slot.value = await self.fn(parcel.item)
+                if scope.cancelled_caught:
+                    slot.error = self.node.timeout_error()
+            except anyio.get_cancelled_exc_class():
+                return
+            except BaseException as error:
+                slot.error = error
+            answered = True
+
+        def ended() -> None:
+            if not answered:
+                slot.error = ClosedError("the call's task was cancelled from outside the run")
+            slot.done = True
+            self._running -= 1
+            self._ended.set()
+            self.node.wake()
+
+        self._running += 1
+        spawn(call, ended, f"streamkit {self.node.name}")
+
+    async def abort(self) -> None:
+        for slot in self.slots:
+            if slot.scope is not None:
+                slot.scope.cancel()
+        await wait_until(lambda: not self._running, self._ended)
+
+
+class _BlockingWindow(_Window):
+    """Each call is a job on the stage's queue.
+
+    With one call at a time, the calls queued behind one that fails must not run: a retry would
+    come out of order, and a sink would go on writing. They see `halt` and are queued again.
+    """
+
+    def __init__(
+        self, node: StageNode, fn: Callable[[Any], Any], concurrency: int, ordered: bool
+    ) -> None:
+        super().__init__(node, fn, concurrency, ordered)
+        if concurrency > 1 and node.options.queue is not None:
+            raise ArgumentError(f"{node.name}: a shared queue runs one call at a time")
+        self._queue = node.queue
+        self._queue._lane.width = concurrency
+        self._wake = from_any_thread(node.wake)
+        self._halt: list[bool] = []
+        self._seconds = math.inf
+
+    def size(self) -> int:
+        by_time = int(_QUEUE_AHEAD / (self._seconds + 1e-9))
+        by_bytes = LINK_BYTES // (self.nbytes + 1)
+        return max(self.least_size, min(LINK_FRAMES, self._queue._depth, by_time, by_bytes))
+
+    def start(self, slot: _Slot, parcel: Parcel) -> None:
+        slot.job = self._queue._submit(self._call, (parcel.item, self._halt))
+
+    def _call(self, item: Any, halt: list[bool]) -> Any:
+        if halt:
+            return _NOT_RUN
+        started = time.perf_counter()
+        try:
+            return not_awaitable(self.fn, self.fn(item))
+        except BaseException:
+            if self.concurrency == 1:
+                halt.append(True)
+            raise
+        finally:
+            self._seconds = time.perf_counter() - started
+
+    def collect(self) -> None:
+        for slot in self.slots:
+            if (job := slot.job) is None:
+                continue
+            if job.done:
+                slot.value, slot.error, slot.done, slot.job = job.value, job.error, True, None
+            elif self.node.timeout is not None and self._time_left(job) <= 0:
+                if self.concurrency == 1:
+                    self._halt.append(True)
+                if self._queue._abandon(job):
+                    slot.error, slot.done, slot.job = self.node.timeout_error(), True, None
+
+    def arm(self) -> float | None:
+        jobs = (slot.job for slot in self.slots if slot.job is not None)
+        running = list(itertools.islice(jobs, self.concurrency))
+        if not all(self._queue._executor.watch(job, self._wake) for job in running):
+            return None
+        if self.node.timeout is None or not running:
+            return math.inf
+        return anyio.current_time() + min(map(self._time_left, running))
+
+    def rewind(self) -> None:
+        if self.concurrency == 1:
+            self._withdraw()
+            self._halt = []
+            fresh = [_Slot(slot.entry) for slot in self.slots]
+            self.slots.clear()
+            self.slots.extend(fresh)
+
+    async def abort(self) -> None:
+        self._withdraw()
+
+    def _withdraw(self) -> None:
+        for slot in reversed(self.slots):
+            if slot.job is not None:
+                self._queue._executor.withdraw(slot.job)
+
+    def _time_left(self, job: Job) -> float:
+        assert self.node.timeout is not None
+        spent = 0.0 if job.started is None else self._queue._executor.clock() - job.started
+        return self.node.timeout - spent

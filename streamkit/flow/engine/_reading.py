@@ -1,0 +1,130 @@
+"""Emits the items of an iterable, reading a blocking one ahead on the node's queue."""
+
+import math
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import anyio
+
+from streamkit.device._executor import Job
+from streamkit.device._loop import from_any_thread
+from streamkit.device._queue import take_result
+from streamkit.flow.engine._items import SCALARS, byte_size
+from streamkit.flow.engine._source_node import SourceNode
+from streamkit.flow.engine._stage_node import WorkNode
+
+_AHEAD_ITEMS = 16
+_AHEAD_BYTES = 12_000_000
+
+# Waking the loop for each item of a fast reader costs more than a small frame's kernels. So
+# while items are flowing, the loop is woken when half of the read-ahead is there, or after this
+# many seconds. Once they stop, the next item wakes it at once.
+_LINGER = 0.005
+
+
+class Reader:
+    """Serves one node, an iterable at a time."""
+
+    def __init__(self, node: WorkNode) -> None:
+        self._node = node
+        self._ahead: _ReadAhead | None = None
+
+    async def emit_from(self, items: Iterable[Any] | AsyncIterable[Any]) -> None:
+        if isinstance(items, AsyncIterable):
+            await self._emit_async(items)
+        elif type(items) in (list, tuple, range):
+            for item in items:
+                await self._node.emit(item)
+        else:
+            await self._emit_blocking(items)
+
+    async def _emit_async(self, items: AsyncIterable[Any]) -> None:
+        iterator = aiter(items)
+        try:
+            with self._node.interruptible():
+                async for item in iterator:
+                    await self._node.emit(item)
+                    del item
+        finally:
+            if isinstance(iterator, AsyncGenerator):
+                await iterator.aclose()
+
+    async def _emit_blocking(self, items: Iterable[Any]) -> None:
+        node, queue = self._node, self._node.queue
+        wake = from_any_thread(node.wake)
+        if self._ahead is None:
+            queue.defer(self._close)
+        ahead = self._ahead = _ReadAhead(items, wake)
+        if isinstance(node, SourceNode):
+            node.unsent = ahead.take_all
+        job: Job | None = None
+        flowing = False
+        try:
+            while True:
+                if job is None or (job.done and job.value and not ahead.filled(0.5)):
+                    job = queue._submit(ahead.fill, ())
+                    queue._executor.watch(job, wake)
+                finished = job.done and not job.value  # read first: a last item may land in between
+                if ahead.items:
+                    flowing = True
+                    await node.emit(ahead.take())
+                elif finished:
+                    take_result(job)
+                    return
+                else:
+                    ahead.wake_at = 0.5 if flowing else 0.0
+                    if not ahead.items and not job.done:
+                        linger = anyio.current_time() + _LINGER if flowing else math.inf
+                        await node.park("starved", deadline=linger, load=1.0)
+                    ahead.wake_at, flowing = None, False
+        finally:
+            ahead.halted = True
+
+    def _close(self) -> None:
+        if self._ahead is not None and isinstance(self._ahead.iterator, Generator):
+            self._ahead.iterator.close()
+
+
+class _ReadAhead:
+    """Shared by a queue thread, which fills, and the loop, which takes. No field has two writers
+    but `wake_at`, where a lost write costs one needless wake-up or one linger."""
+
+    def __init__(self, iterable: Iterable[Any], wake: Callable[[], None]) -> None:
+        self.iterator: Iterator[Any] | None = None
+        self.items: deque[tuple[Any, int]] = deque()
+        self.halted = False
+        self.wake_at: float | None = None
+        self._iterable = iterable
+        self._wake = wake
+        self._bytes_in = self._bytes_out = 0
+
+    def filled(self, share: float) -> bool:
+        return (
+            len(self.items) >= _AHEAD_ITEMS * share
+            or self._bytes_in - self._bytes_out >= _AHEAD_BYTES * share
+        )
+
+    def fill(self) -> bool:
+        """Read until full. Return whether there may be more."""
+        if self.iterator is None:
+            self.iterator = iter(self._iterable)
+        for item in self.iterator:
+            nbytes = 0 if type(item) in SCALARS else byte_size(item)
+            self._bytes_in += nbytes
+            self.items.append((item, nbytes))
+            del item
+            if self.halted or self.filled(1.0):
+                return True
+            if (share := self.wake_at) is not None and self.filled(share):
+                self.wake_at = None
+                self._wake()
+        return False
+
+    def take(self) -> Any:
+        item, nbytes = self.items.popleft()
+        self._bytes_out += nbytes
+        return item
+
+    def take_all(self) -> list[Any]:
+        return [self.take() for _ in range(len(self.items))]

@@ -1,0 +1,1 @@
+"""The generic parts: sources, maps, batching and branching."""

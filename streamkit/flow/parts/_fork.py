@@ -1,0 +1,160 @@
+"""Gives every item to several branches."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar, final, overload
+
+from streamkit._errors import ArgumentError, JointError, StallError
+from streamkit.flow._stage import Shape, Stage, check_is_stage
+from streamkit.flow.engine._channel import Channel
+from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._items import read_only
+from streamkit.flow.engine._node import Node
+from streamkit.flow.engine._parcel import Mark, Origin, Parcel, SourceState
+from streamkit.flow.parts._join import JoinNode
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+
+# How far a fork's link may grow to let one branch run ahead of another.
+_MOST_FRAMES = 4096
+_MOST_BYTES = 512_000_000
+
+
+@final
+class Fork(Shape[In, Out]):
+    """Gives every item, read-only, to each branch.
+
+    If the branches end in sinks, so does the fork. Otherwise it emits tuples of the results that
+    were made from the same frame; a frame that any branch leaves out is filtered from all. Such
+    branches may batch differently, but must keep the order and give at most one result a frame.
+    `Buffer(1)` is a branch that changes nothing.
+    """
+
+    @overload
+    def __init__(self: "Fork[In, tuple[A, B]]", a: Stage[In, A], b: Stage[In, B], /) -> None: ...
+    @overload
+    def __init__(
+        self: "Fork[In, tuple[A, B, C]]", a: Stage[In, A], b: Stage[In, B], c: Stage[In, C], /
+    ) -> None: ...
+    @overload
+    def __init__(self: "Fork[In, tuple[A, ...]]", *branches: Stage[In, A]) -> None: ...
+    def __init__(self, *branches: Stage[Any, Any]) -> None:
+        check_branches("Fork", branches)
+        self._branches = branches
+
+    def _is_sink(self) -> bool:
+        return self._branches[0]._is_sink()
+
+    def _gives(self, giver: str, given: Any) -> Any:
+        return tuple.__class_getitem__(tuple(b._gives(giver, given) for b in self._branches))
+
+    def _attach(self, graph: Graph, before: Node) -> Node:
+        fork = _ForkNode(graph, self.name, joined=not self._is_sink())
+        before.feed(fork)
+        lasts = [branch._attach(graph, fork) for branch in self._branches]
+        if not fork.joined:
+            return fork
+        graph.on_stuck = _free_if_deadlocked
+        return JoinNode(graph, fork, lasts, [branch.name for branch in self._branches])
+
+
+def check_branches(owner: str, branches: Sequence[Stage[Any, Any]]) -> None:
+    if not branches:
+        raise ArgumentError(f"{owner}: needs at least one branch")
+    for branch in branches:
+        check_is_stage(owner, False, branch)
+    sinks = [branch.name for branch in branches if branch._is_sink()]
+    if 0 < len(sinks) < len(branches):
+        raise JointError(f"{owner}: every branch must end in a sink, or none, but only {sinks} do")
+
+
+class _ForkNode(Node):
+    """Numbers the rows as they pass, so that the join can tell which belong together."""
+
+    def __init__(self, graph: Graph, name: str, joined: bool) -> None:
+        super().__init__(graph, name)
+        self.joined = joined
+        self._turn = 0
+        self._probed = 0
+
+    async def work(self) -> None:
+        while (entry := await self.next_entry()) is not None:
+            if isinstance(entry, Mark):
+                await self.pass_mark(Mark(entry.kind, self._numbered(entry.origin)))
+                continue
+            try:
+                self._share(entry)
+            finally:
+                self.settle(entry, "consumed")
+            del entry
+            await self.room()
+
+    def probe(self) -> bool:
+        """Ask the branches to show that they hold nothing, unless they were just asked."""
+        if not self.joined or self._probed == self._turn:
+            return False
+        origin = Origin(SourceState(self.name), -1)
+        mark = Mark("probe", self._numbered(origin))
+        self._probed = self._turn
+        for channel in self.outputs:
+            channel.push_mark(mark)
+        return True
+
+    def _share(self, parcel: Parcel) -> None:
+        origins = tuple(map(self._numbered, parcel.origins))
+        for channel in self.outputs:
+            if not channel.closed:
+                channel.push(Parcel(read_only(parcel.item), origins, parcel.batched))
+
+    def _numbered(self, origin: Origin) -> Origin:
+        if not self.joined:
+            return origin
+        self._turn += 1
+        return origin.with_turns((*origin.turns, self._turn))
+
+
+def _free_if_deadlocked(waiter: Node) -> None:
+    """If `waiter` waits only for nodes that wait for each other, get them moving or fail.
+
+    Every such ring passes through a fork with a full link. Either another branch left frames
+    out, which a probe reveals to the join, or it needs more input, and the link has to grow.
+    """
+    ring = [waiter]
+    for node in ring:
+        if not node.stuck_on:
+            return
+        peers = (c.reader if c.writer is node else c.writer for c in node.stuck_on)
+        ring += [peer for peer in dict.fromkeys(peers) if peer not in ring]
+    full = [
+        (node, channel)
+        for node in ring
+        if isinstance(node, _ForkNode)
+        for channel in node.stuck_on
+        if channel.writer is node
+    ]
+    for fork, _ in full:
+        if fork.probe() and not all(node.stuck_on for node in ring):
+            return
+    roomy = [c for _, c in full if c.frames < _MOST_FRAMES and c.nbytes < _MOST_BYTES]
+    if roomy:
+        _grow(min(roomy, key=lambda channel: channel.frames))
+    elif full:
+        fork, channel = full[0]
+        waiting = [node.name for node in ring if node.stuck_on[0].reader is node]
+        fork.fail(
+            StallError(
+                f"{fork.name!r} cannot move: {channel.frames} frames wait for "
+                f"{channel.reader.name!r}, while {waiting} wait for more input. Give the branches "
+                "closer batch sizes, or a batch timeout, or put a Buffer in the one that is ahead"
+            )
+        )
+
+
+def _grow(channel: Channel) -> None:
+    channel.resize(
+        max(channel.max_frames, min(2 * channel.frames, _MOST_FRAMES)),
+        max(channel.max_bytes, min(2 * channel.nbytes, _MOST_BYTES)),
+    )

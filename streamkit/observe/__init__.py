@@ -1,0 +1,1 @@
+"""Statistics and events. The public names are exported by `streamkit`."""

@@ -1,0 +1,75 @@
+"""What happens during a run, for the app that watches it."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from streamkit.device._loop import Signal
+
+EventKind = Literal["source_started", "source_ended", "failed", "abandoned", "missed"]
+
+_KEPT = 256
+
+
+@dataclass(frozen=True, slots=True)
+class RunEvent:
+    """One thing that happened. It holds text only, so that it keeps no frame alive.
+
+    Attributes:
+        kind: "source_started" and "source_ended"; "failed" for every error, whatever the
+            policy did with it; "abandoned" for a call left to a daemon thread; "missed" when the
+            watcher fell more than 256 events behind. Later releases may add kinds.
+        stage: The stage's name in the statistics.
+        source: The source's name, where the event is about one.
+        message: The details, for people.
+        time: When it happened, on the device's clock.
+    """
+
+    kind: EventKind
+    stage: str
+    source: str | None
+    message: str
+    time: float
+
+
+class EventLog:
+    """The latest events. Watchers read at their own pace and never hold the run up."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.kept: deque[RunEvent] = deque(maxlen=_KEPT)
+        self.total = 0
+        self.ended = False
+        self.changed = Signal()
+        self._clock = clock
+
+    def add(self, kind: EventKind, stage: str, source: str | None, message: str = "") -> None:
+        self.kept.append(RunEvent(kind, stage, source, message, self._clock()))
+        self.total += 1
+        self.changed.set()
+
+    def end(self) -> None:
+        self.ended = True
+        self.changed.set()
+
+
+class Watcher:
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+        self._next = 0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> RunEvent:
+        log = self._log
+        while self._next == log.total:
+            if log.ended:
+                raise StopAsyncIteration
+            await log.changed.wait()
+        oldest = log.total - len(log.kept)
+        if self._next < oldest:
+            missed, self._next = oldest - self._next, oldest
+            return RunEvent("missed", "", None, f"{missed} events", log.kept[0].time)
+        self._next += 1
+        return log.kept[self._next - 1 - oldest]

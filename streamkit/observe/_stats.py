@@ -1,0 +1,85 @@
+"""Snapshots of a run's counters, and the table that shows them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StageStats:
+    """One stage's account. Counts are frames: a batch counts as its length, any other item as 1.
+
+    Attributes:
+        entered: Frames put on its input link; for a source, frames that it read.
+        consumed: Frames that it finished with.
+        filtered: Frames that it left out because it was asked to select.
+        dropped: Frames that an overflow policy threw away.
+        failed: Frames on which it raised an error.
+        discarded: Frames that it held, or had waiting, when it was stopped.
+        emitted: Frames that it put out. These are counted apart from the above.
+        rate: Frames consumed for each second that the stage was alive.
+        busy: Seconds at work. With `concurrency=n`, a second of one call counts as 1/n.
+        starved: Seconds waiting for input. High when something before it is slow.
+        blocked: Seconds waiting for room in its output. High when something after it is slow.
+        abandoned: Blocking calls that did not return in time and were left to a daemon thread.
+    """
+
+    name: str
+    entered: int
+    consumed: int
+    filtered: int
+    dropped: int
+    failed: int
+    discarded: int
+    emitted: int
+    rate: float
+    busy: float
+    starved: float
+    blocked: float
+    abandoned: int
+
+    @property
+    def in_flight(self) -> int:
+        """Frames that have entered and have no outcome yet. Zero once the run is closed."""
+        settled = self.consumed + self.filtered + self.dropped + self.failed + self.discarded
+        return self.entered - settled
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stats:
+    """A snapshot of a run. Print it for a table, or index it by a stage's name.
+
+    Attributes:
+        stages: Sources first. The code that iterates the run is the last, named "consumer".
+        elapsed: Seconds from the start to the snapshot, or to the end of the run.
+        bottleneck: The name of the stage that was busy longest, or None if none has been.
+    """
+
+    stages: tuple[StageStats, ...]
+    elapsed: float
+    bottleneck: str | None
+
+    def __getitem__(self, name: str) -> StageStats:
+        for stage in self.stages:
+            if stage.name == name:
+                return stage
+        raise KeyError(f"no stage is named {name!r}; there are {[s.name for s in self.stages]}")
+
+    def __str__(self) -> str:
+        rare = ("filtered", "dropped", "failed", "discarded", "in_flight", "abandoned")
+        shown = [column for column in rare if any(getattr(s, column) for s in self.stages)]
+        rows = [["stage", "in", "out", *shown, "frames/s", "busy s", "starved s", "blocked s"]]
+        for s in self.stages:
+            counts = [s.entered, s.emitted, *(getattr(s, column) for column in shown)]
+            times = [f"{seconds:.2f}" for seconds in (s.busy, s.starved, s.blocked)]
+            rows.append([_printable(s.name), *map(str, counts), f"{s.rate:.1f}", *times])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+            for row in rows
+        ]
+        bottleneck = _printable(self.bottleneck or "none")
+        return "\n".join([*lines, f"{self.elapsed:.2f} s; bottleneck: {bottleneck}"])
+
+
+def _printable(text: str) -> str:
+    """Escape control characters, so that a file's name cannot drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
