@@ -1,0 +1,48 @@
+"""Argument checks whose messages name the stage, the argument and what is allowed."""
+
+import math
+import operator
+from collections.abc import Collection
+from numbers import Real
+from typing import Any, Literal, TypeVar
+
+from streamkit import ArgumentError
+from streamkit.tensor import align_up, fpga_channels
+
+T = TypeVar("T")
+Align = int | Literal["fpga"]
+
+MAX_SIDE = 32768
+
+
+def integer(owner: str, name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+    if not isinstance(value, bool) and hasattr(value, "__index__") and least <= value <= most:
+        return operator.index(value)
+    rule = f">= {least}" if most == math.inf else f"from {least} to {most}"
+    raise ArgumentError(f"{owner}: {name} must be an integer {rule}, not {value!r}")
+
+
+def seconds(owner: str, name: str, value: Any) -> None:
+    if value is not None and not (is_number(value) and value >= 0):
+        raise ArgumentError(f"{owner}: {name} must be a number of seconds >= 0, not {value!r}")
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def one_of(owner: str, name: str, value: T, allowed: Collection[Any]) -> T:
+    if value not in tuple(allowed):
+        choices = ", ".join(map(repr, allowed))
+        raise ArgumentError(f"{owner}: {name} must be one of {choices}, not {value!r}")
+    return value
+
+
+def alignment(owner: str, align: Align) -> Align:
+    if isinstance(align, str) and align != "fpga":
+        raise ArgumentError(f"{owner}: align must be an integer >= 1 or 'fpga', not {align!r}")
+    return align if align == "fpga" else integer(owner, "align", align)
+
+
+def aligned(channels: int, align: Align) -> int:
+    return fpga_channels(channels) if align == "fpga" else align_up(channels, align)

@@ -1,0 +1,15 @@
+"""The errors of the video stages."""
+
+from streamkit import StreamkitError
+
+
+class DecodeError(StreamkitError):
+    """A source cannot be opened or decoded. FFmpeg's own error, if any, is the `__cause__`."""
+
+
+class SourceNotFoundError(DecodeError, FileNotFoundError):
+    """The file to decode does not exist."""
+
+
+class OutputExistsError(StreamkitError, FileExistsError):
+    """A sink will not replace this file, or another run is writing it."""

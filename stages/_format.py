@@ -1,0 +1,162 @@
+"""Frames to the tensors that a model takes."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages._arguments import Align, aligned, alignment, is_number, one_of
+from stages._color import ColorMatrix, ColorRange, conversion
+from stages._frame import Frame, FrameBatch, frozen
+from stages._info import FrameInfo
+from stages._tensor_batch import Layout, TensorBatch
+from stages.kernels._checks import describe
+from stages.kernels._format import FormatJob, format_frames
+from streamkit import ArgumentError, InputError, Stage, StageContext
+
+Formattable = FrameBatch | Frame | TensorBatch | np.ndarray[Any, Any]
+
+
+@final
+class Format(Stage[Formattable, TensorBatch]):
+    """Converts NV12 to tensors, by each frame's own matrix and range.
+
+    It also takes float CHW tensors, as an array (C, H, W) or (N, C, H, W) or as a `TensorBatch`.
+    Like the FPGA's `format_image`, it then reorders and pads them, and keeps their values unless
+    `mean` or `std` is given.
+
+    Args:
+        color: "rgb", "bgr" or "gray", which is luma.
+        layout: "nhwc" or "nchw".
+        dtype: "float32" and "float16" are in 0..1 before `mean` and `std`; "uint8" is 0..255.
+        mean: Subtracted from each channel, in the order of the output. One number serves all.
+        std: Then divides each channel.
+        align: Pad the channels with zeros to a multiple of this, or by the FPGA's rule: "fpga".
+    """
+
+    input_memory = "device"
+
+    def __init__(
+        self,
+        *,
+        color: Literal["rgb", "bgr", "gray"] = "rgb",
+        layout: Layout = "nhwc",
+        dtype: Literal["float32", "float16", "uint8"] = "float32",
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        align: Align = 1,
+    ) -> None:
+        self._color = one_of("Format", "color", color, ("rgb", "bgr", "gray"))
+        self._layout = one_of("Format", "layout", layout, ("nhwc", "nchw"))
+        self._dtype = np.dtype(one_of("Format", "dtype", dtype, ("float32", "float16", "uint8")))
+        self._align = alignment("Format", align)
+        self._channels = 1 if color == "gray" else 3
+        self._normalises = mean is not None or std is not None
+        if self._normalises and self._dtype == np.uint8:
+            raise ArgumentError("Format: mean and std need a float dtype, not 'uint8'")
+        self._mean = _per_channel("mean", 0.0 if mean is None else mean, self._channels)
+        self._std = _per_channel("std", 1.0 if std is None else std, self._channels)
+        if min(self._std) <= 0:
+            raise ArgumentError(f"Format: std must be above 0, not {std!r}")
+
+    async def work(self, context: StageContext[Formattable, TensorBatch]) -> None:
+        colours = functools.cache(self._colours)
+        tensors_seen = 0
+
+        async def allocate(infos: Sequence[FrameInfo], channels: int, *size: int) -> TensorBatch:
+            lanes = aligned(channels, self._align)
+            shape = (len(infos), *((lanes, *size) if self._layout == "nchw" else (*size, lanes)))
+            buffer = await context.device.allocate(math.prod(shape) * self._dtype.itemsize)
+            array = buffer.view(shape, self._dtype)
+            return TensorBatch(array, infos, layout=self._layout, channels=channels)
+
+        def from_nv12(item: Frame | FrameBatch, out: TensorBatch) -> None:
+            frames = [item] if isinstance(item, Frame) else list(item)
+            jobs = [
+                FormatJob(frame.y, frame.uv, colours(frame.color_matrix, frame.color_range), row)
+                for frame, row in zip(frames, out.array, strict=True)
+            ]
+            format_frames(jobs, planar=self._layout == "nchw")
+            self._blacken_borders(out)
+
+        async def format_item(item: Formattable) -> TensorBatch:
+            nonlocal tensors_seen
+            if isinstance(item, Frame | FrameBatch):
+                infos = (item.info,) if isinstance(item, Frame) else item.infos
+                out = await allocate(infos, self._channels, item.height, item.width)
+                await context.queue.run(from_nv12, item, out)
+                return out
+            array = self._checked_tensors(item)
+            count, channels, height, width = array.shape
+            if isinstance(item, TensorBatch):
+                infos = item.infos
+            else:
+                known: dict[str, Any] = {"width": width, "height": height}
+                known |= {"source": context.source, "arrived": context.device.now()}
+                infos = tuple(FrameInfo(index=tensors_seen + n, **known) for n in range(count))
+            out = await allocate(infos, channels, height, width)
+            await context.queue.run(self._from_tensors, array, out)
+            tensors_seen += count
+            return out
+
+        await context.map(format_item)
+
+    def _colours(self, matrix: ColorMatrix, levels: ColorRange) -> NDArray[np.float32]:
+        top = 1 if self._dtype == np.uint8 else 255
+        channels = zip(conversion(self._color, matrix, levels), self._mean, self._std, strict=True)
+        rows = [(*row, 1 / (top * std), (0 - mean) / std) for row, mean, std in channels]
+        return frozen(np.array(rows, np.float32))
+
+    def _blacken_borders(self, out: TensorBatch) -> None:
+        """Where a letterboxed picture ends on an odd line, the padding shares its chroma."""
+        for info, planes in zip(out.infos, out._as_nchw(), strict=True):
+            g = info.geometry
+            if g.offset_x < 0 or g.offset_y < 0:
+                continue
+            for lines, offset, extent in (
+                (planes, g.offset_y, info.height * g.scale_y),
+                (planes.swapaxes(1, 2), g.offset_x, info.width * g.scale_x),
+            ):
+                for edge, line in (
+                    (offset, round(offset) - 1),
+                    (offset + extent, round(offset + extent)),
+                ):
+                    if abs(edge % 2 - 1) < 1e-6 and line < lines.shape[1]:
+                        lines[: out.channels, line] = self._colours("bt601", "full")[:, 5:]
+
+    def _checked_tensors(self, item: object) -> NDArray[Any]:
+        array = item._as_nchw()[:, : item.channels] if isinstance(item, TensorBatch) else item
+        if not (
+            isinstance(array, np.ndarray)
+            and array.dtype.kind == "f"
+            and array.ndim in (3, 4)
+            and array.size
+        ):
+            raise InputError(f"Format takes frames, or float CHW tensors, not {describe(array)}")
+        if self._color != "rgb" or self._dtype == np.uint8:
+            raise InputError("Format: color and dtype='uint8' apply to frames, not to tensors")
+        channels = array.shape[-3]
+        if channels != len(self._mean) and len({*self._mean}) + len({*self._std}) > 2:
+            raise InputError(f"Format: mean and std have 3 values, for {channels} channels")
+        return array if array.ndim == 4 else array[None]
+
+    def _from_tensors(self, array: NDArray[Any], out: TensorBatch) -> None:
+        if self._normalises:
+            mean, std = (np.resize(v, (out.channels, 1, 1)) for v in (self._mean, self._std))
+            array = (array - mean) / std
+        planes = out._as_nchw()
+        if planes.shape[1] > out.channels:
+            out.array.fill(0)
+        planes[:, : out.channels] = array
+
+
+def _per_channel(name: str, given: Any, channels: int) -> tuple[float, ...]:
+    values = list(given) if isinstance(given, Sequence | np.ndarray) else [given] * channels
+    if len(values) != channels or not all(map(is_number, values)):
+        raise ArgumentError(
+            f"Format: {name} must be one finite number, or {channels} of them, not {given!r}"
+        )
+    return tuple(map(float, values))

@@ -1,0 +1,65 @@
+"""What is known about a frame, whatever is done to its pixels."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stages._frame import Frame
+
+
+@dataclass(frozen=True, slots=True)
+class Geometry:
+    """Takes a point of the upright source frame to the current picture: `x * scale_x + offset_x`.
+
+    Coordinates are continuous: (0, 0) is the top left corner of the first pixel.
+    """
+
+    scale_x: float = 1.0
+    scale_y: float = 1.0
+    offset_x: float = 0.0
+    offset_y: float = 0.0
+
+    def then(self, later: "Geometry") -> "Geometry":
+        """Return this step followed by `later`."""
+        return Geometry(
+            self.scale_x * later.scale_x,
+            self.scale_y * later.scale_y,
+            self.offset_x * later.scale_x + later.offset_x,
+            self.offset_y * later.scale_y + later.offset_y,
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FrameInfo:
+    """Travels with a frame through every stage.
+
+    Attributes:
+        source: The source's name.
+        time: Seconds from the source's first frame, whatever the sampling.
+        index: The frame's place in a full sequential read, or None if that is unknown.
+        arrived: When it was decoded, on the device's clock, which all sources share.
+        width: The upright source frame's width.
+        height: The upright source frame's height.
+        geometry: What has been done to its size and place so far.
+        frame: The source frame, if it was decoded with `keep_frame`.
+        others: After `Concat`, the infos of the frames that were joined to this one.
+    """
+
+    source: str
+    time: float = 0.0
+    index: int | None = None
+    arrived: float = 0.0
+    width: int
+    height: int
+    geometry: Geometry = Geometry()
+    frame: "Frame | None" = field(default=None, repr=False, compare=False)
+    others: "tuple[FrameInfo, ...]" = ()
+
+
+def kept_bytes(infos: tuple[FrameInfo, ...]) -> int:
+    """Return the size of the source frames that `infos` keep alive."""
+    return sum(
+        (0 if info.frame is None else info.frame.nbytes) + kept_bytes(info.others)
+        for info in infos
+        if info.frame is not None or info.others
+    )

@@ -1,0 +1,102 @@
+"""A batch of tensors with the infos of their frames."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, Literal, Self, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages._arguments import integer, one_of
+from stages._frame import check_slice, frozen
+from stages._info import FrameInfo, kept_bytes
+from stages.kernels._checks import describe
+from streamkit import InputError
+
+Layout = Literal["nhwc", "nchw"]
+
+
+@final
+class TensorBatch:
+    """N tensors in one array. Iterating it gives batches of one.
+
+    Attributes:
+        array: (N, H, W, C) or (N, C, H, W), where C includes any padding.
+        infos: Each frame's info.
+        layout: "nhwc" or "nchw".
+        channels: The channels that hold data; by default all.
+        quant: None, since the values are not quantised.
+    """
+
+    quant: None = None
+
+    def __init__(
+        self,
+        array: NDArray[Any],
+        infos: Sequence[FrameInfo],
+        *,
+        layout: Layout = "nhwc",
+        channels: int | None = None,
+    ) -> None:
+        if not isinstance(array, np.ndarray) or array.ndim != 4 or len(array) != len(infos):
+            raise InputError(
+                f"TensorBatch: needs a 4-D array with a row for each of the {len(infos)} infos, "
+                f"not {describe(array)}"
+            )
+        self.array = array
+        self.infos = tuple(infos)
+        self.layout = one_of("TensorBatch", "layout", layout, ("nhwc", "nchw"))
+        lanes = array.shape[layout.index("c")]
+        self.channels = integer(
+            "TensorBatch", "channels", lanes if channels is None else channels, most=lanes
+        )
+
+    @property
+    def width(self) -> int:
+        return int(self.array.shape[self.layout.index("w")])
+
+    @property
+    def height(self) -> int:
+        return int(self.array.shape[self.layout.index("h")])
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the array, and of any source frames that the infos keep."""
+        return self.array.nbytes + kept_bytes(self.infos)
+
+    @cached_property
+    def fpga_scale(self) -> NDArray[np.float32]:
+        """(N, 2): each frame's max|x| / 127 and its reciprocal, or (0, 0) for a frame of zeros.
+
+        It is computed on the first read, from the channels that hold data.
+        """
+        data, axes = self._as_nchw()[:, : self.channels], (1, 2, 3)
+        high, low = data.max(axes).astype(np.float64), data.min(axes).astype(np.float64)
+        largest = np.maximum(np.abs(high), np.abs(low))
+        inverse = np.divide(127, largest, out=np.zeros_like(largest), where=largest != 0)
+        return frozen(np.stack([largest / 127, inverse], axis=1).astype(np.float32))
+
+    def read_only(self) -> Self:
+        """Return the same batch with an array that cannot be written."""
+        twin = copy.copy(self)
+        twin.array = frozen(self.array)
+        return twin
+
+    def __len__(self) -> int:
+        return len(self.infos)
+
+    def __getitem__(self, rows: slice) -> "TensorBatch":
+        check_slice(self, rows)
+        return TensorBatch(
+            self.array[rows], self.infos[rows], layout=self.layout, channels=self.channels
+        )
+
+    def __iter__(self) -> Iterator["TensorBatch"]:
+        return (self[n : n + 1] for n in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<TensorBatch {self.layout} {describe(self.array)}, {self.channels} channels>"
+
+    def _as_nchw(self) -> NDArray[Any]:
+        return self.array if self.layout == "nchw" else self.array.transpose(0, 3, 1, 2)

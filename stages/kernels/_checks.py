@@ -1,0 +1,40 @@
+"""What must hold of an array before C is given its address."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamkit import InputError
+
+Plane = NDArray[np.uint8]
+
+
+def check_plane(name: str, plane: object, shape: tuple[int, int], *, output: bool = False) -> None:
+    """Require bytes of this shape, adjacent within each row. Rows may be any distance apart."""
+    if not isinstance(plane, np.ndarray) or plane.dtype != np.uint8 or plane.shape != shape:
+        raise InputError(f"{name} must be a uint8 array of shape {shape}, not {describe(plane)}")
+    if shape[1] > 1 and plane.strides[1] != 1:
+        raise InputError(f"{name} must have contiguous rows, but its strides are {plane.strides}")
+    if output and (
+        not plane.flags.writeable or (shape[0] > 1 and abs(plane.strides[0]) < shape[1])
+    ):
+        raise InputError(f"{name} must be writable, with rows that do not overlap")
+
+
+def check_dense(name: str, array: NDArray[Any], *, output: bool = False) -> None:
+    flags = array.flags
+    if not (flags.c_contiguous and flags.aligned and array.size and not array.dtype.hasobject):
+        raise InputError(f"{name} must be a contiguous, non-empty array, not {describe(array)}")
+    if output and not flags.writeable:
+        raise InputError(f"{name} must be writable")
+
+
+def describe(value: object) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype} of shape {value.shape}"
+    return type(value).__name__
+
+
+def address(array: NDArray[Any]) -> int:
+    return array.ctypes.data

@@ -1,0 +1,80 @@
+"""Filter taps for one axis of a resize, in the fixed point that every implementation uses."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.kernels._checks import address
+from streamkit.tensor import align_up
+
+Interpolation = Literal["bilinear", "bicubic"]
+WEIGHT_BITS = 14
+
+
+@dataclass(frozen=True, eq=False)
+class Taps:
+    """Output i is the sum of `weights[i, t] * input[first + starts[i] + t]` over t < `taps`.
+
+    Every input that it names lies below `size`. `fields` is the C structure `axis`.
+    """
+
+    size: int
+    count: int
+    taps: int
+    first: int
+    span: int
+    starts: NDArray[np.int32]
+    weights: NDArray[np.int16]
+
+    @functools.cached_property
+    def fields(self) -> tuple[int, ...]:
+        tables = address(self.starts), address(self.weights)
+        return (*tables, self.count, self.taps, self.weights.shape[1], self.first, self.span)
+
+
+@functools.lru_cache(maxsize=128)
+def make_taps(
+    size: int, count: int, step: float, edge: float, interpolation: Interpolation, antialias: bool
+) -> Taps:
+    """Sample `size` inputs at `count` places, the centre of place i at `edge + (i + 0.5) * step`.
+
+    With `antialias` this is Pillow's filter: widened when shrinking, cut off and renormalised
+    at the borders, and cubic with a = -0.5. Without, it is OpenCV's: never widened, with the
+    borders repeated, and cubic with a = -0.75.
+    """
+    widening = max(step, 1.0) if antialias else 1.0
+    radius = (1 if interpolation == "bilinear" else 2) * widening
+    centres = np.clip(edge + (np.arange(count) + 0.5) * step, 0, size)[:, None]
+    places = np.floor(centres - radius + 0.5).astype(np.int64) + np.arange(math.ceil(2 * radius))
+    distance = np.abs(places + 0.5 - centres) / widening
+    if interpolation == "bilinear":
+        shares = np.maximum(1 - distance, 0)
+    else:
+        shares = _cubic(distance, -0.5 if antialias else -0.75)
+    if antialias:
+        shares *= (places >= 0) & (places < size)
+    shares /= shares.sum(axis=1, keepdims=True)
+
+    taps = min(places.shape[1], size)
+    starts = np.clip(places[:, :1], 0, size - taps)
+    exact = np.zeros((count, taps))
+    np.add.at(exact, (np.arange(count)[:, None], np.clip(places, 0, size - 1) - starts), shares)
+
+    # Rounding the running sum makes each row add up to exactly 1, so flat areas stay flat.
+    weights = np.zeros((align_up(count, 8), align_up(taps, 8)), np.int16)
+    weights[:count, :taps] = np.diff(np.rint(exact.cumsum(axis=1) * 2**WEIGHT_BITS), prepend=0)
+    first = int(starts.min())
+    offsets = np.zeros(len(weights), np.int32)
+    offsets[:count] = starts[:, 0] - first
+    weights.flags.writeable = offsets.flags.writeable = False
+    return Taps(size, count, taps, first, int(offsets.max()) + taps, offsets, weights)
+
+
+def _cubic(x: NDArray[np.float64], a: float) -> NDArray[np.float64]:
+    near = ((a + 2) * x - (a + 3)) * x * x + 1
+    far = a * (x - 1) * (x - 2) ** 2
+    return np.where(x < 1, near, np.where(x < 2, far, 0))

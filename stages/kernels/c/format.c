@@ -1,0 +1,182 @@
+/* NV12 to normalised tensors. Each row is converted to float planes, then interleaved if the
+ * layout asks for it, then narrowed if the type does. Each 2x2 block shares its chroma. */
+#include "kernels.h"
+
+enum { FLOAT32, FLOAT16, UINT8 };
+
+typedef struct {
+    int64_t y, y_stride, uv, uv_stride, colours, target;
+    int64_t width, height, channels, lanes, planar, type;
+} job;
+
+/* clamp((Y - black) * y + ((U - 128) * u + (V - 128) * v), 0, 255) * scale + bias */
+typedef struct {
+    float black, y, u, v, scale, bias;
+} colour;
+
+typedef void convert_fn(const uint8_t *y, const uint8_t *uv, const colour *c, int64_t width,
+                        float *out);
+/* Writes the channels of each pixel, and may write zeros to its padding. */
+typedef void interleave_fn(const float *planes, int64_t channels, int64_t lanes, int64_t width,
+                           float *out);
+typedef void narrow_fn(const float *values, int64_t count, int64_t type, void *out);
+
+static inline float convert_pixel(float y, float u, float v, const colour *c) {
+    float value = (y - c->black) * c->y + ((u - 128) * c->u + (v - 128) * c->v);
+    value = value > 0 ? value : 0;
+    value = value < 255 ? value : 255;
+    return value * c->scale + c->bias;
+}
+
+static void convert_portable(const uint8_t *y, const uint8_t *uv, const colour *given,
+                             int64_t width, float *out) {
+    const colour c = *given;
+    for (int64_t x = 0; x < width; x++) out[x] = convert_pixel(y[x], uv[x & ~1], uv[x | 1], &c);
+}
+
+static inline void interleave_from(int64_t left, const float *planes, int64_t channels,
+                                   int64_t lanes, int64_t width, float *out) {
+    for (int64_t x = left; x < width; x++)
+        for (int64_t c = 0; c < channels; c++) out[x * lanes + c] = planes[c * width + x];
+}
+
+static void interleave_portable(const float *planes, int64_t channels, int64_t lanes, int64_t width,
+                                float *out) {
+    interleave_from(0, planes, channels, lanes, width, out);
+}
+
+/* Rounds to nearest, ties to even, as numpy and F16C do. */
+static uint16_t to_half(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    const uint32_t sign = (bits >> 16) & 0x8000, size = bits & 0x7FFFFFFF;
+    if (size > 0x7F800000) return (uint16_t)(sign | 0x7E00);
+    if (size >= 0x477FF000) return (uint16_t)(sign | 0x7C00); /* 65520 and up */
+    if (size < 0x33000000) return (uint16_t)sign;             /* under half of the least step */
+    const int exponent = (int)(size >> 23), subnormal = exponent < 113;
+    const uint32_t wide = subnormal ? (size & 0x7FFFFF) | 0x800000 : size - (112u << 23);
+    const int shift = subnormal ? 126 - exponent : 13;
+    return (uint16_t)(sign | ((wide + (1u << (shift - 1)) - 1 + ((wide >> shift) & 1)) >> shift));
+}
+
+static void narrow_portable(const float *values, int64_t count, int64_t type, void *out) {
+    if (type == FLOAT16) {
+        for (int64_t i = 0; i < count; i++) ((uint16_t *)out)[i] = to_half(values[i]);
+        return;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        const float shifted = values[i] + 8388608.0f; /* at 2^23, floats round to integers */
+        ((uint8_t *)out)[i] = (uint8_t)((int32_t)shifted - 8388608);
+    }
+}
+
+static int format_one(const job *j, convert_fn *convert, interleave_fn *interleave,
+                      narrow_fn *narrow) {
+    const int64_t width = j->width, size = j->type == FLOAT32 ? 4 : j->type == FLOAT16 ? 2 : 1;
+    const int planar = j->planar || j->lanes == 1;
+    float *planes = calloc((size_t)(width * (j->channels + j->lanes)), sizeof *planes);
+    if (!planes) return -1;
+    float *pixels = planes + width * j->channels; /* its padding stays zero */
+    const colour *colours = SK_POINTER(const colour, j->colours);
+    char *target = SK_POINTER(char, j->target);
+    const int64_t plane_bytes = j->height * width * size;
+
+    for (int64_t row = 0; row < j->height; row++) {
+        const uint8_t *y = SK_POINTER(const uint8_t, j->y) + row * j->y_stride;
+        const uint8_t *uv = SK_POINTER(const uint8_t, j->uv) + row / 2 * j->uv_stride;
+        for (int64_t c = 0; c < j->channels; c++) {
+            void *out = target + c * plane_bytes + row * width * size;
+            const int direct = planar && j->type == FLOAT32;
+            convert(y, uv, colours + c, width, direct ? out : planes + c * width);
+            if (planar && !direct) narrow(planes + c * width, width, j->type, out);
+        }
+        if (planar) continue;
+        void *out = target + row * width * j->lanes * size;
+        const int direct = j->type == FLOAT32 && j->lanes == j->channels;
+        interleave(planes, j->channels, j->lanes, width, direct ? out : pixels);
+        if (j->type != FLOAT32)
+            narrow(pixels, width * j->lanes, j->type, out);
+        else if (!direct)
+            memcpy(out, pixels, (size_t)(width * j->lanes * size));
+    }
+    if (planar)
+        memset(target + j->channels * plane_bytes, 0,
+               (size_t)((j->lanes - j->channels) * plane_bytes));
+    free(planes);
+    return 0;
+}
+
+SK_EXPORT int sk_format_portable(const job *jobs, int64_t count) {
+    for (int64_t n = 0; n < count; n++)
+        if (format_one(jobs + n, convert_portable, interleave_portable, narrow_portable)) return -1;
+    return 0;
+}
+
+#ifdef SK_AVX2
+
+SK_AVX2 static inline __m256 finish(__m128i luma, __m256 chroma, const colour *c) {
+    __m256 value = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(luma));
+    value = _mm256_mul_ps(_mm256_sub_ps(value, _mm256_set1_ps(c->black)), _mm256_set1_ps(c->y));
+    value = _mm256_max_ps(_mm256_add_ps(value, chroma), _mm256_setzero_ps());
+    value = _mm256_min_ps(value, _mm256_set1_ps(255));
+    return _mm256_add_ps(_mm256_mul_ps(value, _mm256_set1_ps(c->scale)), _mm256_set1_ps(c->bias));
+}
+
+SK_AVX2 static void convert_avx2(const uint8_t *y, const uint8_t *uv, const colour *given,
+                                 int64_t width, float *out) {
+    const colour c = *given;
+    const __m256 gains = _mm256_setr_ps(c.u, c.v, c.u, c.v, c.u, c.v, c.u, c.v);
+    int64_t x = 0;
+    for (; x + 8 <= width; x += 8) {
+        const __m256i pairs = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(uv + x)));
+        const __m256 terms = _mm256_mul_ps(
+            _mm256_cvtepi32_ps(_mm256_sub_epi32(pairs, _mm256_set1_epi32(128))), gains);
+        /* Adding each term to its neighbour gives both pixels of a pair the same sum. */
+        const __m256 chroma = _mm256_add_ps(terms, _mm256_permute_ps(terms, 0xB1));
+        _mm256_storeu_ps(out + x, finish(_mm_loadl_epi64((const __m128i *)(y + x)), chroma, &c));
+    }
+    for (; x < width; x++) out[x] = convert_pixel(y[x], uv[x & ~1], uv[x | 1], &c);
+}
+
+SK_AVX2 static void interleave_avx2(const float *planes, int64_t channels, int64_t lanes,
+                                    int64_t width, float *out) {
+    int64_t x = 0;
+    /* A pixel is stored as four floats. With three lanes the fourth lands on the next pixel,
+     * which is stored later, so the row's last pixel is left to the plain loop. */
+    for (; channels == 3 && x + 4 < width; x += 4) {
+        __m128 a = _mm_loadu_ps(planes + x), b = _mm_loadu_ps(planes + width + x);
+        __m128 c = _mm_loadu_ps(planes + 2 * width + x), d = _mm_setzero_ps();
+        _MM_TRANSPOSE4_PS(a, b, c, d);
+        _mm_storeu_ps(out + x * lanes, a);
+        _mm_storeu_ps(out + (x + 1) * lanes, b);
+        _mm_storeu_ps(out + (x + 2) * lanes, c);
+        _mm_storeu_ps(out + (x + 3) * lanes, d);
+    }
+    interleave_from(x, planes, channels, lanes, width, out);
+}
+
+SK_AVX2 static void narrow_avx2(const float *values, int64_t count, int64_t type, void *out) {
+    int64_t i = 0;
+    if (type == FLOAT16) {
+        for (; i + 8 <= count; i += 8)
+            _mm_storeu_si128((__m128i *)((uint16_t *)out + i),
+                             _mm256_cvtps_ph(_mm256_loadu_ps(values + i), _MM_FROUND_TO_NEAREST_INT));
+        narrow_portable(values + i, count - i, type, (uint16_t *)out + i);
+        return;
+    }
+    for (; i + 8 <= count; i += 8) {
+        const __m256i whole = _mm256_cvtps_epi32(_mm256_loadu_ps(values + i));
+        const __m128i words =
+            _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+        _mm_storel_epi64((__m128i *)((uint8_t *)out + i), _mm_packus_epi16(words, words));
+    }
+    narrow_portable(values + i, count - i, type, (uint8_t *)out + i);
+}
+
+SK_EXPORT int sk_format_avx2(const job *jobs, int64_t count) {
+    for (int64_t n = 0; n < count; n++)
+        if (format_one(jobs + n, convert_avx2, interleave_avx2, narrow_avx2)) return -1;
+    return 0;
+}
+
+#endif

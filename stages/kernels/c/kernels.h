@@ -1,0 +1,25 @@
+/* What the kernel sources share. Python has checked every size and stride that they are given.
+ *
+ * Each operation is exported once for each instruction set, as sk_<operation>_<set>, and all of
+ * them give the same bits. They return 0, or -1 if they could not allocate their scratch rows. */
+#ifndef STREAMKIT_KERNELS_H
+#define STREAMKIT_KERNELS_H
+
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Raise this, and ABI in _library.py, whenever a structure or a signature changes. */
+#define SK_ABI 1
+
+#define SK_EXPORT __attribute__((visibility("default")))
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#define SK_AVX2 __attribute__((target("avx2,f16c")))
+#endif
+
+/* Structures arrive as rows of an int64 array, so pointers travel as integers. */
+#define SK_POINTER(type, address) ((type *)(intptr_t)(address))
+
+#endif

@@ -1,0 +1,1 @@
+"""One queued resize operator, and its two fronts."""

@@ -1,0 +1,51 @@
+"""The resize as a stage."""
+
+from typing import final
+
+from stages._arguments import integer, seconds
+from stages._frame import Frame, FrameBatch
+from stages.kernels._taps import Interpolation
+from stages.resize._operator import Fit, ResizeOperator
+from streamkit import InputError, Stage, StageContext
+
+
+@final
+class Resize(Stage[Frame, FrameBatch]):
+    """Resizes frames of any sizes to one, in batches. A source's last batch may be short.
+
+    Args:
+        batch_size: The frames in a batch. It holds that many source frames until it is full.
+        batch_timeout: Emit a short batch this many seconds after its first frame arrived.
+        fit: "stretch" fills the target; "letterbox" keeps the aspect and pads with black; "crop"
+            keeps the aspect and takes the centre.
+        interpolation: "bilinear" or "bicubic", both with half-pixel centres.
+        antialias: Widen the filter when shrinking, as Pillow and torchvision do. If false, the
+            filter is that of OpenCV and the MLU.
+    """
+
+    input_memory = "device"
+
+    def __init__(
+        self,
+        width: int,
+        height: int,
+        *,
+        batch_size: int = 1,
+        batch_timeout: float | None = None,
+        fit: Fit = "stretch",
+        interpolation: Interpolation = "bilinear",
+        antialias: bool = True,
+    ) -> None:
+        self._op = ResizeOperator.checked("Resize", width, height, fit, interpolation, antialias)
+        self._batch_size = integer("Resize", "batch_size", batch_size)
+        seconds("Resize", "batch_timeout", batch_timeout)
+        self._batch_timeout = batch_timeout
+
+    async def work(self, context: StageContext[Frame, FrameBatch]) -> None:
+        async def resize(frames: list[Frame]) -> FrameBatch:
+            for frame in frames:
+                if not isinstance(frame, Frame):
+                    raise InputError(f"Resize takes a Frame, not {type(frame).__name__}")
+            return await self._op.run(context.device, context.queue, frames)
+
+        await context.map_batches(resize, self._batch_size, timeout=self._batch_timeout)
