@@ -21,12 +21,14 @@ typedef struct {
     axis x, y;
 } job;
 
+/* `advance` says how many rows further down the next call will start. */
 typedef void down_fn(const uint8_t *top, int64_t stride, const int16_t *weights, int64_t taps,
-                     int64_t width, int16_t *row);
+                     int64_t width, int64_t advance, int16_t *row);
 typedef void across_fn(const int16_t *row, const axis *x, uint8_t *out);
 
 static void down_portable(const uint8_t *top, int64_t stride, const int16_t *weights, int64_t taps,
-                          int64_t width, int16_t *row) {
+                          int64_t width, int64_t advance, int16_t *row) {
+    (void)advance;
     enum { BLOCK = 256 };
     for (int64_t left = 0; left < width; left += BLOCK) {
         const int64_t n = width - left < BLOCK ? width - left : BLOCK;
@@ -64,15 +66,17 @@ static inline __attribute__((always_inline)) int resize_one(const job *j, down_f
     uint8_t *restrict out_a = (uint8_t *)(pairs + 2 * span), *restrict out_b = out_a + count;
 
     for (int64_t y = 0; y < j->y.count; y++) {
-        const int64_t top = j->y.first + SK_POINTER(const int32_t, j->y.starts)[y];
+        const int32_t *start = SK_POINTER(const int32_t, j->y.starts) + y;
+        const int64_t top = j->y.first + start[0], taps = j->y.taps;
+        const int64_t advance = y + 1 < j->y.count ? start[1] - start[0] : 0;
         const int16_t *weights = SK_POINTER(const int16_t, j->y.weights) + y * j->y.pitch;
         const uint8_t *source = SK_POINTER(const uint8_t, j->source) + top * j->source_stride;
         uint8_t *restrict target = SK_POINTER(uint8_t, j->target) + y * j->target_stride;
         if (j->kind == INTERLEAVED) {
-            down(source + 2 * j->x.first, j->source_stride, weights, j->y.taps, 2 * span, pairs);
+            down(source + 2 * j->x.first, j->source_stride, weights, taps, 2 * span, advance, pairs);
             for (int64_t i = 0; i < span; i++) a[i] = pairs[2 * i], b[i] = pairs[2 * i + 1];
         } else {
-            down(source + j->x.first, j->source_stride, weights, j->y.taps, span, a);
+            down(source + j->x.first, j->source_stride, weights, taps, span, advance, a);
         }
         if (j->kind == ONE_PLANE) {
             across(a, &j->x, target);
@@ -80,7 +84,7 @@ static inline __attribute__((always_inline)) int resize_one(const job *j, down_f
         }
         if (j->kind == TWO_PLANES) {
             const uint8_t *second = SK_POINTER(const uint8_t, j->second) + top * j->second_stride;
-            down(second + j->x.first, j->second_stride, weights, j->y.taps, span, b);
+            down(second + j->x.first, j->second_stride, weights, taps, span, advance, b);
         }
         across(a, &j->x, out_a);
         across(b, &j->x, out_b);
@@ -98,34 +102,49 @@ SK_EXPORT int sk_resize_portable(const job *jobs, int64_t count) {
 
 #ifdef SK_AVX2
 
+SK_AVX2 static inline void add_rows(const uint8_t *upper, const uint8_t *lower,
+                                    const int16_t *weights, __m256i sums[4]) {
+    int32_t both;
+    memcpy(&both, weights, sizeof both);
+    const __m256i w = _mm256_set1_epi32(both), zero = _mm256_setzero_si256();
+    const __m256i p = _mm256_loadu_si256((const __m256i *)upper);
+    const __m256i q = _mm256_loadu_si256((const __m256i *)lower);
+    const __m256i low = _mm256_unpacklo_epi8(p, q), high = _mm256_unpackhi_epi8(p, q);
+    sums[0] = _mm256_add_epi32(sums[0], _mm256_madd_epi16(_mm256_unpacklo_epi8(low, zero), w));
+    sums[1] = _mm256_add_epi32(sums[1], _mm256_madd_epi16(_mm256_unpackhi_epi8(low, zero), w));
+    sums[2] = _mm256_add_epi32(sums[2], _mm256_madd_epi16(_mm256_unpacklo_epi8(high, zero), w));
+    sums[3] = _mm256_add_epi32(sums[3], _mm256_madd_epi16(_mm256_unpackhi_epi8(high, zero), w));
+}
+
 SK_AVX2 static void down_avx2(const uint8_t *top, int64_t stride, const int16_t *weights,
-                              int64_t taps, int64_t width, int16_t *row) {
+                              int64_t taps, int64_t width, int64_t advance, int16_t *row) {
     if (width < 32) {
-        down_portable(top, stride, weights, taps, width, row);
+        down_portable(top, stride, weights, taps, width, advance, row);
         return;
     }
-    const __m256i zero = _mm256_setzero_si256();
+    /* The rows that the next call adds are fetched meanwhile, in address order: the processor's
+     * own prefetcher loses track of ten short rows read side by side. */
+    const int64_t fresh = advance < taps ? advance : taps;
+    const uint8_t *ahead = top + (advance + taps - fresh) * stride;
+    const int64_t per_block = (fresh + 1) / 2;
+    int64_t rows_left = fresh, column = 0;
+
     for (int64_t left = 0; left < width; left += 32) {
         if (left > width - 32) left = width - 32; /* the last block overlaps, and reads no more */
-        __m256i s0 = _mm256_set1_epi32(1 << (DOWN_SHIFT - 1)), s1 = s0, s2 = s0, s3 = s0;
-        for (int64_t t = 0; t < taps; t += 2) {
-            const uint8_t *upper = top + t * stride + left;
-            const uint8_t *lower = t + 1 < taps ? upper + stride : upper; /* its weight is 0 */
-            int32_t both;
-            memcpy(&both, weights + t, sizeof both);
-            const __m256i w = _mm256_set1_epi32(both);
-            const __m256i p = _mm256_loadu_si256((const __m256i *)upper);
-            const __m256i q = _mm256_loadu_si256((const __m256i *)lower);
-            const __m256i low = _mm256_unpacklo_epi8(p, q), high = _mm256_unpackhi_epi8(p, q);
-            s0 = _mm256_add_epi32(s0, _mm256_madd_epi16(_mm256_unpacklo_epi8(low, zero), w));
-            s1 = _mm256_add_epi32(s1, _mm256_madd_epi16(_mm256_unpackhi_epi8(low, zero), w));
-            s2 = _mm256_add_epi32(s2, _mm256_madd_epi16(_mm256_unpacklo_epi8(high, zero), w));
-            s3 = _mm256_add_epi32(s3, _mm256_madd_epi16(_mm256_unpackhi_epi8(high, zero), w));
+        for (int64_t n = 0; n < per_block && rows_left; n++) {
+            __builtin_prefetch(ahead + column, 0, 2);
+            if ((column += 64) >= width) column = 0, ahead += stride, rows_left--;
         }
-        const __m256i low = _mm256_packs_epi32(_mm256_srai_epi32(s0, DOWN_SHIFT),
-                                               _mm256_srai_epi32(s1, DOWN_SHIFT));
-        const __m256i high = _mm256_packs_epi32(_mm256_srai_epi32(s2, DOWN_SHIFT),
-                                                _mm256_srai_epi32(s3, DOWN_SHIFT));
+        const __m256i half = _mm256_set1_epi32(1 << (DOWN_SHIFT - 1));
+        __m256i sums[4] = {half, half, half, half};
+        const uint8_t *upper = top + left;
+        int64_t t = 0;
+        for (; t + 1 < taps; t += 2, upper += 2 * stride)
+            add_rows(upper, upper + stride, weights + t, sums);
+        if (t < taps) add_rows(upper, upper, weights + t, sums); /* the second weight is 0 */
+        for (int k = 0; k < 4; k++) sums[k] = _mm256_srai_epi32(sums[k], DOWN_SHIFT);
+        const __m256i low = _mm256_packs_epi32(sums[0], sums[1]);
+        const __m256i high = _mm256_packs_epi32(sums[2], sums[3]);
         __m256i *out = (__m256i *)(row + left);
         _mm256_storeu_si256(out, _mm256_permute2x128_si256(low, high, 0x20));
         _mm256_storeu_si256(out + 1, _mm256_permute2x128_si256(low, high, 0x31));
