@@ -57,6 +57,8 @@ class VideoReader:
             self._container = None
 
     def _open(self) -> tuple[Timeline, bool]:
+        if os.path.isfile(self._location) and not os.path.getsize(self._location):
+            raise DecodeError(f"cannot open {self._shown}: the file is empty")
         # Without the prefix, FFmpeg would read the "a:" of "a:b.mp4" as a protocol.
         is_url = _URL.match(self._location)
         self._container = av.open(self._location if is_url else f"file:{self._location}", "r")
@@ -81,9 +83,7 @@ class VideoReader:
                 f"cannot decode {self._shown} after {count} frames: {error.strerror}"
             )
         reason = error.strerror
-        if os.path.isfile(self._location) and not os.path.getsize(self._location):
-            reason = "the file is empty"
-        elif isinstance(error, av.InvalidDataError | EOFError):
+        if isinstance(error, av.InvalidDataError | EOFError):
             reason = f"it is not a video, or its header is damaged ({reason})"
         return DecodeError(f"cannot open {self._shown}: {reason}")
 

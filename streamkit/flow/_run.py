@@ -31,7 +31,8 @@ class Run(Generic[T_co]):
         graph = self._graph = Graph(device)
         last = pipeline._build(graph)
         self._inlets = [node for node in graph.nodes if isinstance(node, InletNode)]
-        self._merges = [node for node in graph.nodes if isinstance(node, MergeNode)]
+        merges = [node for node in graph.nodes if isinstance(node, MergeNode)]
+        self._merges = [m for m in merges if not any(outer.contains(m) for outer in merges)]
         self._outlet: Outlet | None = None
         if not pipeline._is_sink():
             if self._inlets:
@@ -147,10 +148,9 @@ class Run(Generic[T_co]):
         return self._inlets[0]
 
     def _merge(self, method: str) -> MergeNode:
-        outermost = [m for m in self._merges if not any(o.contains(m) for o in self._merges)]
-        if len(outermost) != 1:
-            raise UsageError(f"{method}: needs one Merge, and the pipeline has {len(outermost)}")
-        return outermost[0]
+        if len(self._merges) != 1:
+            raise UsageError(f"{method}: needs one Merge, and the pipeline has {len(self._merges)}")
+        return self._merges[0]
 
     def _raise_error(self) -> None:
         if (error := self._graph.take_error()) is not None:

@@ -42,13 +42,14 @@ class Graph:
         self.context = contextvars.copy_context()
         self.nodes: list[Node] = []
         self.stage_names = Names()
-        self.source_names = Names()
         self.events = EventLog(device.now)
         self.has_calls = False
         self.on_stuck: Callable[[Node], None] | None = None
         self.running = 0
         self.changed = Signal()  # set whenever a node finishes
         self.cause: BaseException | None = None  # the run's error, once it has been raised
+        self._source_names = Names()
+        self._named_sources: set[SourceState] = set()
         self._failed: list[Node] = []
         self._retired: deque[Ledger] = deque()
         self._earlier: Ledger | None = None
@@ -56,7 +57,14 @@ class Graph:
         self._ended: float | None = None
 
     def new_source(self, name: str) -> SourceState:
-        return SourceState(self.source_names.claim(name))
+        source = SourceState(self._source_names.claim(name))
+        self._named_sources.add(source)
+        return source
+
+    def free_name(self, source: SourceState) -> None:
+        if source in self._named_sources:
+            self._named_sources.remove(source)
+            self._source_names.release(source.name)
 
     def start(self, nodes: Iterable[Node]) -> None:
         for node in nodes:

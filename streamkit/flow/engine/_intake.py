@@ -27,6 +27,7 @@ class Intake:
         self.batch_size = 0
         self._timeout = math.inf
         self._gathered: list[Parcel] = []
+        self._following: Mark | None = None
 
     @property
     def exhausted(self) -> bool:
@@ -78,10 +79,11 @@ class Intake:
             if isinstance(entry, Mark):
                 if not gathered:
                     return entry
+                self._following = entry
                 if entry.kind == "end":  # a source's last frames do not wait for other sources
-                    self.ready.append(entry)
                     break
-                continue  # a probe asks whether this branch is empty, and it is not
+                continue
+            self._following = None  # a later item says more than a probe
             if not gathered:
                 self.deadline = entry.queued + self._timeout
             gathered.append(entry)
@@ -89,6 +91,9 @@ class Intake:
 
     def _release(self) -> Parcel:
         gathered, self._gathered, self.deadline = self._gathered, [], math.inf
+        if self._following is not None:
+            self.ready.append(self._following)
+            self._following = None
         batch = Parcel.gather(gathered)
         if any(len(parcel.origins) > 1 for parcel in gathered):
             # Batches of batches: the account stays in frames, but rows no longer match origins.

@@ -88,6 +88,7 @@ class _Window:
         self.concurrency = concurrency
         self.ordered = ordered or concurrency == 1
         self.slots: deque[_Slot] = deque()
+        self._marks = 0
         self.nbytes = LINK_BYTES  # of the last item or result; large until one has been seen
         # Finished calls wait behind a slow one, so keeping the order takes some slack.
         self.least_size = 2 * concurrency if self.ordered and concurrency > 1 else concurrency
@@ -154,6 +155,7 @@ class _Window:
             self.nbytes = max(entry.nbytes, _deliver(self.node, entry, slot.value))
             self.node.last = entry.origins[-1]
         else:
+            self._marks -= 1
             for channel in self.node.outputs:
                 channel.push_mark(entry)
         self.slots.remove(slot)
@@ -170,10 +172,14 @@ class _Window:
         for parcel in reversed(again):
             self.slots.insert(place, _Slot(parcel))
 
+    def _hungry(self, size: int) -> bool:
+        return len(self.slots) - min(self._marks, size) < size
+
     def _fill(self) -> None:
         slots, intake, size = self.slots, self.node.intake, self.size()
-        while len(slots) < size and (entry := intake.poll()) is not None:
+        while self._hungry(size) and (entry := intake.poll()) is not None:
             slots.append(_Slot(entry))
+            self._marks += isinstance(entry, Mark)
         for slot in slots:
             if not slot.started and self.may_start():
                 assert isinstance(slot.entry, Parcel)
@@ -184,7 +190,7 @@ class _Window:
         if (deadline := self.arm()) is None or (not blocked and self._next_done()):
             return
         node = self.node
-        hungry = len(self.slots) < self.size()
+        hungry = self._hungry(self.size())
         if hungry:
             deadline = min(deadline, node.intake.deadline)
         busy = sum(not slot.done for slot in self.slots)

@@ -148,7 +148,7 @@ class Mark:
     """News that keeps its place among the items.
 
     An "end" says that the origin's source has no more items. A "probe" is sent by a `Fork` that
-    cannot move: a branch that lets it through holds no earlier item.
+    has come to a halt: a branch that lets it through holds no earlier item.
     """
 
     __slots__ = ("kind", "origin")

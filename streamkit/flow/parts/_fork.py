@@ -90,6 +90,8 @@ class _ForkNode(Node):
             finally:
                 self.settle(entry, "consumed")
             del entry
+            if self.graph.has_calls and not self.inputs[0].entries:
+                self.probe()  # or a caller whose item a branch left out would wait for the next
             await self.room()
 
     def probe(self) -> bool:
@@ -144,9 +146,10 @@ def _free_if_deadlocked(waiter: Node) -> None:
     elif full:
         fork, channel = full[0]
         waiting = [node.name for node in ring if node.stuck_on[0].reader is node]
+        frames = sum(entry.frames for entry in channel.entries if isinstance(entry, Parcel))
         fork.fail(
             StallError(
-                f"{fork.name!r} cannot move: {channel.frames} frames wait for "
+                f"{fork.name!r} cannot move: {frames} frames wait for "
                 f"{channel.reader.name!r}, while {waiting} wait for more input. Give the branches "
                 "closer batch sizes, or a batch timeout, or put a Buffer in the one that is ahead"
             )

@@ -58,7 +58,8 @@ class TurnTaker(Node):
     async def work(self) -> None:
         while self.inputs or self.expects_more():
             moved = False
-            for channel in list(self.inputs):
+            turns = self.turns()
+            for channel in turns:
                 entry = channel.pop()
                 if isinstance(entry, Parcel):
                     self.outputs[0].push(entry)
@@ -75,7 +76,10 @@ class TurnTaker(Node):
                 if self.outputs[0].full or self.stopping:
                     await self.room()
             if not moved:
-                await self.park("starved", () if self.expects_more() else self.inputs)
+                await self.park("starved", () if self.expects_more() else turns)
+
+    def turns(self) -> list[Channel]:
+        return list(self.inputs)
 
     def expects_more(self) -> bool:
         return False
@@ -97,6 +101,7 @@ class MergeNode(TurnTaker):
         self._gives = gives
         self._nodes: dict[Channel, list[Node]] = {}
         self._open: dict[Channel, list[SourceState]] = {}
+        self._behind: dict[Channel, set[Channel]] = {}
 
     @property
     def is_open(self) -> bool:
@@ -104,6 +109,11 @@ class MergeNode(TurnTaker):
 
     def expects_more(self) -> bool:
         return self._keep_open and not self._sealed
+
+    def turns(self) -> list[Channel]:
+        # Stages know a source by its name, so one that takes over a name waits for its last owner.
+        self._behind = {new: old for new, old in self._behind.items() if old & self._open.keys()}
+        return [channel for channel in self.inputs if channel not in self._behind]
 
     def seal(self) -> None:
         self._sealed = True
@@ -114,8 +124,12 @@ class MergeNode(TurnTaker):
 
     def adopt(self, last: Node, nodes: list[Node]) -> None:
         last.feed(self)
-        self._nodes[self.inputs[-1]] = nodes
-        self._open[self.inputs[-1]] = [node.source for node in nodes if node.source is not None]
+        new, names = self.inputs[-1], {node.source_name for node in nodes}
+        self._behind[new] = {
+            old for old, each in self._open.items() if any(s.name in names for s in each)
+        }
+        self._nodes[new] = nodes
+        self._open[new] = [node.source for node in nodes if node.source is not None]
         for node in nodes:
             node.excused = node.excused or self.excused or self.options.on_error != "raise"
 
@@ -135,9 +149,11 @@ class MergeNode(TurnTaker):
         names = {source.name: channel for channel, each in self._open.items() for source in each}
         if name not in names:
             raise ArgumentError(f"remove_source: no source is named {name!r}; there are {[*names]}")
-        sources = [node for node in self._nodes[names[name]] if node.source is not None]
-        drain(self._nodes[names[name]])
-        while not all(node.finished for node in sources):
+        nodes = self._nodes[names[name]]
+        for source in self._open[names[name]]:
+            self.graph.free_name(source)
+        drain(nodes)
+        while not all(node.finished for node in nodes if node.source is not None):
             await self.graph.changed.wait()
 
     def mark_arrived(self, channel: Channel, mark: Mark) -> None:
@@ -158,7 +174,7 @@ class MergeNode(TurnTaker):
         for source in sources:
             source.error = source.error or error
             self.outputs[0].push_mark(Mark("end", Origin(source, -1)))
-            self.graph.source_names.release(source.name)
+            self.graph.free_name(source)
         self.graph.retire([node for node in nodes if node in self.graph.nodes and _alone(node)])
         if failed is not None and error is not None and callable(self.options.on_error):
             name = sources[0].name if sources else failed.name

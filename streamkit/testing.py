@@ -1,0 +1,62 @@
+"""Helpers for the tests of programs that use streamkit."""
+
+import os
+import threading
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+
+from streamkit.device._device import Device
+
+__all__ = ["assert_no_leaks"]
+
+# The event loops keep idle threads of their own for a while.
+_POOLS = ("Trio thread", "AnyIO worker", "asyncio_")
+
+
+@asynccontextmanager
+async def assert_no_leaks(
+    device: Device | None = None, *, patience: float = 1.0
+) -> AsyncIterator[None]:
+    """Raise `AssertionError` if the block leaves behind a task, a thread or a file descriptor.
+
+    On Linux this sees native threads too, such as FFmpeg's. It watches the whole process, so
+    nothing else may start meanwhile. If the block raises, nothing is checked.
+
+    Args:
+        device: Also require that no more of its memory is held. Drop the results first.
+        patience: Seconds to give threads that are ending. The event loop is held meanwhile.
+    """
+    before, allocated = _census(), device.allocated if device else 0
+    yield
+    deadline = time.monotonic() + patience
+    while True:
+        left = [name for key, name in _census().items() if key not in before]
+        if device is not None and (more := device.allocated - allocated) > 0:
+            left.append(f"{more} bytes of device memory")
+        if not left:
+            return
+        if time.monotonic() >= deadline:
+            raise AssertionError(f"left behind: {', '.join(left)}")
+        time.sleep(0.001)
+
+
+def _census() -> dict[object, str]:
+    found: dict[object, str] = {}
+    for task in anyio.get_running_tasks():
+        found["task", task.id, task.name] = f"task {task.name!r}"
+    with suppress(OSError):
+        for native_id in os.listdir("/proc/self/task"):
+            found["thread", int(native_id)] = f"native thread {native_id}"
+    for thread in threading.enumerate():
+        found["thread", thread.native_id] = f"thread {thread.name!r}"
+        if thread.name.startswith(_POOLS):
+            del found["thread", thread.native_id]
+    with suppress(OSError):
+        for number in os.listdir("/dev/fd"):
+            with suppress(OSError):  # the listing's own descriptor is closed by now
+                status, target = os.fstat(int(number)), os.path.realpath(f"/dev/fd/{number}")
+                found["descriptor", number, status.st_ino] = f"descriptor {number} ({target})"
+    return found
