@@ -1,0 +1,52 @@
+import functools
+import inspect
+from pathlib import Path
+
+import pytest
+
+from stages import kernels
+from stages.kernels import _library
+from streamkit.testing import assert_no_leaks
+
+pytest.register_assert_rewrite("tests.support", "tests.flow.random_graphs")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--graphs", type=int, default=400, help="how many random graphs to run")
+    parser.addoption("--kernel-library", type=Path, help="test this build of the C kernels")
+
+
+def pytest_configure(config):
+    if (path := config.getoption("--kernel-library")) is not None:
+        _library.PATH = path.resolve()
+        if not _library.natives():
+            raise pytest.UsageError(f"{path} does not load")
+
+
+def pytest_collection_modifyitems(items):
+    """Every async test also proves that it leaves no task, thread or descriptor."""
+    for item in items:
+        if inspect.iscoroutinefunction(getattr(item, "obj", None)):
+            item.obj = _leak_checked(item.obj)
+
+
+def _leak_checked(test):
+    @functools.wraps(test)
+    async def checked(**arguments):
+        async with assert_no_leaks(patience=5):
+            await test(**arguments)
+
+    return checked
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["avx2", "portable", "numpy"])
+def implementation(request):
+    if request.param not in kernels.available():
+        pytest.skip(f"the {request.param} kernels cannot run here")
+    with kernels.force(request.param):
+        yield request.param

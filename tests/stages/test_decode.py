@@ -1,0 +1,295 @@
+import csv
+import functools
+import gc
+import http.server
+import itertools
+import socket
+import threading
+import traceback
+import wave
+import weakref
+
+import anyio
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from stages import Decode, DecodeError, Format, Resize
+from streamkit import ArgumentError, Device, Map, Merge, Take
+from tests.support.media import MEDIA, ffmpeg, number_of, real_video, write_clip
+from tests.support.parts import assert_balanced, until
+from tests.support.reference import psnr
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    return write_clip(tmp_path_factory.mktemp("clips") / "clip.mp4", frames=30, rate=10)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.avi", "a.h264"])
+async def test_every_frame_comes_out_in_order_with_its_time(tmp_path, name):
+    path = write_clip(tmp_path / name, frames=30, rate=25)
+    frames = await Decode(path).collect()
+    assert [number_of(frame) for frame in frames] == list(range(30))
+    assert [frame.info.index for frame in frames] == list(range(30))
+    assert [frame.info.time for frame in frames] == [n / 25 for n in range(30)]
+    assert {(f.info.source, f.info.width, f.info.height) for f in frames} == {(str(path), 64, 48)}
+
+
+async def test_planes_are_the_decoders_own_in_nv12_and_read_only():
+    path = real_video("ordinary/tc_testsrc2_odd_height_and_width_vp9.mp4")
+    raw = np.frombuffer(ffmpeg("-i", path, "-f", "rawvideo", "-pix_fmt", "yuv420p", "-"), np.uint8)
+    frames = await Decode(path).collect()
+    for frame, picture in zip(frames, raw.reshape(25, -1), strict=True):
+        u, v = picture[321 * 241 :].reshape(2, 121, 161)
+        assert np.array_equal(frame.y, picture[: 321 * 241].reshape(241, 321))
+        assert np.array_equal(frame.uv, np.stack([u, v], axis=2).reshape(121, 322))
+    assert frames[0].y.strides[0] > frames[0].width
+    assert not frames[0].y.flags.writeable
+    assert not frames[0].uv.flags.writeable
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tc_bt709_full_range.mp4",
+        "tc_bt601_full_range.mp4",
+        "tc_bt601_limited_range.mp4",
+        "tc_bt2020_10bit.mp4",
+        "tc_h264_10bits.mp4",
+        "tc_av1_video.mkv",
+        "tc_nasa_13013_rotated.mp4",
+        "mb_rotate-buck-bunny.mp4",
+        "tc_grayscale.jpg",
+        "cn_0.jpg",
+        "cn_raw.h264",
+        "cn_single people(traffic police).mp4",
+    ],
+)
+def test_colour_and_orientation_match_the_ffmpeg_program(name):
+    path = real_video(f"ordinary/{name}")
+    with (Decode(path) | Take(1) | Format(dtype="uint8")).open_blocking() as run:
+        (batch,) = run
+    options = ["-frames:v", 1, "-sws_flags", "neighbor+accurate_rnd+full_chroma_int"]
+    raw = ffmpeg("-i", path, *options, "-f", "rawvideo", "-pix_fmt", "rgb24", "-")
+    assert psnr(batch.array[0], np.frombuffer(raw, np.uint8).reshape(batch.array.shape[1:])) > 44
+
+
+def samples():
+    if not (MEDIA / "MANIFEST.tsv").exists():
+        return [("absent", 0)]
+    rows = csv.DictReader((MEDIA / "MANIFEST.tsv").read_text().splitlines(), delimiter="\t")
+    # For files with several streams, the manifest counts another than FFmpeg chooses.
+    left_out = ("bench/", "ordinary/tc_nasa_13013.mp4", "ordinary/mb_sample.flac")
+    return [
+        (r["file"], int(r["frames_decoded"])) for r in rows if not r["file"].startswith(left_out)
+    ]
+
+
+@pytest.mark.parametrize(("name", "count"), samples())
+def test_real_videos_give_all_their_frames_with_rising_times(name, count):
+    with (
+        Decode(real_video(name)) | Resize(33, 32, batch_size=8) | Format()
+    ).open_blocking() as run:
+        times = [info.time for batch in run for info in batch.infos]
+    assert (len(times), times[0]) == (count, 0)
+    assert times == sorted(times)
+
+
+async def test_the_whole_job_is_close_to_an_rgb_resize_by_pillow():
+    path = real_video("bench/street-1080p.mp4")
+    (batch,) = await (Decode(path) | Take(1) | Resize(224, 224) | Format(dtype="uint8")).collect()
+    options = ["-frames:v", 1, "-sws_flags", "accurate_rnd+full_chroma_int"]
+    raw = ffmpeg("-i", path, *options, "-f", "rawvideo", "-pix_fmt", "rgb24", "-")
+    image = Image.frombytes("RGB", (1920, 1080), raw).resize((224, 224), Image.Resampling.BILINEAR)
+    assert psnr(batch.array[0], np.asarray(image)) > 40
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "L"])
+async def test_images_in_other_pixel_formats_keep_their_colour(tmp_path, mode):
+    image = Image.new("RGB", (33, 17), (204, 51, 102)).convert(mode)
+    image.save(tmp_path / "flat.png")
+    (batch,) = await (Decode(tmp_path / "flat.png") | Format(dtype="uint8")).collect()
+    assert np.abs(batch.array[0].astype(int) - np.asarray(image.convert("RGB"))).max() <= 2
+
+
+async def test_tags_are_read_and_can_be_overridden(tmp_path, clip):
+    tagged = write_clip(tmp_path / "t.mp4", 1, **{"x264-params": "colormatrix=bt709:fullrange=on"})
+    decoders = [
+        Decode(clip),
+        Decode(tagged),
+        Decode(tagged, color_matrix="bt2020", color_range="limited"),
+    ]
+    frames = [(await decoder.collect())[0] for decoder in decoders]
+    assert [(f.color_matrix, f.color_range) for f in frames] == [
+        ("bt601", "limited"),
+        ("bt709", "full"),
+        ("bt2020", "limited"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        ({"start": 0.3, "end": 0.7}, [3, 4, 5, 6]),
+        ({"start": 2.75}, [28, 29]),
+        ({"start": 9}, []),
+        ({"end": 0}, []),
+        ({"fps": 1}, [0, 10, 20]),
+        ({"fps": 3, "end": 1.5}, [0, 4, 7, 10, 14]),
+        ({"fps": 10 / 3, "end": 1}, [0, 3, 6, 9]),
+        ({"fps": 1, "start": 0.5}, [5, 15, 25]),
+        ({"fps": 1000}, list(range(30))),
+    ],
+    ids=str,
+)
+async def test_sampling(clip, keywords, expected):
+    async with Decode(clip, name="clip", **keywords).open() as run:
+        frames = [frame async for frame in run]
+    assert [(number_of(f), f.info.index, f.info.time) for f in frames] == [
+        (n, n, n / 10) for n in expected
+    ]
+    account = run.stats()["Decode(clip)"]
+    assert account.filtered == account.entered - len(expected)
+    assert "end" in keywords or account.entered == 30
+
+
+async def test_sampling_a_variable_rate_repeats_no_frame(tmp_path):
+    path = write_clip(tmp_path / "v.mkv", times=[500, 600, 3000, 3100, 3499, 3500, 3600])
+    assert [f.info.time for f in await Decode(path, fps=1).collect()] == [0, 2.5, 3]
+
+
+async def test_keep_frame_and_no_frame_needs_the_garbage_collector(clip):
+    gc.disable()
+    try:
+        pipeline = Decode(clip, keep_frame=True) | Resize(8, 8, batch_size=4) | Format()
+        infos = [info for batch in await pipeline.collect() for info in batch.infos]
+        assert [(number_of(i.frame), i.frame.width) for i in infos] == [(n, 64) for n in range(30)]
+        planes = [weakref.ref(info.frame.y) for info in infos]
+        del infos
+        assert not any(plane() is not None for plane in planes)
+    finally:
+        gc.enable()
+
+
+async def test_arrival_times_share_the_devices_clock(clip):
+    device = Device(clock=itertools.count(1000).__next__)
+    frames = await Merge(Decode(clip), Decode(clip)).collect(device)
+    assert len({frame.info.arrived for frame in frames if frame.info.arrived > 1000}) == 60
+    assert {frame.info.source for frame in frames} == {str(clip), f"{clip}#2"}
+
+
+async def test_a_stalled_consumer_stops_the_decoder_and_break_leaves_nothing(tmp_path):
+    path = write_clip(tmp_path / "long.mp4", frames=600)
+    async with (Decode(path, name="long") | Resize(8, 8, batch_size=4)).open() as run:
+        await anext(run)
+        await until(lambda: run.stats()["Decode(long)"].blocked > 0.05)
+    assert run.stats()["Decode(long)"].entered < 70
+    assert_balanced(run.stats(), "Decode")
+
+
+async def test_odd_file_names(tmp_path, clip, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ["a:b.mp4", "-", "100%d é.mp4"]:
+        (tmp_path / name).write_bytes(clip.read_bytes())
+        assert len(await Decode(name).collect()) == 30
+
+
+def silence(path):
+    with wave.open(str(path), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(16000))
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("missing.mp4", lambda path: None, "there is no such file"),
+        ("empty.mp4", lambda path: path.touch(), "the file is empty"),
+        ("empty.h264", lambda path: path.touch(), "the file is empty"),
+        ("text.mp4", lambda path: path.write_text("no video\n" * 99), "not a video"),
+        ("notes.txt", lambda path: path.write_text("no video\n" * 999), "no video stream"),
+        ("sound.wav", silence, "no video stream"),
+        ("folder", lambda path: path.mkdir(), "directory"),
+    ],
+)
+async def test_bad_files_name_the_stage_the_file_and_the_cause(tmp_path, name, make, message):
+    make(tmp_path / name)
+    with pytest.raises(DecodeError, match=f"{name}.*{message}") as caught:
+        await (Decode(tmp_path / name) | Resize(8, 8)).run()
+    assert caught.value.__notes__ == [f"in stage 'Decode({tmp_path / name})'"]
+    assert isinstance(caught.value, FileNotFoundError) == (name == "missing.mp4")
+
+
+async def test_cover_art_is_no_video():
+    with pytest.raises(DecodeError, match="no video stream"):
+        await Decode(real_video("ordinary/mb_sample.flac")).run()
+
+
+async def test_a_corrupt_packet_raises_after_the_frames_before_it(tmp_path):
+    path = write_clip(tmp_path / "bad.mp4", frames=40, bf="0")
+    with av.open(str(path)) as container:
+        spot = [packet.pos for packet in container.demux() if packet.size][25]
+    with path.open("r+b") as file:
+        file.seek(spot)
+        file.write(b"\x7f\xff\xff\xff")
+    numbers = []
+    with pytest.raises(DecodeError, match=r"bad\.mp4' after \d+ frames: Invalid data") as caught:
+        await (Decode(path) | Map(lambda frame: numbers.append(number_of(frame)))).run()
+    assert numbers == list(range(25))
+    KEPT.append(caught.value)  # the leak check must pass while the traceback is alive
+
+
+KEPT = []
+
+
+async def test_http_works_and_its_password_shows_nowhere(clip):
+    class Quiet(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    handler = functools.partial(Quiet, directory=clip.parent)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        site = "http://me:" + "s3cret" + f"@127.0.0.1:{server.server_port}"
+        try:
+            async with Decode(f"{site}/clip.mp4").open() as run:
+                sources = [frame.info.source async for frame in run]
+            with pytest.raises(DecodeError, match="404") as caught:
+                await Decode(f"{site}/absent.mp4").run()
+        finally:
+            server.shutdown()
+            thread.join()
+    assert sources == [f"http://me@127.0.0.1:{server.server_port}/clip.mp4"] * 30
+    assert "s3cret" not in str(run.stats()) + "".join(traceback.format_exception(caught.value))
+
+
+async def test_a_silent_server_is_left_to_a_thread_that_cleans_up(caplog):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        async with Decode(
+            f"http://127.0.0.1:{server.getsockname()[1]}/v.mp4", name="v"
+        ).open() as run:
+            await anyio.wait_readable(server)
+        assert run.stats()["Decode(v)"].abandoned == 1
+        assert "left to a daemon thread" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"source": 5},
+        {"source": ""},
+        {"name": ""},
+        {"fps": 0},
+        {"fps": "1"},
+        {"start": -1},
+        {"end": 1, "start": 2},
+        {"color_matrix": "709"},
+    ],
+    ids=str,
+)
+def test_bad_arguments_are_named(bad):
+    with pytest.raises(ArgumentError, match=rf"^Decode: {next(iter(bad))} "):
+        Decode(**{"source": "a.mp4", **bad})

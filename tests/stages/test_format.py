@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+
+from stages import Format, Frame, Resize, TensorBatch
+from streamkit import ArgumentError, InputError, Source
+from tests.support import reference
+from tests.support.media import noise_frame, tensors
+from tests.support.reference import largest_error
+
+
+async def only(item, stage):
+    (result,) = await (Source([item]) | stage).collect()
+    return result
+
+
+async def test_each_frame_of_a_batch_is_converted_by_its_own_tags():
+    tags = [("bt601", "limited"), ("bt709", "full"), ("bt2020", "limited")]
+    frames = [noise_frame(16, 8, color_matrix=m, color_range=r) for m, r in tags]
+    (batch,) = await (Source(frames) | Resize(16, 8, batch_size=3) | Format()).collect()
+    assert (batch.array.shape, batch.array.dtype, batch.channels, batch.quant) == (
+        (3, 8, 16, 3),
+        "float32",
+        3,
+        None,
+    )
+    for row, frame, tag in zip(batch.array, frames, tags, strict=True):
+        assert largest_error(row * 255, reference.to_rgb(frame.y, frame.uv, *tag)) < 1e-3
+
+
+async def test_chw_tensors_are_reordered_and_padded_like_format_image():
+    image = np.random.default_rng(0).normal(size=(3, 224, 224)).astype(np.float32)
+    batch = await only(image, Format(align="fpga"))
+    assert (batch.array.nbytes, batch.channels, len(batch)) == (3211264, 3, 1)
+    assert np.array_equal(batch.array[0, ..., :3], image.transpose(1, 2, 0))
+    assert not batch.array[..., 3:].any()
+
+
+async def test_tensor_batches_keep_their_infos_and_lose_their_padding():
+    given = tensors(np.arange(2 * 50 * 6.0).reshape(2, 50, 2, 3), layout="nchw", channels=48)
+    batch = await only(given, Format(align="fpga", dtype="float16", mean=100, std=4))
+    assert (batch.array.shape, batch.infos) == ((2, 2, 3, 64), given.infos)
+    assert np.array_equal(
+        batch.array[..., :48], (given.array[:, :48].transpose(0, 2, 3, 1) - 100) / 4
+    )
+    assert not batch.array[..., 48:].any()
+
+
+@pytest.mark.parametrize(
+    ("item", "keywords", "message"),
+    [
+        (np.zeros((3, 4, 4), np.uint8), {}, "not uint8 of shape"),
+        (np.zeros((4, 4)), {}, r"shape \(4, 4\)"),
+        (7, {}, "not int"),
+        (np.zeros((3, 4, 4)), {"color": "bgr"}, "apply to frames"),
+        (np.zeros((5, 4, 4)), {"mean": (1, 2, 3)}, "3 values, for 5 channels"),
+    ],
+)
+async def test_bad_items_are_refused(item, keywords, message):
+    with pytest.raises(InputError, match=message):
+        await only(item, Format(**keywords))
+
+
+def test_the_fpga_scale_is_computed_on_first_read_without_the_padding():
+    array = np.zeros((3, 1, 2, 4), np.float16)
+    array[0, 0, 1, 0], array[1, 0, 0, 2], array[..., 3] = 2, -6, 99
+    batch = tensors(array, channels=3)
+    assert "fpga_scale" not in vars(batch)
+    assert np.allclose(batch.fpga_scale, [[0.015748, 63.5], [0.047244, 21.1667], [0, 0]], rtol=1e-5)
+    assert batch.fpga_scale is batch.fpga_scale
+    assert tensors(np.full((1, 1, 1, 1), -128, np.int8)).fpga_scale[0, 0] == np.float32(128 / 127)
+
+
+def test_batches_slice_and_iterate_with_their_infos():
+    batch = tensors(np.zeros((5, 2, 2, 4)), channels=3)
+    assert (len(batch[1:3]), batch[1:3].channels, batch[1:3].infos) == (2, 3, batch.infos[1:3])
+    assert [row.infos[0].index for row in batch] == [0, 1, 2, 3, 4]
+    with pytest.raises(TypeError, match="takes slices"):
+        batch[0]
+    with pytest.raises(InputError, match="a row for each of the 2 infos"):
+        TensorBatch(batch.array, batch.infos[:2])
+
+
+def test_a_frame_checks_its_planes():
+    with pytest.raises(InputError, match=r"uv must be a uint8 array of shape \(3, 6\)"):
+        Frame(np.zeros((5, 5), np.uint8), np.zeros((2, 4), np.uint8))
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"color": "yuv"},
+        {"layout": "chw"},
+        {"dtype": "int8"},
+        {"mean": (1, 2)},
+        {"mean": "abc"},
+        {"mean": float("nan")},
+        {"std": (1, 0, 1)},
+        {"align": 0},
+        {"align": "FPGA"},
+        {"mean": 0.5, "dtype": "uint8"},
+    ],
+    ids=str,
+)
+def test_bad_arguments_are_named(bad):
+    with pytest.raises(ArgumentError, match=rf"^Format: {next(iter(bad))} "):
+        Format(**bad)

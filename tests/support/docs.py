@@ -1,0 +1,20 @@
+import re
+
+from tests.support.media import ROOT, write_clip
+
+
+def code_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def definitions_of(page, containing):
+    (block,) = (block for block in code_blocks(page) if containing in block)
+    namespace = {"__name__": "docs"}
+    exec(block, namespace)
+    return namespace
+
+
+def write_example_clips(folder):
+    """Make the videos that the docs' examples name."""
+    for name in ("street", "left", "right"):
+        write_clip(folder / f"{name}.mp4", frames=20, size=(320, 180))
