@@ -23,7 +23,7 @@ SIDE, BATCH = 224, 8
 def decoded(video):
     with av.open(video) as container:
         stream = container.streams.video[0]
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         yield from container.decode(stream)
 
 

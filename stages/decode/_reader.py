@@ -67,7 +67,7 @@ class VideoReader:
             raise DecodeError(f"cannot decode {self._shown}: it has no video stream")
         if self._stream.codec_context is None:
             raise DecodeError(f"cannot decode {self._shown}: FFmpeg has no decoder for its codec")
-        self._stream.thread_type = "AUTO"
+        self._stream.codec_context.thread_type = "AUTO"
         self._packets = self._container.demux(self._stream)
         period = 1 / _ratio(self._stream.guessed_rate or self._stream.average_rate or Fraction(25))
         timeline = Timeline(_ratio(self._stream.time_base or period), period)

@@ -54,9 +54,10 @@ def write_clip(path, frames=20, size=(64, 48), rate=10, times=None, codec="libx2
     """Write a clip whose frame n has luma 16 + 4 * (n % 50). `times` are in milliseconds."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=rate, options={"bf": "2", "g": "12", **options})
-        stream.width, stream.height, stream.pix_fmt = *size, "yuv420p"
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = *size, "yuv420p"
         if times is not None:
-            stream.codec_context.time_base = Fraction(1, 1000)
+            encoder.time_base = Fraction(1, 1000)
         for n in range(frames if times is None else len(times)):
             planes = np.full((size[1] * 3 // 2, size[0]), 128, np.uint8)
             planes[: size[1]] = 16 + 4 * (n % 50)
