@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages._arguments import Align, aligned, alignment, is_number, one_of
-from stages._color import ColorMatrix, ColorRange, conversion
+from stages._color import BLACK, ColorMatrix, ColorRange, conversion
 from stages._frame import Frame, FrameBatch, frozen
 from stages._info import FrameInfo
 from stages._tensor_batch import Layout, TensorBatch
@@ -80,7 +80,8 @@ class Format(Stage[Formattable, TensorBatch]):
                 for frame, row in zip(frames, out.array, strict=True)
             ]
             format_frames(jobs, planar=self._layout == "nchw")
-            self._blacken_borders(out)
+            for frame, planes in zip(frames, out._as_nchw(), strict=True):
+                _blacken_borders(frame, planes, colours(frame.color_matrix, frame.color_range))
 
         async def format_item(item: Formattable) -> TensorBatch:
             nonlocal tensors_seen
@@ -110,23 +111,6 @@ class Format(Stage[Formattable, TensorBatch]):
         rows = [(*row, 1 / (top * std), (0 - mean) / std) for row, mean, std in channels]
         return frozen(np.array(rows, np.float32))
 
-    def _blacken_borders(self, out: TensorBatch) -> None:
-        """Where a letterboxed picture ends on an odd line, the padding shares its chroma."""
-        for info, planes in zip(out.infos, out._as_nchw(), strict=True):
-            g = info.geometry
-            if g.offset_x < 0 or g.offset_y < 0:
-                continue
-            for lines, offset, extent in (
-                (planes, g.offset_y, info.height * g.scale_y),
-                (planes.swapaxes(1, 2), g.offset_x, info.width * g.scale_x),
-            ):
-                for edge, line in (
-                    (offset, round(offset) - 1),
-                    (offset + extent, round(offset + extent)),
-                ):
-                    if abs(edge % 2 - 1) < 1e-6 and line < lines.shape[1]:
-                        lines[: out.channels, line] = self._colours("bt601", "full")[:, 5:]
-
     def _checked_tensors(self, item: object) -> NDArray[Any]:
         array = item._as_nchw()[:, : item.channels] if isinstance(item, TensorBatch) else item
         if not (
@@ -151,6 +135,23 @@ class Format(Stage[Formattable, TensorBatch]):
         if planes.shape[1] > out.channels:
             out.array.fill(0)
         planes[:, : out.channels] = array
+
+
+def _blacken_borders(frame: Frame, planes: NDArray[Any], colours: NDArray[np.float32]) -> None:
+    """Where a letterboxed picture ends on an odd line, the padding has taken its chroma."""
+    info, g = frame.info, frame.info.geometry
+    for luma, lines, offset, extent in (
+        (frame.y, planes, g.offset_y, info.height * g.scale_y),
+        (frame.y.T, planes.swapaxes(1, 2), g.offset_x, info.width * g.scale_x),
+    ):
+        start, stop = round(offset), round(offset + extent)
+        for edge, line in ((start, start - 1), (stop, stop)):
+            if (
+                edge % 2
+                and 0 <= line < len(luma)
+                and (luma[line] == BLACK[frame.color_range]).all()
+            ):
+                lines[: len(colours), line] = colours[:, 5:]
 
 
 def _per_channel(name: str, given: Any, channels: int) -> tuple[float, ...]:

@@ -45,6 +45,7 @@ def open_blocking(opening: AbstractAsyncContextManager[Run[T_co]]) -> Iterator[B
         start_blocking_portal(name="streamkit-loop") as portal,
         portal.wrap_async_context_manager(opening) as run,
     ):
+        run._require_no_feeding("open_blocking")
         blocking = BlockingRun(portal, run)
         try:
             yield blocking

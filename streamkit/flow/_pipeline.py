@@ -55,6 +55,7 @@ class Pipeline(ABC, Generic[T_co]):
     async def run(self, device: Device | None = None) -> Stats:
         """Run to the end, throwing any results away, and return the statistics."""
         async with self.open(device) as run:
+            run._require_no_feeding("run")
             async for item in run:
                 del item
         return run.stats()
@@ -62,6 +63,7 @@ class Pipeline(ABC, Generic[T_co]):
     async def collect(self, device: Device | None = None) -> list[T_co]:
         """Run to the end and return all the results."""
         async with self.open(device) as run:
+            run._require_no_feeding("collect")
             return [item async for item in run]
 
     def __repr__(self) -> str:

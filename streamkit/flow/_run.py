@@ -142,6 +142,10 @@ class Run(Generic[T_co]):
         """
         await self._merge("remove_source").remove(name)
 
+    def _require_no_feeding(self, method: str) -> None:
+        if self._inlets or any(merge.expects_more() for merge in self._merges):
+            raise UsageError(f"{method}: an Inlet or an open Merge would wait for ever; use open")
+
     def _inlet(self, method: str) -> InletNode:
         if len(self._inlets) != 1:
             raise UsageError(f"{method}: needs one Inlet, and the pipeline has {len(self._inlets)}")

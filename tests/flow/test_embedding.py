@@ -186,6 +186,15 @@ async def test_a_removed_sources_name_is_free_at_once_even_if_the_consumer_is_st
     assert windows == [(n, n + 1) for n in range(0, 2 * len(windows), 2)]
 
 
+@pytest.mark.parametrize("pipeline", [Inlet(), Merge()])
+async def test_a_pipeline_that_needs_feeding_cannot_just_be_run(pipeline):
+    for method in (pipeline.run, pipeline.collect):
+        with pytest.raises(UsageError, match="would wait for ever"):
+            await method()
+    with pytest.raises(UsageError, match="would wait for ever"), pipeline.open_blocking():
+        pass
+
+
 async def test_methods_that_need_an_inlet_or_a_merge_say_so():
     async with Source([]).open() as run:
         for method, argument in ((run.send, 1), (run.call, 1), (run.add_source, Source([]))):

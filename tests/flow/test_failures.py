@@ -220,6 +220,16 @@ async def test_failures_in_set_up_and_clean_up_are_raised_under_any_policy():
 
 
 @every_kind
+@pytest.mark.parametrize("stop", [StopIteration, StopAsyncIteration])
+async def test_a_stray_stop_iteration_is_no_silent_end(kind, stop):
+    def stray(item):
+        raise stop
+
+    with pytest.raises(RuntimeError, match=stop.__name__):
+        await (Source([1]) | each_kind_of(stray)[kind]).run()
+
+
+@every_kind
 async def test_system_exit_is_never_skipped(kind):
     def leave(item):
         raise SystemExit(3)

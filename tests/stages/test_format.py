@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stages import Format, Frame, Resize, TensorBatch
+from stages import Format, Frame, FrameInfo, Resize, TensorBatch
 from streamkit import ArgumentError, InputError, Source
 from tests.support import reference
 from tests.support.media import noise_frame, tensors
@@ -25,6 +25,12 @@ async def test_each_frame_of_a_batch_is_converted_by_its_own_tags():
     )
     for row, frame, tag in zip(batch.array, frames, tags, strict=True):
         assert largest_error(row * 255, reference.to_rgb(frame.y, frame.uv, *tag)) < 1e-3
+
+
+async def test_a_picture_larger_than_its_info_says_is_not_taken_for_padding():
+    frame = noise_frame(16, 8, info=FrameInfo(source="thumbnail", width=5, height=3))
+    batch = await only(frame, Format())
+    assert largest_error(batch.array[0] * 255, reference.to_rgb(frame.y, frame.uv)) < 1e-3
 
 
 async def test_chw_tensors_are_reordered_and_padded_like_format_image():

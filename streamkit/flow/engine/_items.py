@@ -28,9 +28,10 @@ def byte_size(item: Any, depth: int = 3) -> int:
 def infos_of(item: Any) -> Any:
     """Return the infos of a batch, or None for anything else."""
     if type(item) is tuple:
-        each = [infos_of(member) for member in item]
-        alike = each and all(infos is not None and len(infos) == len(each[0]) for infos in each)
-        return each[0] if alike else None
+        if not item or (first := infos_of(item[0])) is None:
+            return None
+        others = map(infos_of, item[1:])
+        return first if all(i is not None and len(i) == len(first) for i in others) else None
     return item.infos if hasattr(item, "infos") and hasattr(item, "__len__") else None
 
 

@@ -208,6 +208,9 @@ class Node:
             self.stop()
 
     def fail(self, error: BaseException) -> None:
+        if isinstance(error, StopAsyncIteration):  # it would pass for the end of the results
+            error, cause = RuntimeError(f"{self.name!r} raised StopAsyncIteration"), error
+            error.__cause__ = cause
         add_note(error, self.name)
         if self.error is None:
             self.error = error
