@@ -64,7 +64,7 @@ class Scenario:
         self.random = random.Random(seed)
         self.sources = 0
         self.open_scopes = 0
-        self.may_fail = False
+        self.may_fail = self.calls = False
         self.inlet_items = None
         self.late_source = None
         self.pauses = [self.random.choice([0, 0, 0, 0.001, 0.05, 0.7]) for _ in range(13)]
@@ -114,7 +114,9 @@ class Scenario:
             return self.source()
         if kind == "inlet":
             self.inlet_items = self.items()
-            return Inlet(), Model(self.inlet_items)
+            # Callers are tasks of their own, so which items come first is not known.
+            self.calls = self.random.random() < 0.6
+            return Inlet(), Model(self.inlet_items, exact=not self.calls)
         pipelines, models = zip(
             *(self.pipeline(depth + 1) for _ in range(self.random.randint(1, 3))), strict=True
         )
@@ -370,7 +372,7 @@ async def check(seed, backend):
                 if ending == "raise":
                     raise Leave
 
-    calls = scenario.inlet_items is not None and not sinks and rand.random() < 0.6
+    calls = scenario.calls and not sinks
     if ending == "scope":
         async with anyio.create_task_group() as outer:
             outer.start_soon(host)
