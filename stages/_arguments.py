@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any, Literal, TypeVar
 
 from streamkit import ArgumentError
-from streamkit.tensor import align_up, fpga_channels
+from streamkit.tensor import Quant, align_up, fpga_channels
 
 T = TypeVar("T")
 Align = int | Literal["fpga"]
@@ -42,6 +42,12 @@ def alignment(owner: str, align: Align) -> Align:
     if isinstance(align, str) and align != "fpga":
         raise ArgumentError(f"{owner}: align must be an integer >= 1 or 'fpga', not {align!r}")
     return align if align == "fpga" else integer(owner, "align", align)
+
+
+def quantisation(owner: str, quant: object) -> Quant:
+    if not isinstance(quant, Quant):
+        raise ArgumentError(f"{owner}: quant must be a streamkit.tensor.Quant, not {quant!r}")
+    return quant
 
 
 def aligned(channels: int, align: Align) -> int:

@@ -1,21 +1,22 @@
 """Frames to the tensors that a model takes."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stages._arguments import Align, aligned, alignment, is_number, one_of
+from stages._arguments import Align, aligned, alignment, is_number, one_of, quantisation
 from stages._color import BLACK, ColorMatrix, ColorRange, conversion
 from stages._frame import Frame, FrameBatch, frozen
 from stages._info import FrameInfo
 from stages._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import describe
-from stages.kernels._format import FormatJob, format_frames
+from stages.kernels._format import COLUMNS, FormatJob, finish, format_frames
+from stages.tensors._base import Form, store
 from streamkit import ArgumentError, InputError, Stage, StageContext
+from streamkit.tensor import Quant, needs_broadcast
 
 Formattable = FrameBatch | Frame | TensorBatch | np.ndarray[Any, Any]
 
@@ -35,6 +36,7 @@ class Format(Stage[Formattable, TensorBatch]):
         mean: Subtracted from each channel, in the order of the output. One number serves all.
         std: Then divides each channel.
         align: Pad the channels with zeros to a multiple of this, or by the FPGA's rule: "fpga".
+        quant: Quantise the float32 values, in the same kernel. It then decides the type.
     """
 
     input_memory = "device"
@@ -48,11 +50,15 @@ class Format(Stage[Formattable, TensorBatch]):
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
         align: Align = 1,
+        quant: Quant | None = None,
     ) -> None:
         self._color = one_of("Format", "color", color, ("rgb", "bgr", "gray"))
         self._layout = one_of("Format", "layout", layout, ("nhwc", "nchw"))
         self._dtype = np.dtype(one_of("Format", "dtype", dtype, ("float32", "float16", "uint8")))
         self._align = alignment("Format", align)
+        self._quant = None if quant is None else quantisation("Format", quant)
+        if quant is not None and self._dtype != np.float32:
+            raise ArgumentError(f"Format: quant decides the type, so it cannot go with {dtype!r}")
         self._channels = 1 if color == "gray" else 3
         self._normalises = mean is not None or std is not None
         if self._normalises and self._dtype == np.uint8:
@@ -66,12 +72,19 @@ class Format(Stage[Formattable, TensorBatch]):
         colours = functools.cache(self._colours)
         tensors_seen = 0
 
-        async def allocate(infos: Sequence[FrameInfo], channels: int, *size: int) -> TensorBatch:
-            lanes = aligned(channels, self._align)
-            shape = (len(infos), *((lanes, *size) if self._layout == "nchw" else (*size, lanes)))
-            buffer = await context.device.allocate(math.prod(shape) * self._dtype.itemsize)
-            array = buffer.view(shape, self._dtype)
-            return TensorBatch(array, infos, layout=self._layout, channels=channels)
+        async def allocate(
+            infos: Sequence[FrameInfo], channels: int, height: int, width: int
+        ) -> TensorBatch:
+            return await Form(
+                infos=infos,
+                layout=self._layout,
+                height=height,
+                width=width,
+                channels=channels,
+                lanes=aligned(channels, self._align),
+                dtype=self._dtype,
+                quant=self._quant,
+            ).allocate(context.device)
 
         def from_nv12(item: Frame | FrameBatch, out: TensorBatch) -> None:
             frames = [item] if isinstance(item, Frame) else list(item)
@@ -108,11 +121,15 @@ class Format(Stage[Formattable, TensorBatch]):
     def _colours(self, matrix: ColorMatrix, levels: ColorRange) -> NDArray[np.float32]:
         top = 1 if self._dtype == np.uint8 else 255
         channels = zip(conversion(self._color, matrix, levels), self._mean, self._std, strict=True)
-        rows = [(*row, 1 / (top * std), (0 - mean) / std) for row, mean, std in channels]
-        return frozen(np.array(rows, np.float32))
+        table = np.zeros((self._channels, COLUMNS), np.float32)
+        table[:, :6] = [(*row, 1 / (top * std), (0 - mean) / std) for row, mean, std in channels]
+        if (quant := self._quant) is not None:
+            for column, values in enumerate((quant.scale, quant.zero_point, *quant.clamp_range), 6):
+                table[:, column] = values
+        return frozen(table)
 
     def _checked_tensors(self, item: object) -> NDArray[Any]:
-        array = item._as_nchw()[:, : item.channels] if isinstance(item, TensorBatch) else item
+        array = item._data() if isinstance(item, TensorBatch) else item
         if not (
             isinstance(array, np.ndarray)
             and array.dtype.kind == "f"
@@ -122,19 +139,24 @@ class Format(Stage[Formattable, TensorBatch]):
             raise InputError(f"Format takes frames, or float CHW tensors, not {describe(array)}")
         if self._color != "rgb" or self._dtype == np.uint8:
             raise InputError("Format: color and dtype='uint8' apply to frames, not to tensors")
-        channels = array.shape[-3]
-        if channels != len(self._mean) and len({*self._mean}) + len({*self._std}) > 2:
-            raise InputError(f"Format: mean and std have 3 values, for {channels} channels")
+        try:
+            needs_broadcast(array.shape, *(values.shape for values in self._tensor_scaling()))
+        except ArgumentError:
+            message = f"Format: mean and std have 3 values, for {array.shape[-3]} channels"
+            raise InputError(message) from None
         return array if array.ndim == 4 else array[None]
+
+    def _tensor_scaling(self) -> list[NDArray[np.float64]]:
+        """Return the mean and the std, each as one value if it is the same for all channels."""
+        return [
+            np.reshape(v[:1] if len({*v}) == 1 else v, (-1, 1, 1)) for v in (self._mean, self._std)
+        ]
 
     def _from_tensors(self, array: NDArray[Any], out: TensorBatch) -> None:
         if self._normalises:
-            mean, std = (np.resize(v, (out.channels, 1, 1)) for v in (self._mean, self._std))
+            mean, std = self._tensor_scaling()
             array = (array - mean) / std
-        planes = out._as_nchw()
-        if planes.shape[1] > out.channels:
-            out.array.fill(0)
-        planes[:, : out.channels] = array
+        store(out, array if self._quant is None else self._quant.quantize(array, axis=1))
 
 
 def _blacken_borders(frame: Frame, planes: NDArray[Any], colours: NDArray[np.float32]) -> None:
@@ -151,7 +173,7 @@ def _blacken_borders(frame: Frame, planes: NDArray[Any], colours: NDArray[np.flo
                 and 0 <= line < len(luma)
                 and (luma[line] == BLACK[frame.color_range]).all()
             ):
-                lines[: len(colours), line] = colours[:, 5:]
+                lines[: len(colours), line] = [[finish(np.float32(0), row)] for row in colours]
 
 
 def _per_channel(name: str, given: Any, channels: int) -> tuple[float, ...]:

@@ -1,7 +1,12 @@
 """What is known about a frame, whatever is done to its pixels."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from streamkit import ArgumentError
 
 if TYPE_CHECKING:
     from stages._frame import Frame
@@ -18,6 +23,14 @@ class Geometry:
     scale_y: float = 1.0
     offset_x: float = 0.0
     offset_y: float = 0.0
+
+    def to_source(self, points: ArrayLike) -> NDArray[np.float64]:
+        """Map points back to the source frame. The last axis is x, y, or x, y, x, y for boxes."""
+        given = np.asarray(points, np.float64)
+        if not given.ndim or given.shape[-1] % 2:
+            raise ArgumentError(f"to_source: needs x, y pairs on the last axis, not {given.shape}")
+        pairs = given.reshape(-1, 2) - (self.offset_x, self.offset_y)
+        return (pairs / (self.scale_x, self.scale_y)).reshape(given.shape)
 
     def then(self, later: "Geometry") -> "Geometry":
         """Return this step followed by `later`."""
@@ -54,6 +67,12 @@ class FrameInfo:
     geometry: Geometry = Geometry()
     frame: "Frame | None" = field(default=None, repr=False, compare=False)
     others: "tuple[FrameInfo, ...]" = ()
+
+
+def moved(info: FrameInfo, step: Geometry) -> FrameInfo:
+    """Return `info` after `step`, which also moves the frames that were joined to it."""
+    others = tuple(moved(other, step) for other in info.others)
+    return replace(info, geometry=info.geometry.then(step), others=others)
 
 
 def kept_bytes(infos: tuple[FrameInfo, ...]) -> int:

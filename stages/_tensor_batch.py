@@ -8,11 +8,12 @@ from typing import Any, Literal, Self, final
 import numpy as np
 from numpy.typing import NDArray
 
-from stages._arguments import integer, one_of
+from stages._arguments import integer, one_of, quantisation
 from stages._frame import check_slice, frozen
 from stages._info import FrameInfo, kept_bytes
 from stages.kernels._checks import describe
 from streamkit import InputError
+from streamkit.tensor import Quant, pack4
 
 Layout = Literal["nhwc", "nchw"]
 
@@ -26,10 +27,8 @@ class TensorBatch:
         infos: Each frame's info.
         layout: "nhwc" or "nchw".
         channels: The channels that hold data; by default all.
-        quant: None, since the values are not quantised.
+        quant: What the integers stand for, or None if the values are not quantised.
     """
-
-    quant: None = None
 
     def __init__(
         self,
@@ -38,6 +37,7 @@ class TensorBatch:
         *,
         layout: Layout = "nhwc",
         channels: int | None = None,
+        quant: Quant | None = None,
     ) -> None:
         if not isinstance(array, np.ndarray) or array.ndim != 4 or len(array) != len(infos):
             raise InputError(
@@ -51,6 +51,11 @@ class TensorBatch:
         self.channels = integer(
             "TensorBatch", "channels", lanes if channels is None else channels, most=lanes
         )
+        self.quant = None if quant is None else quantisation("TensorBatch", quant)
+        if quant is not None and quant.storage != array.dtype:
+            raise InputError(f"{quant.dtype} is held in {quant.storage}, not in {array.dtype}")
+        if quant is not None and quant.channels not in (None, self.channels):
+            raise InputError(f"quant has {quant.channels} scales, for {self.channels} channels")
 
     @property
     def width(self) -> int:
@@ -69,13 +74,18 @@ class TensorBatch:
     def fpga_scale(self) -> NDArray[np.float32]:
         """(N, 2): each frame's max|x| / 127 and its reciprocal, or (0, 0) for a frame of zeros.
 
-        It is computed on the first read, from the channels that hold data.
+        It is computed on the first read, from the real values of the channels that hold data.
         """
-        data, axes = self._as_nchw()[:, : self.channels], (1, 2, 3)
+        data, axes = self._real(), (1, 2, 3)
         high, low = data.max(axes).astype(np.float64), data.min(axes).astype(np.float64)
         largest = np.maximum(np.abs(high), np.abs(low))
         inverse = np.divide(127, largest, out=np.zeros_like(largest), where=largest != 0)
         return frozen(np.stack([largest / 127, inverse], axis=1).astype(np.float32))
+
+    def tobytes(self) -> bytes:
+        """Return the array as a board stores it: dense, with 4-bit values packed row by row."""
+        packed = self.quant is not None and self.quant.dtype.endswith("int4")
+        return (pack4(self.array) if packed else self.array).tobytes()
 
     def read_only(self) -> Self:
         """Return the same batch with an array that cannot be written."""
@@ -89,7 +99,11 @@ class TensorBatch:
     def __getitem__(self, rows: slice) -> "TensorBatch":
         check_slice(self, rows)
         return TensorBatch(
-            self.array[rows], self.infos[rows], layout=self.layout, channels=self.channels
+            self.array[rows],
+            self.infos[rows],
+            layout=self.layout,
+            channels=self.channels,
+            quant=self.quant,
         )
 
     def __iter__(self) -> Iterator["TensorBatch"]:
@@ -100,3 +114,10 @@ class TensorBatch:
 
     def _as_nchw(self) -> NDArray[Any]:
         return self.array if self.layout == "nchw" else self.array.transpose(0, 3, 1, 2)
+
+    def _data(self) -> NDArray[Any]:
+        """Return an NCHW view without the padding."""
+        return self._as_nchw()[:, : self.channels]
+
+    def _real(self) -> NDArray[Any]:
+        return self._data() if self.quant is None else self.quant.dequantize(self._data(), axis=1)

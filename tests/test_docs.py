@@ -27,4 +27,8 @@ def test_every_code_block_runs_and_prints_what_it_says(block, tmp_path):
 
 def test_every_public_name_is_in_the_docs():
     text = "".join((ROOT / page).read_text() for page in PAGES)
-    assert [n for n in streamkit.__all__ + stages.__all__ if not re.search(rf"`{n}\b", text)] == []
+    assert [
+        n
+        for n in streamkit.__all__ + streamkit.tensor.__all__ + stages.__all__
+        if not re.search(rf"`{n}\b", text)
+    ] == []

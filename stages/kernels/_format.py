@@ -10,13 +10,17 @@ from stages.kernels._checks import Plane, address, check_dense, check_plane, des
 from stages.kernels._table import native
 from streamkit import InputError
 
-_TYPES = {np.dtype(np.float32): 0, np.dtype(np.float16): 1, np.dtype(np.uint8): 2}
+COLUMNS = 10
+_TYPES = {"float32": 0, "float16": 1, "uint8": 2, "int8": 2, "uint16": 3, "int16": 3}
+_TYPE_CODES = {np.dtype(name): code for name, code in _TYPES.items()}
 
 
 class FormatJob(NamedTuple):
-    """One frame. `colours` has a float32 row (black, y, u, v, scale, bias) for each channel:
+    """One frame. `colours` has a float32 row for each channel, the C structure `colour`:
 
-    clamp((Y - black) * y + ((U - 128) * u + (V - 128) * v), 0, 255) * scale + bias
+    black, y, u, v: clamp((Y - black) * y + ((U - 128) * u + (V - 128) * v), 0, 255)
+    scale, bias: times scale, plus bias
+    step, zero, low, high: unless step is 0, round(clamp(that / step, low, high)) + zero
     """
 
     y: Plane
@@ -35,25 +39,33 @@ def format_frames(jobs: Sequence[FormatJob], *, planar: bool) -> None:
         planes = target if planar else target.transpose(2, 0, 1)
         planes[len(colours) :] = 0
         chroma = uv.astype(np.float32) - np.float32(128)
-        for plane, (black, ky, ku, kv, scale, bias) in zip(planes, colours, strict=False):
+        for plane, colour in zip(planes, colours, strict=False):
+            black, ky, ku, kv = colour[:4]
             shared = (chroma[:, 0::2] * ku + chroma[:, 1::2] * kv).repeat(2, 0).repeat(2, 1)
             value = (y.astype(np.float32) - black) * ky + shared[: y.shape[0], : y.shape[1]]
-            value = value.clip(0, 255) * scale + bias
             with np.errstate(over="ignore"):
-                plane[...] = np.rint(value) if target.dtype == np.uint8 else value
+                value = finish(value.clip(0, 255), colour)
+                plane[...] = value if target.dtype.kind == "f" else np.rint(value)
+
+
+def finish(level: Any, colour: NDArray[np.float32]) -> Any:
+    """Take float32 levels in 0..255 to what one channel stores."""
+    scale, bias, step, zero, low, high = colour[4:]
+    value = level * scale + bias
+    return np.rint(np.clip(value / step, low, high)) + zero if step else value
 
 
 def _checked_fields(job: FormatJob, planar: bool) -> list[int]:
     y, uv, colours, target = job
     check_dense("the target", target, output=True)
     check_dense("the colour table", colours)
-    if target.ndim != 3 or target.dtype not in _TYPES:
-        raise InputError(f"the target must be 3-D float32, float16 or uint8: {describe(target)}")
+    if target.ndim != 3 or target.dtype not in _TYPE_CODES:
+        raise InputError(f"the target must be 3-D, of {', '.join(_TYPES)}: {describe(target)}")
     lanes, height, width = target.shape if planar else target.transpose(2, 0, 1).shape
-    if colours.dtype != np.float32 or colours.shape[1:] != (6,) or len(colours) > lanes:
+    if colours.dtype != np.float32 or colours.shape[1:] != (COLUMNS,) or len(colours) > lanes:
         raise InputError(f"a colour table of {describe(colours)} does not fit {lanes} lanes")
     check_plane("the Y plane", y, (height, width))
     check_plane("the UV plane", uv, ((height + 1) // 2, width + width % 2))
     planes = [address(y), y.strides[0], address(uv), uv.strides[0]]
-    shape = [width, height, len(colours), lanes, planar, _TYPES[target.dtype]]
+    shape = [width, height, len(colours), lanes, planar, _TYPE_CODES[target.dtype]]
     return [*planes, address(colours), address(target), *shape]

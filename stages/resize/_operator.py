@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from stages._arguments import MAX_SIDE, integer, one_of
 from stages._color import BLACK
 from stages._frame import Frame, FrameBatch, chroma_shape
-from stages._info import Geometry
+from stages._info import Geometry, moved
 from stages.kernels._checks import Plane
 from stages.kernels._resize import PlaneJob, resize_planes
 from stages.kernels._taps import Interpolation, Taps, make_taps
@@ -85,7 +85,7 @@ class ResizeOperator:
                 chroma = chroma[down.chroma_range, pairs]
             jobs.append(PlaneJob((frame.y,), luma, across.luma, down.luma, pairs=False))
             jobs.append(PlaneJob(frame._chroma, chroma, across.chroma, down.chroma, pairs=True))
-            infos.append(replace(frame.info, geometry=frame.info.geometry.then(geometry)))
+            infos.append(moved(frame.info, geometry))
         resize_planes(jobs)
         matrices, ranges = [f.color_matrix for f in frames], [f.color_range for f in frames]
         return FrameBatch(y, uv, infos, matrices, ranges)

@@ -1,17 +1,18 @@
-/* NV12 to normalised tensors. Each row is converted to float planes, then interleaved if the
- * layout asks for it, then narrowed if the type does. Each 2x2 block shares its chroma. */
+/* NV12 to normalised tensors. Each row is converted to float planes, and then, as far as the output
+ * asks for it, quantised, interleaved and narrowed. Each 2x2 block shares its chroma. */
 #include "kernels.h"
 
-enum { FLOAT32, FLOAT16, UINT8 };
+enum { FLOAT32, FLOAT16, INTEGER8, INTEGER16 }; /* integers are signed or not, as their values are */
 
 typedef struct {
     int64_t y, y_stride, uv, uv_stride, colours, target;
     int64_t width, height, channels, lanes, planar, type;
 } job;
 
-/* clamp((Y - black) * y + ((U - 128) * u + (V - 128) * v), 0, 255) * scale + bias */
+/* clamp((Y - black) * y + ((U - 128) * u + (V - 128) * v), 0, 255) * scale + bias,
+ * and unless step is 0, round(clamp(that / step, low, high)) + zero */
 typedef struct {
-    float black, y, u, v, scale, bias;
+    float black, y, u, v, scale, bias, step, zero, low, high;
 } colour;
 
 typedef void convert_fn(const uint8_t *y, const uint8_t *uv, const colour *c, int64_t width,
@@ -20,6 +21,20 @@ typedef void convert_fn(const uint8_t *y, const uint8_t *uv, const colour *c, in
 typedef void interleave_fn(const float *planes, int64_t channels, int64_t lanes, int64_t width,
                            float *out);
 typedef void narrow_fn(const float *values, int64_t count, int64_t type, void *out);
+typedef void quantise_fn(const colour *c, int64_t width, float *values);
+
+/* Rounds half to even: from 2^23 on, floats are whole numbers. */
+static inline float round_even(float value) { return (value + 12582912.0f) - 12582912.0f; }
+
+static void quantise_portable(const colour *given, int64_t width, float *values) {
+    const colour c = *given;
+    for (int64_t x = 0; x < width; x++) {
+        float steps = values[x] / c.step;
+        steps = steps > c.low ? steps : c.low;
+        steps = steps < c.high ? steps : c.high;
+        values[x] = round_even(steps) + c.zero;
+    }
+}
 
 static inline float convert_pixel(float y, float u, float v, const colour *c) {
     float value = (y - c->black) * c->y + ((u - 128) * c->u + (v - 128) * c->v);
@@ -60,19 +75,18 @@ static uint16_t to_half(float value) {
 }
 
 static void narrow_portable(const float *values, int64_t count, int64_t type, void *out) {
-    if (type == FLOAT16) {
+    if (type == FLOAT16)
         for (int64_t i = 0; i < count; i++) ((uint16_t *)out)[i] = to_half(values[i]);
-        return;
-    }
-    for (int64_t i = 0; i < count; i++) {
-        const float shifted = values[i] + 8388608.0f; /* at 2^23, floats round to integers */
-        ((uint8_t *)out)[i] = (uint8_t)((int32_t)shifted - 8388608);
-    }
+    else if (type == INTEGER16)
+        for (int64_t i = 0; i < count; i++) ((uint16_t *)out)[i] = (uint16_t)(int32_t)values[i];
+    else
+        for (int64_t i = 0; i < count; i++)
+            ((uint8_t *)out)[i] = (uint8_t)(int32_t)round_even(values[i]);
 }
 
-static int format_one(const job *j, convert_fn *convert, interleave_fn *interleave,
-                      narrow_fn *narrow) {
-    const int64_t width = j->width, size = j->type == FLOAT32 ? 4 : j->type == FLOAT16 ? 2 : 1;
+static int format_one(const job *j, convert_fn *convert, quantise_fn *quantise,
+                      interleave_fn *interleave, narrow_fn *narrow) {
+    const int64_t width = j->width, size = j->type == FLOAT32 ? 4 : j->type == INTEGER8 ? 1 : 2;
     const int planar = j->planar || j->lanes == 1;
     float *planes = calloc((size_t)(width * (j->channels + j->lanes)), sizeof *planes);
     if (!planes) return -1;
@@ -87,8 +101,10 @@ static int format_one(const job *j, convert_fn *convert, interleave_fn *interlea
         for (int64_t c = 0; c < j->channels; c++) {
             void *out = target + c * plane_bytes + row * width * size;
             const int direct = planar && j->type == FLOAT32;
-            convert(y, uv, colours + c, width, direct ? out : planes + c * width);
-            if (planar && !direct) narrow(planes + c * width, width, j->type, out);
+            float *values = direct ? out : planes + c * width;
+            convert(y, uv, colours + c, width, values);
+            if (colours[c].step != 0) quantise(colours + c, width, values);
+            if (planar && !direct) narrow(values, width, j->type, out);
         }
         if (planar) continue;
         void *out = target + row * width * j->lanes * size;
@@ -108,7 +124,9 @@ static int format_one(const job *j, convert_fn *convert, interleave_fn *interlea
 
 SK_EXPORT int sk_format_portable(const job *jobs, int64_t count) {
     for (int64_t n = 0; n < count; n++)
-        if (format_one(jobs + n, convert_portable, interleave_portable, narrow_portable)) return -1;
+        if (format_one(jobs + n, convert_portable, quantise_portable, interleave_portable,
+                       narrow_portable))
+            return -1;
     return 0;
 }
 
@@ -155,27 +173,44 @@ SK_AVX2 static void interleave_avx2(const float *planes, int64_t channels, int64
     interleave_from(x, planes, channels, lanes, width, out);
 }
 
+SK_AVX2 static void quantise_avx2(const colour *given, int64_t width, float *values) {
+    const colour c = *given;
+    int64_t x = 0;
+    for (; x + 8 <= width; x += 8) {
+        __m256 steps = _mm256_div_ps(_mm256_loadu_ps(values + x), _mm256_set1_ps(c.step));
+        steps = _mm256_min_ps(_mm256_max_ps(steps, _mm256_set1_ps(c.low)), _mm256_set1_ps(c.high));
+        steps = _mm256_round_ps(steps, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+        _mm256_storeu_ps(values + x, _mm256_add_ps(steps, _mm256_set1_ps(c.zero)));
+    }
+    quantise_portable(&c, width - x, values + x);
+}
+
 SK_AVX2 static void narrow_avx2(const float *values, int64_t count, int64_t type, void *out) {
+    const int64_t size = type == INTEGER8 ? 1 : 2;
+    const __m256i low_bits = _mm256_set1_epi32(size == 1 ? 0xFF : 0xFFFF);
     int64_t i = 0;
-    if (type == FLOAT16) {
-        for (; i + 8 <= count; i += 8)
-            _mm_storeu_si128((__m128i *)((uint16_t *)out + i),
-                             _mm256_cvtps_ph(_mm256_loadu_ps(values + i), _MM_FROUND_TO_NEAREST_INT));
-        narrow_portable(values + i, count - i, type, (uint16_t *)out + i);
-        return;
-    }
     for (; i + 8 <= count; i += 8) {
-        const __m256i whole = _mm256_cvtps_epi32(_mm256_loadu_ps(values + i));
+        const __m256 wide = _mm256_loadu_ps(values + i);
+        __m128i *target = (__m128i *)((char *)out + i * size);
+        if (type == FLOAT16) {
+            _mm_storeu_si128(target, _mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT));
+            continue;
+        }
+        const __m256i whole = _mm256_and_si256(_mm256_cvtps_epi32(wide), low_bits);
         const __m128i words =
-            _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
-        _mm_storel_epi64((__m128i *)((uint8_t *)out + i), _mm_packus_epi16(words, words));
+            _mm_packus_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+        if (size == 2)
+            _mm_storeu_si128(target, words);
+        else
+            _mm_storel_epi64(target, _mm_packus_epi16(words, words));
     }
-    narrow_portable(values + i, count - i, type, (uint8_t *)out + i);
+    narrow_portable(values + i, count - i, type, (char *)out + i * size);
 }
 
 SK_EXPORT int sk_format_avx2(const job *jobs, int64_t count) {
     for (int64_t n = 0; n < count; n++)
-        if (format_one(jobs + n, convert_avx2, interleave_avx2, narrow_avx2)) return -1;
+        if (format_one(jobs + n, convert_avx2, quantise_avx2, interleave_avx2, narrow_avx2))
+            return -1;
     return 0;
 }
 

@@ -1,11 +1,13 @@
 import itertools
 
+import anyio
 import numpy as np
 import pytest
 
-from stages import Format, Frame, kernels
+from stages import Format, Frame, Resize, kernels
 from stages.kernels._format import FormatJob, format_frames
 from streamkit import InputError, Source
+from streamkit.tensor import Quant
 from tests.support import reference
 from tests.support.media import flat_frame, noise_frame
 from tests.support.reference import largest_error
@@ -64,6 +66,32 @@ def test_every_output_form(implementation, color, dtype, layout, align, lanes):
         assert not any(actual[..., channels:].tobytes())
 
 
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+@pytest.mark.parametrize(
+    "quant",
+    [
+        Quant.asymmetric("uint8", 0.015, 114),
+        Quant.symmetric("int8", (0.01, 0.02, 1e-30)),
+        Quant.fixed_point("int16", 14),
+        Quant.asymmetric("uint16", 5e-5, 30000),
+        Quant.fixed_point("int4", 2),
+        Quant.asymmetric("uint4", 0.25, 8),
+    ],
+    ids=str,
+)
+def test_quantising_in_the_kernel_equals_quantising_its_floats(implementation, quant, layout):
+    frames = [noise_frame(*size, padding=3) for size in SIZES]
+    (letterboxed,) = anyio.run((Source(frames[4:5]) | Resize(37, 27, fit="letterbox")).collect)
+    keywords = {"layout": layout, "mean": MEAN, "std": STD}
+    floats = formatted([*frames, letterboxed], **keywords)
+    stored = formatted([*frames, letterboxed], **keywords, quant=quant, align=4)
+    axis = layout.index("c") - 1
+    for real, actual in zip(floats, stored, strict=True):
+        assert actual.dtype == quant.storage
+        assert np.array_equal(actual.take(range(3), axis), quant.quantize(real, axis))
+        assert not actual.take(3, axis).any()
+
+
 def test_black_and_white_are_exact(implementation):
     black, white = formatted([flat_frame(9, 2, 16), flat_frame(9, 2, 255, color_range="full")])
     assert ({*black.flat}, {*white.flat}) == ({0}, {1})
@@ -96,16 +124,16 @@ def test_chroma_rows_may_be_one_row_repeated(implementation):
     [
         ({"y": np.zeros((3, 4), np.uint8)}, "the Y plane"),
         ({"uv": np.zeros((2, 2), np.uint8)}, "the UV plane"),
-        ({"colours": np.zeros((4, 6), np.float32)}, "does not fit 3 lanes"),
-        ({"colours": np.zeros((3, 6))}, "float64"),
-        ({"target": np.zeros((4, 4, 3))}, "must be 3-D float32"),
+        ({"colours": np.zeros((4, 10), np.float32)}, "does not fit 3 lanes"),
+        ({"colours": np.zeros((3, 10))}, "float64"),
+        ({"target": np.zeros((4, 4, 3))}, "must be 3-D, of float32"),
         ({"target": np.zeros((4, 4, 6), np.float32)[..., ::2]}, "contiguous"),
     ],
 )
 def test_bad_arrays_never_reach_c(change, message):
     frame = noise_frame(4, 4)
     job = FormatJob(
-        frame.y, frame.uv, np.zeros((3, 6), np.float32), np.zeros((4, 4, 3), np.float32)
+        frame.y, frame.uv, np.zeros((3, 10), np.float32), np.zeros((4, 4, 3), np.float32)
     )
     with pytest.raises(InputError, match=message):
         format_frames([job._replace(**change)], planar=False)

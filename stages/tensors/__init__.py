@@ -1,0 +1,1 @@
+"""Stages from tensors to tensors."""

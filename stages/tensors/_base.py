@@ -1,0 +1,89 @@
+"""What the tensor stages share: the output's form is settled first, and then a kernel fills it."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages._info import FrameInfo
+from stages._tensor_batch import Layout, TensorBatch
+from streamkit import Device, InputError, Stage, StageContext
+from streamkit.tensor import Quant
+
+
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    """A `TensorBatch` without its values. `lanes` is the channels with their padding."""
+
+    infos: Sequence[FrameInfo]
+    layout: Layout
+    height: int
+    width: int
+    channels: int
+    lanes: int
+    dtype: np.dtype[Any]
+    quant: Quant | None
+
+    @staticmethod
+    def like(batch: TensorBatch, **changes: Any) -> "Form":
+        same = Form(
+            infos=batch.infos,
+            layout=batch.layout,
+            height=batch.height,
+            width=batch.width,
+            channels=batch.channels,
+            lanes=batch._as_nchw().shape[1],
+            dtype=batch.array.dtype,
+            quant=batch.quant,
+        )
+        return replace(same, **changes)
+
+    async def allocate(self, device: Device) -> TensorBatch:
+        sizes = {"n": len(self.infos), "h": self.height, "w": self.width, "c": self.lanes}
+        shape = [sizes[axis] for axis in self.layout]
+        dtype = self.dtype if self.quant is None else self.quant.storage
+        buffer = await device.allocate(max(1, math.prod(shape) * dtype.itemsize))
+        return TensorBatch(
+            buffer.view(shape, dtype),
+            self.infos,
+            layout=self.layout,
+            channels=self.channels,
+            quant=self.quant,
+        )
+
+
+def store(out: TensorBatch, values: NDArray[Any]) -> None:
+    """Put NCHW `values`, as they are to be stored, into `out`, and zero its padding."""
+    if out._as_nchw().shape[1] > out.channels:
+        out.array.fill(0)
+    out._data()[...] = values
+
+
+def checked_batch(stage: str, item: object) -> TensorBatch:
+    if not isinstance(item, TensorBatch):
+        raise InputError(f"{stage} takes a TensorBatch, not {type(item).__name__}")
+    return item
+
+
+class TensorStage(Stage[TensorBatch, TensorBatch]):
+    input_memory = "device"
+
+    @abstractmethod
+    def _form(self, batch: TensorBatch) -> Form:
+        """Check `batch` and describe its result, reading no value."""
+
+    @abstractmethod
+    def _kernel(self, batch: TensorBatch, out: TensorBatch) -> None: ...
+
+    async def work(self, context: StageContext[TensorBatch, TensorBatch]) -> None:
+        async def apply(item: TensorBatch) -> TensorBatch:
+            batch = checked_batch(type(self).__name__, item)
+            out = await self._form(batch).allocate(context.device)
+            await context.queue.run(self._kernel, batch, out)
+            return out
+
+        await context.map(apply)
