@@ -5,6 +5,7 @@ from stages._format import Format
 from stages._frame import Frame, FrameBatch
 from stages._info import FrameInfo, Geometry
 from stages._raw import RawFrames, RawTensors
+from stages._synthetic import Synthetic
 from stages._tensor_batch import TensorBatch
 from stages._tile import Tile
 from stages.decode._stage import Decode
@@ -40,6 +41,7 @@ __all__ = [
     "ResizeAttr",
     "SourceNotFoundError",
     "Split",
+    "Synthetic",
     "TensorBatch",
     "Tile",
     "TopK",

@@ -93,15 +93,15 @@ class Format(Stage[Formattable, TensorBatch]):
                 for frame, row in zip(frames, out.array, strict=True)
             ]
             format_frames(jobs, planar=self._layout == "nchw")
-            for frame, planes in zip(frames, out._as_nchw(), strict=True):
-                _blacken_borders(frame, planes, colours(frame.color_matrix, frame.color_range))
+            for frame, job in zip(frames, jobs, strict=True):
+                _blacken_borders(frame, job, planar=self._layout == "nchw")
 
         async def format_item(item: Formattable) -> TensorBatch:
             nonlocal tensors_seen
             if isinstance(item, Frame | FrameBatch):
                 infos = (item.info,) if isinstance(item, Frame) else item.infos
                 out = await allocate(infos, self._channels, item.height, item.width)
-                await context.queue.run(from_nv12, item, out)
+                await context.queue.run(from_nv12, item, out, writes=out, kernel="Format")
                 return out
             array = self._checked_tensors(item)
             count, channels, height, width = array.shape
@@ -112,7 +112,9 @@ class Format(Stage[Formattable, TensorBatch]):
                 known |= {"source": context.source, "arrived": context.device.now()}
                 infos = tuple(FrameInfo(index=tensors_seen + n, **known) for n in range(count))
             out = await allocate(infos, channels, height, width)
-            await context.queue.run(self._from_tensors, array, out)
+            await context.queue.run(
+                self._from_tensors, array, out, writes=out, kernel="Format", reformats=True
+            )
             tensors_seen += count
             return out
 
@@ -159,21 +161,20 @@ class Format(Stage[Formattable, TensorBatch]):
         store(out, array if self._quant is None else self._quant.quantize(array, axis=1))
 
 
-def _blacken_borders(frame: Frame, planes: NDArray[Any], colours: NDArray[np.float32]) -> None:
+def _blacken_borders(frame: Frame, job: FormatJob, planar: bool) -> None:
     """Where a letterboxed picture ends on an odd line, the padding has taken its chroma."""
     info, g = frame.info, frame.info.geometry
-    for luma, lines, offset, extent in (
-        (frame.y, planes, g.offset_y, info.height * g.scale_y),
-        (frame.y.T, planes.swapaxes(1, 2), g.offset_x, info.width * g.scale_x),
+    for axis, offset, extent in (
+        (0, g.offset_y, info.height * g.scale_y),
+        (1, g.offset_x, info.width * g.scale_x),
     ):
         start, stop = round(offset), round(offset + extent)
         for edge, line in ((start, start - 1), (stop, stop)):
-            if (
-                edge % 2
-                and 0 <= line < len(luma)
-                and (luma[line] == BLACK[frame.color_range]).all()
-            ):
-                lines[: len(colours), line] = [[finish(np.float32(0), row)] for row in colours]
+            is_inside = edge % 2 and 0 <= line < job.y.shape[axis]
+            if is_inside and (job.y.take(line, axis) == BLACK[frame.color_range]).all():
+                planes = job.target if planar else job.target.transpose(2, 0, 1)
+                black = [[finish(np.float32(0), colour)] for colour in job.colours]
+                planes.swapaxes(1, 1 + axis)[: len(black), line] = black
 
 
 def _per_channel(name: str, given: Any, channels: int) -> tuple[float, ...]:

@@ -1,7 +1,7 @@
 """NV12 pictures: one frame, and a batch of equal size."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, final
 
 import numpy as np
@@ -92,6 +92,11 @@ class Frame:
         """The size of both planes, without row padding."""
         return self._y.size + self._chroma[0].size * len(self._chroma)
 
+    def map_arrays(self, fn: Callable[[Plane], Plane]) -> "Frame":
+        """Return the same frame with `fn(plane)` for each plane. The run moves it by this."""
+        planes = [fn(plane) for plane in (self._y, *self._chroma)]
+        return Frame._from_planes(planes, self.color_matrix, self.color_range, self.info)
+
     def __repr__(self) -> str:
         return (
             f"<Frame {self.width}x{self.height} {self.color_matrix} {self.color_range}, "
@@ -149,10 +154,10 @@ class FrameBatch:
         """The size of the planes, and of any source frames that the infos keep."""
         return self.y.nbytes + self.uv.nbytes + kept_bytes(self.infos)
 
-    def read_only(self) -> Self:
-        """Return the same batch with arrays that cannot be written."""
+    def map_arrays(self, fn: Callable[[Plane], Plane]) -> Self:
+        """Return the same batch with `fn(array)` for each array. The run moves it by this."""
         twin = copy.copy(self)
-        twin.y, twin.uv = frozen(self.y), frozen(self.uv)
+        twin.y, twin.uv = fn(self.y), fn(self.uv)
         return twin
 
     def __len__(self) -> int:

@@ -1,6 +1,6 @@
 """What is known about a frame, whatever is done to its pixels."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -42,6 +42,9 @@ class Geometry:
         )
 
 
+_UNMOVED = Geometry()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FrameInfo:
     """Travels with a frame through every stage.
@@ -64,15 +67,25 @@ class FrameInfo:
     arrived: float = 0.0
     width: int
     height: int
-    geometry: Geometry = Geometry()
+    geometry: Geometry = _UNMOVED
     frame: "Frame | None" = field(default=None, repr=False, compare=False)
     others: "tuple[FrameInfo, ...]" = ()
 
 
 def moved(info: FrameInfo, step: Geometry) -> FrameInfo:
     """Return `info` after `step`, which also moves the frames that were joined to it."""
-    others = tuple(moved(other, step) for other in info.others)
-    return replace(info, geometry=info.geometry.then(step), others=others)
+    # This runs for every frame, and dataclasses.replace takes three times as long.
+    return FrameInfo(
+        source=info.source,
+        time=info.time,
+        index=info.index,
+        arrived=info.arrived,
+        width=info.width,
+        height=info.height,
+        geometry=step if info.geometry is _UNMOVED else info.geometry.then(step),
+        frame=info.frame,
+        others=info.others and tuple(moved(other, step) for other in info.others),
+    )
 
 
 def kept_bytes(infos: tuple[FrameInfo, ...]) -> int:

@@ -1,7 +1,7 @@
 """A batch of tensors with the infos of their frames."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Literal, Self, final
 
@@ -87,10 +87,10 @@ class TensorBatch:
         packed = self.quant is not None and self.quant.dtype.endswith("int4")
         return (pack4(self.array) if packed else self.array).tobytes()
 
-    def read_only(self) -> Self:
-        """Return the same batch with an array that cannot be written."""
+    def map_arrays(self, fn: Callable[[NDArray[Any]], NDArray[Any]]) -> Self:
+        """Return the same batch with `fn(array)` as its array. The run moves it by this."""
         twin = copy.copy(self)
-        twin.array = frozen(self.array)
+        twin.array = fn(self.array)
         return twin
 
     def __len__(self) -> int:

@@ -15,7 +15,17 @@ from streamkit._errors import (
     UsageError,
 )
 from streamkit.device._buffer import DeviceBuffer
-from streamkit.device._device import Device
+from streamkit.device._device import Device, DeviceStats
+from streamkit.device._errors import (
+    DeviceCheckError,
+    DeviceCopyError,
+    DeviceError,
+    DeviceLaunchError,
+    DeviceLostError,
+    DeviceMemoryError,
+)
+from streamkit.device._faults import Faults
+from streamkit.device._profile import Cost, Profile
 from streamkit.device._queue import DeviceEvent, DeviceQueue
 from streamkit.flow._blocking import BlockingRun
 from streamkit.flow._context import StageContext
@@ -43,11 +53,20 @@ __all__ = [
     "BlockingRun",
     "Buffer",
     "ClosedError",
+    "Cost",
     "Device",
     "DeviceBuffer",
+    "DeviceCheckError",
+    "DeviceCopyError",
+    "DeviceError",
     "DeviceEvent",
+    "DeviceLaunchError",
+    "DeviceLostError",
+    "DeviceMemoryError",
     "DeviceQueue",
+    "DeviceStats",
     "Failure",
+    "Faults",
     "Filter",
     "FlatMap",
     "Fork",
@@ -59,6 +78,7 @@ __all__ = [
     "NoResultError",
     "Pipeline",
     "Producer",
+    "Profile",
     "Reduce",
     "Reduced",
     "Route",

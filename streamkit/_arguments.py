@@ -7,6 +7,8 @@ from streamkit._errors import ArgumentError
 
 
 def whole(owner: str, name: str, value: object, least: int = 1) -> int:
+    if type(value) is int and value >= least:  # the usual case, without the slow ABC check
+        return value
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ArgumentError(f"{owner}: {name} must be an integer >= {least}, not {value!r}")
     return int(value)

@@ -29,12 +29,12 @@ async def assert_no_leaks(
         device: Also require that no more of its memory is held. Drop the results first.
         patience: Seconds to give threads that are ending. The event loop is held meanwhile.
     """
-    before, allocated = _census(), device.allocated if device else 0
+    before, allocated = _census(), device.stats().allocated if device else 0
     yield
     deadline = time.monotonic() + patience
     while True:
         left = [name for key, name in _census().items() if key not in before]
-        if device is not None and (more := device.allocated - allocated) > 0:
+        if device is not None and (more := device.stats().allocated - allocated) > 0:
             left.append(f"{more} bytes of device memory")
         if not left:
             return

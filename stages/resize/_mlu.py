@@ -27,8 +27,8 @@ class ResizeAttr:
     Attributes:
         src_stride_y: Bytes from one luma row to the next; 0 means no padding.
         src_stride_uv: The same for chroma.
-        core: The launch width on a card: 1, 4 or 8. The host profile has no use for it.
-        channel_id: The card's memory channel, 0 to 3. The host profile has no use for it.
+        core: How many of a card's cores share each launch: 1, 4 or 8.
+        channel_id: The card's memory channel that launches are pinned to, 0 to 3.
     """
 
     src_w: int
@@ -60,7 +60,7 @@ class MluResize:
     End it with `destroy`, or use it in `async with`.
 
     Args:
-        device: Where outputs are allocated, and where the operator's own queue lives.
+        device: Where the operator's own queue lives. Planes are copied there and back.
         queue: A queue to use in place of its own; see `set_queue`.
         exclusive: Whether `queue` becomes the operator's, to be closed with it.
         max_pending: The bound of the FIFO, by default four batches.
@@ -83,17 +83,24 @@ class MluResize:
             raise ArgumentError(f"MluResize: attr must be a ResizeAttr, not {attr!r}")
         self._attr = attr
         self._op = ResizeOperator.checked(
-            "MluResize", attr.dst_w, attr.dst_h, "stretch", interpolation, antialias
+            "MluResize",
+            attr.dst_w,
+            attr.dst_h,
+            "stretch",
+            interpolation,
+            antialias,
+            attr.core,
+            attr.channel_id,
         )
         max_pending = 4 * attr.batch_size if max_pending is None else max_pending
         self._max_pending = integer("MluResize", "max_pending", max_pending, attr.batch_size)
-        self._device = device or Device()
         self._fifo: deque[Frame] = deque()
         self._last_error: Exception | None = None
         self._launching = self._destroyed = False
         self._changed: anyio.Event | None = None
         self._use(
-            self._device.queue("MluResize") if queue is None else queue, exclusive or not queue
+            (device or Device()).queue("MluResize") if queue is None else queue,
+            exclusive or not queue,
         )
 
     @property
@@ -201,13 +208,26 @@ class MluResize:
         self._launching = True
         try:
             frames = list(itertools.islice(self._fifo, count))
-            batch = await self._op.run(self._device, self._handle, frames, into)
+            into = await self._resize(frames, into)
             for _ in range(min(count, self.pending)):  # none are left if it was destroyed
                 self._fifo.popleft()
-            return batch.y, batch.uv
+            return into
         finally:
             self._launching = False
             self._notify()
+
+    async def _resize(
+        self, frames: list[Frame], into: tuple[Plane, Plane] | None
+    ) -> tuple[Plane, Plane]:
+        queue = self._handle
+        direct = into if into and queue.device.profile.memory is None else ()
+        batch = await self._op.run(queue, await queue.upload(frames), direct)
+        if into is None:
+            return await queue.download((batch.y, batch.uv))
+        if not direct:
+            for target, source in zip(into, (batch.y, batch.uv), strict=True):
+                await (await queue.copy(target, source))
+        return into
 
     async def _until(self, ready: Callable[[], bool]) -> None:
         while not self._destroyed:

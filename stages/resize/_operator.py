@@ -14,7 +14,7 @@ from stages._info import Geometry, moved
 from stages.kernels._checks import Plane
 from stages.kernels._resize import PlaneJob, resize_planes
 from stages.kernels._taps import Interpolation, Taps, make_taps
-from streamkit import Device, DeviceQueue
+from streamkit import DeviceQueue
 
 Fit = Literal["stretch", "letterbox", "crop"]
 
@@ -22,8 +22,6 @@ Fit = Literal["stretch", "letterbox", "crop"]
 class _Axis(NamedTuple):
     """Where the picture lands along one axis of the target, and the taps that put it there."""
 
-    scale: float
-    offset: int
     luma: Taps
     luma_range: slice
     chroma: Taps
@@ -37,6 +35,8 @@ class ResizeOperator:
     fit: Fit
     interpolation: Interpolation
     antialias: bool
+    core: int
+    channel_id: int | None
 
     @classmethod
     def checked(
@@ -47,6 +47,8 @@ class ResizeOperator:
         fit: Fit,
         interpolation: Interpolation,
         antialias: bool,
+        core: int,
+        channel_id: int | None,
     ) -> "ResizeOperator":
         return cls(
             integer(owner, "width", width, most=MAX_SIDE),
@@ -54,30 +56,40 @@ class ResizeOperator:
             one_of(owner, "fit", fit, ("stretch", "letterbox", "crop")),
             one_of(owner, "interpolation", interpolation, ("bilinear", "bicubic")),
             one_of(owner, "antialias", antialias, (True, False)),
+            one_of(owner, "core", core, (1, 4, 8)),
+            one_of(owner, "channel_id", channel_id, (None, 0, 1, 2, 3)),
         )
 
     async def run(
-        self,
-        device: Device,
-        queue: DeviceQueue,
-        frames: Sequence[Frame],
-        into: tuple[Plane, Plane] | None = None,
+        self, queue: DeviceQueue, frames: Sequence[Frame], into: Sequence[Plane] = ()
     ) -> FrameBatch:
-        """Resize `frames` in one launch, into new device memory or the given Y and UV."""
-        if into is None:
-            count, chroma = len(frames), chroma_shape(self.height, self.width)
-            luma_bytes = count * self.height * self.width
-            buffer = await device.allocate(luma_bytes + count * chroma[0] * chroma[1])
-            into = (
-                buffer.view((count, self.height, self.width), np.uint8),
-                buffer.view((count, *chroma), np.uint8, offset=luma_bytes),
-            )
-        return await queue.run(self._kernel, frames, *into)
+        """Resize `frames`, which are on the device, in one launch: `into` Y and UV if given."""
+        sizes = [(frame.width, frame.height) for frame in frames]
+        for size in set(sizes):
+            queue.device.profile.check_resize(size, (self.width, self.height))
+        count, chroma = len(frames), chroma_shape(self.height, self.width)
+        shapes = (count, self.height, self.width), (count, *chroma)
+        y, uv = into or await queue.device.empty(*((shape, np.uint8) for shape in shapes))
+        await queue.run(
+            self._kernel,
+            frames,
+            y,
+            uv,
+            writes=(y, uv),
+            kernel="Resize",
+            cores=self.core,
+            channel=self.channel_id,
+        )
+        infos = [
+            moved(f.info, _geometry(self, *size)) for f, size in zip(frames, sizes, strict=True)
+        ]
+        matrices, ranges = [f.color_matrix for f in frames], [f.color_range for f in frames]
+        return FrameBatch(y, uv, infos, matrices, ranges)
 
-    def _kernel(self, frames: Sequence[Frame], y: Plane, uv: Plane) -> FrameBatch:
-        jobs, infos = [], []
+    def _kernel(self, frames: Sequence[Frame], y: Plane, uv: Plane) -> None:
+        jobs = []
         for frame, luma, chroma in zip(frames, y, uv, strict=True):
-            across, down, geometry = _plan(self, frame.width, frame.height)
+            across, down = _axes(self, frame.width, frame.height)
             if (down.luma.count, across.luma.count) != luma.shape:
                 luma[:], chroma[:] = BLACK[frame.color_range], 128
                 pairs = slice(2 * across.chroma_range.start, 2 * across.chroma_range.stop)
@@ -85,23 +97,34 @@ class ResizeOperator:
                 chroma = chroma[down.chroma_range, pairs]
             jobs.append(PlaneJob((frame.y,), luma, across.luma, down.luma, pairs=False))
             jobs.append(PlaneJob(frame._chroma, chroma, across.chroma, down.chroma, pairs=True))
-            infos.append(moved(frame.info, geometry))
         resize_planes(jobs)
-        matrices, ranges = [f.color_matrix for f in frames], [f.color_range for f in frames]
-        return FrameBatch(y, uv, infos, matrices, ranges)
+
+
+def _scaled(op: ResizeOperator, width: int, height: int) -> tuple[int, int]:
+    """Return the size of the whole picture on the target, before any padding or cropping."""
+    if op.fit == "stretch":
+        return op.width, op.height
+    width_is_tighter = op.width * height <= op.height * width
+    if width_is_tighter == (op.fit == "letterbox"):
+        return op.width, _scale(height, op.width, width)
+    return _scale(width, op.height, height), op.height
+
+
+def _offset(scaled: int, target: int) -> int:
+    return (target - scaled) // 2 if scaled <= target else -((scaled - target) // 2)
 
 
 @functools.lru_cache(maxsize=64)
-def _plan(op: ResizeOperator, width: int, height: int) -> tuple[_Axis, _Axis, Geometry]:
-    scaled = op.width, op.height
-    if op.fit != "stretch":
-        width_is_tighter = op.width * height <= op.height * width
-        if width_is_tighter == (op.fit == "letterbox"):
-            scaled = op.width, _scale(height, op.width, width)
-        else:
-            scaled = _scale(width, op.height, height), op.height
-    across, down = _axis(op, width, scaled[0], op.width), _axis(op, height, scaled[1], op.height)
-    return across, down, Geometry(across.scale, down.scale, across.offset, down.offset)
+def _geometry(op: ResizeOperator, width: int, height: int) -> Geometry:
+    across, down = _scaled(op, width, height)
+    offsets = _offset(across, op.width), _offset(down, op.height)
+    return Geometry(across / width, down / height, *offsets)
+
+
+@functools.lru_cache(maxsize=64)
+def _axes(op: ResizeOperator, width: int, height: int) -> tuple[_Axis, _Axis]:
+    across, down = _scaled(op, width, height)
+    return _axis(op, width, across, op.width), _axis(op, height, down, op.height)
 
 
 def _scale(side: int, times: int, over: int) -> int:
@@ -111,11 +134,11 @@ def _scale(side: int, times: int, over: int) -> int:
 
 def _axis(op: ResizeOperator, size: int, scaled: int, target: int) -> _Axis:
     """Scale `size` pixels to `scaled`, and centre them on `target`, padding or cropping."""
-    offset = (target - scaled) // 2 if scaled <= target else -((scaled - target) // 2)
+    offset = _offset(scaled, target)
     start, stop = max(offset, 0), min(offset + scaled, target)
     step, kind = size / scaled, (op.interpolation, op.antialias)
     luma = make_taps(size, stop - start, step, (start - offset) * step, *kind)
     # A chroma pair that straddles the picture's edge belongs to the picture.
     low, high = start // 2, (stop + 1) // 2
     chroma = make_taps((size + 1) // 2, high - low, step, (low - offset / 2) * step, *kind)
-    return _Axis(scaled / size, offset, luma, slice(start, stop), chroma, slice(low, high))
+    return _Axis(luma, slice(start, stop), chroma, slice(low, high))

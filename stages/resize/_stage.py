@@ -21,6 +21,8 @@ class Resize(Stage[Frame, FrameBatch]):
         interpolation: "bilinear" or "bicubic", both with half-pixel centres.
         antialias: Widen the filter when shrinking, as Pillow and torchvision do. If false, the
             filter is that of OpenCV and the MLU.
+        core: How many of a card's cores share each launch: 1, 4 or 8.
+        channel_id: The card's memory channel that launches are pinned to, 0 to 3.
     """
 
     input_memory = "device"
@@ -35,8 +37,12 @@ class Resize(Stage[Frame, FrameBatch]):
         fit: Fit = "stretch",
         interpolation: Interpolation = "bilinear",
         antialias: bool = True,
+        core: int = 1,
+        channel_id: int | None = None,
     ) -> None:
-        self._op = ResizeOperator.checked("Resize", width, height, fit, interpolation, antialias)
+        self._op = ResizeOperator.checked(
+            "Resize", width, height, fit, interpolation, antialias, core, channel_id
+        )
         self._batch_size = integer("Resize", "batch_size", batch_size)
         seconds("Resize", "batch_timeout", batch_timeout)
         self._batch_timeout = batch_timeout
@@ -46,6 +52,6 @@ class Resize(Stage[Frame, FrameBatch]):
             for frame in frames:
                 if not isinstance(frame, Frame):
                     raise InputError(f"Resize takes a Frame, not {type(frame).__name__}")
-            return await self._op.run(context.device, context.queue, frames)
+            return await self._op.run(context.queue, frames)
 
         await context.map_batches(resize, self._batch_size, timeout=self._batch_timeout)

@@ -20,7 +20,7 @@ class Split(Stage[TensorBatch, tuple[TensorBatch, ...]]):
     Channel padding is left out. Per-channel scales go with their channels.
     """
 
-    input_memory = "device"
+    input_memory = "any"
 
     def __init__(self, groups: int, *, axis: Literal["c", "h", "w"] = "c") -> None:
         self._groups = integer("Split", "groups", groups)

@@ -1,6 +1,5 @@
 """What the tensor stages share: the output's form is settled first, and then a kernel fills it."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -46,13 +45,9 @@ class Form:
         sizes = {"n": len(self.infos), "h": self.height, "w": self.width, "c": self.lanes}
         shape = [sizes[axis] for axis in self.layout]
         dtype = self.dtype if self.quant is None else self.quant.storage
-        buffer = await device.allocate(max(1, math.prod(shape) * dtype.itemsize))
+        (array,) = await device.empty((shape, dtype))
         return TensorBatch(
-            buffer.view(shape, dtype),
-            self.infos,
-            layout=self.layout,
-            channels=self.channels,
-            quant=self.quant,
+            array, self.infos, layout=self.layout, channels=self.channels, quant=self.quant
         )
 
 
@@ -83,7 +78,9 @@ class TensorStage(Stage[TensorBatch, TensorBatch]):
         async def apply(item: TensorBatch) -> TensorBatch:
             batch = checked_batch(type(self).__name__, item)
             out = await self._form(batch).allocate(context.device)
-            await context.queue.run(self._kernel, batch, out)
+            await context.queue.run(
+                self._kernel, batch, out, writes=out, kernel=type(self).__name__, reformats=True
+            )
             return out
 
         await context.map(apply)

@@ -48,7 +48,9 @@ class Concat(Stage[tuple[TensorBatch, ...], TensorBatch]):
                 quant=self._quant or _common_quant(batches),
             )
             out = await form.allocate(context.device)
-            await context.queue.run(_kernel, batches, out)
+            await context.queue.run(
+                _kernel, batches, out, writes=out, kernel="Concat", reformats=True
+            )
             return out
 
         await context.map(concat)

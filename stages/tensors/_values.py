@@ -99,7 +99,15 @@ class TopK(Stage[TensorBatch, tuple[TensorBatch, TensorBatch]]):
                 ).allocate(context.device)
                 for dtype in (real_type, np.dtype(np.int32))
             ]
-            await context.queue.run(self._kernel, batch, values, indices)
+            await context.queue.run(
+                self._kernel,
+                batch,
+                values,
+                indices,
+                writes=(values, indices),
+                kernel="TopK",
+                reformats=True,
+            )
             return values, indices
 
         await context.map(select)

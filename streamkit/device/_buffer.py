@@ -2,25 +2,29 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, final
+from typing import Any, cast, final
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from streamkit._errors import ArgumentError, UsageError
-from streamkit.device._host import Bytes, HostBackend
+from streamkit.device._host import Bytes
+from streamkit.device.simulated._array import DeviceArray
+from streamkit.device.simulated._block import Block
+from streamkit.device.simulated._owner import by
 
 
 @final
 class DeviceBuffer:
-    """A block of device memory, not cleared, aligned to 64 bytes. `Device.allocate` makes one.
+    """A block of device memory, aligned and not cleared. `Device.allocate` makes one.
 
-    The memory is reused only when the buffer is freed or dropped and no view of it is alive.
+    It is freed when it and all its views are gone, or by `free`.
     """
 
-    def __init__(self, backend: HostBackend, memory: Bytes) -> None:
-        self._backend = backend
+    def __init__(self, memory: Bytes, block: Block | None = None, alignment: int = 1) -> None:
         self._memory: Bytes | None = memory
+        self._block = block
+        self._alignment = alignment
         self._nbytes = memory.nbytes
 
     @property
@@ -29,27 +33,44 @@ class DeviceBuffer:
         return self._nbytes
 
     def view(self, shape: Sequence[int], dtype: DTypeLike, *, offset: int = 0) -> NDArray[Any]:
-        """Return a contiguous array over the bytes from `offset` on."""
+        """Return a contiguous array over the bytes from `offset` on.
+
+        If the device has its own memory, this is a stand-in that only a launch can look into.
+        """
         end = offset + math.prod(shape) * np.dtype(dtype).itemsize
         if not 0 <= offset <= end <= self._nbytes:
             raise ArgumentError(
                 f"DeviceBuffer.view: {tuple(shape)} of {np.dtype(dtype)} at offset {offset} "
                 f"does not fit in {self._nbytes} bytes"
             )
-        return self._live("view")[offset:end].view(dtype).reshape(shape)
+        view = self._live("view")[offset:end].view(dtype).reshape(shape)
+        if (block := self._block) is None:
+            return view
+        block.check_live(by("the view"))
+        if offset % self._alignment:
+            rule = f"an offset of {offset}, not a multiple of {self._alignment}"
+            raise block.misaligned(by("the view"), rule)
+        return cast(NDArray[Any], DeviceArray(block, view))
 
     def flush(self) -> None:
         """Make what the host wrote visible to the device."""
-        self._backend.flush(self._live("flush"))
+        self._live("flush")
+        if self._block is not None:
+            self._block.flush()
 
     def invalidate(self) -> None:
         """Make what the device wrote visible to the host."""
-        self._backend.invalidate(self._live("invalidate"))
+        self._live("invalidate")
+        if self._block is not None:
+            self._block.invalidate()
 
     def free(self) -> None:
-        """Give up the buffer. Views that exist stay valid."""
+        """Give the memory back now. Its views must not be used again."""
         self._live("free")
-        self._memory = None
+        if self._block is None:
+            self._memory = None
+        else:
+            self._block.free()
 
     def _live(self, action: str) -> Bytes:
         if self._memory is None:

@@ -1,16 +1,45 @@
 """The device: where queues run and buffers live."""
 
+import math
 import os
 import time
-from collections.abc import Callable
-from typing import final
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from streamkit._arguments import function, whole
 from streamkit._errors import ArgumentError
 from streamkit.device._buffer import DeviceBuffer
 from streamkit.device._executor import Executor, Lane
-from streamkit.device._host import HostBackend
+from streamkit.device._faults import Faults
+from streamkit.device._host import HostPool
+from streamkit.device._profile import HOST, Profile
 from streamkit.device._queue import DeviceQueue
+from streamkit.device.simulated._owner import by
+from streamkit.device.simulated._simulator import Simulator
+from streamkit.tensor import align_up
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeviceStats:
+    """What a device has been asked to do. The host profile counts only its memory.
+
+    Attributes:
+        allocated: The bytes in buffers now.
+        peak: The most that there have been.
+        host_to_device: Copies, like `device_to_host` and `device_to_device`.
+    """
+
+    allocated: int
+    peak: int
+    launches: int = 0
+    host_to_device: int = 0
+    device_to_host: int = 0
+    device_to_device: int = 0
+    copied_bytes: int = 0
 
 
 @final
@@ -20,57 +49,109 @@ class Device:
     It holds no thread and no memory until it is used, and needs no closing.
 
     Args:
-        profile: `"host"` has one memory, no copies and no added delay.
-        threads: How many calls of CPU-bound queues may run at once. The default is the number
+        profile: A `Profile`, or the name of one. "host" has one memory, no copies, no checks and
+            no added delay. The others have what a card has, and check that stages respect it.
+        threads: How many kernels may run at once on the host profile. The default is the number
             of cores that the process may use.
+        faults: Failures to inject.
         clock: Gives the time in seconds for statistics, events and `FrameInfo.arrived`. It is
             called on any thread. Timeouts follow the event loop's clock.
     """
 
     def __init__(
         self,
-        profile: str = "host",
+        profile: str | Profile = "host",
         *,
         threads: int | None = None,
+        faults: Faults | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        if profile != "host":
-            raise ArgumentError(f"Device: profile must be 'host', not {profile!r}")
+        profile = profile if isinstance(profile, Profile) else Profile.named(profile)
+        if faults is not None and not isinstance(faults, Faults):
+            raise ArgumentError(f"Device: faults must be a Faults, not {faults!r}")
         function("Device", "clock", clock)
         self._threads = _usable_cores() if threads is None else whole("Device", "threads", threads)
+        is_host = profile == HOST
+        self._profile = replace(profile, cores=self._threads) if is_host else profile
         self._clock = clock
         self._executor = Executor(self._threads, clock)
-        self._backend = HostBackend()
+        self._pool = HostPool()
+        self._simulator: Simulator | None = None
+        if not is_host or faults is not None:
+            self._simulator = Simulator(self._profile, faults, self._pool)
 
     def __repr__(self) -> str:
-        return f"Device('host', threads={self._threads})"
+        return f"<Device {self._profile.name!r}>"
+
+    @property
+    def profile(self) -> Profile:
+        """Its rules, features and version."""
+        return self._profile
 
     @property
     def threads(self) -> int:
         """The thread budget."""
         return self._threads
 
-    @property
-    def allocated(self) -> int:
-        """The bytes in buffers that someone still holds, or holds a view of."""
-        return self._backend.allocated
+    def stats(self) -> DeviceStats:
+        """Return a snapshot."""
+        simulator = self._simulator
+        counts = {} if simulator is None else dict(simulator.counts)
+        counts.pop("host_to_host", None)
+        if simulator is None or simulator.memory is None:
+            return DeviceStats(allocated=self._pool.allocated, peak=self._pool.peak, **counts)
+        return DeviceStats(allocated=simulator.memory.used, peak=simulator.memory.peak, **counts)
 
     def now(self) -> float:
         """Read the device's clock."""
         return self._clock()
 
-    def queue(self, name: str = "queue", *, depth: int = 16, cpu_bound: bool = True) -> DeviceQueue:
+    def queue(self, name: str = "queue", *, depth: int = 16, kernels: bool = True) -> DeviceQueue:
         """Make a queue that holds at most `depth` unfinished calls.
 
-        Say `cpu_bound=False` for calls that mostly wait, so that they stay outside the budget.
+        Say `kernels=False` for calls that are the host's own work, such as I/O. They stay outside
+        the thread budget, and the device neither checks nor delays them.
         """
         depth = whole("Device.queue", "depth", depth)
-        return DeviceQueue(self._executor, Lane(budgeted=cpu_bound), name, depth)
+        simulator = self._simulator
+        lane = Lane(budgeted=kernels and simulator is None)
+        if simulator is not None and kernels:
+            lane.channel = simulator.next_channel()
+        return DeviceQueue(self, lane, name, depth, simulator if kernels else None)
 
-    async def allocate(self, nbytes: int) -> DeviceBuffer:
-        """Return a buffer of `nbytes`. The host profile never has to wait for one."""
+    async def allocate(self, nbytes: int, *, name: str | None = None) -> DeviceBuffer:
+        """Return a buffer, waiting while the memory is full. If cancelled, nothing is held.
+
+        Args:
+            name: What the checks call it.
+
+        Raises:
+            DeviceMemoryError: It can never fit, or nothing in the run can free enough.
+        """
         nbytes = whole("Device.allocate", "nbytes", nbytes)
-        return DeviceBuffer(self._backend, self._backend.allocate(nbytes))
+        if (simulator := self._simulator) is not None:
+            simulator.request("allocate", by(f"the allocation of {nbytes:,} bytes"))
+            if simulator.memory is not None:
+                block = await simulator.memory.allocate(nbytes, name)
+                return DeviceBuffer(block.data, block, self._profile.alignment)
+        return DeviceBuffer(self._pool.allocate(nbytes))
+
+    async def empty(self, *arrays: tuple[Sequence[int], DTypeLike]) -> list[NDArray[Any]]:
+        """Allocate an array for each (shape, dtype), in one buffer, by the profile's rules."""
+        plans, end = [], 0
+        for shape, given in arrays:
+            dtype = np.dtype(given)
+            stored, nbytes = tuple(shape), math.prod(shape) * dtype.itemsize
+            if self._simulator is not None:
+                stored, nbytes = self._simulator.layout(shape, dtype)
+            offset = align_up(end, self._profile.alignment)
+            plans.append(
+                (stored, dtype, offset, stored != tuple(shape) and tuple(map(slice, shape)))
+            )
+            end = offset + nbytes
+        buffer = await self.allocate(max(end, 1))
+        views = [(buffer.view(stored, dtype, offset=at), cut) for stored, dtype, at, cut in plans]
+        return [view[cut] if cut else view for view, cut in views]
 
 
 def _usable_cores() -> int:

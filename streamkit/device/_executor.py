@@ -7,9 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from streamkit._errors import ClosedError
+from streamkit.device.simulated._block import Op
 
 # A queue that is never closed must not hold a thread for ever.
 _IDLE_SECONDS = 30.0
+
+
+class Resource:
+    """Something that jobs compete for, such as a card's cores."""
+
+    def __init__(self, count: int) -> None:
+        self.free = count
 
 
 class Lane:
@@ -19,6 +27,8 @@ class Lane:
         self.budgeted = budgeted
         self.width = 1
         self.running = 0
+        self.channel = 0
+        self.last_op: Op | None = None
         self.waiting: deque[Job] = deque()
 
 
@@ -33,6 +43,9 @@ class Job:
         "done",
         "error",
         "lane",
+        "needs",
+        "op",
+        "seconds",
         "started",
         "unfinished",
         "value",
@@ -50,6 +63,9 @@ class Job:
         self.unfinished = unfinished  # its queue's jobs; it leaves them when done or abandoned
         self.call: tuple[Any, ...] = (contextvars.copy_context(), fn, args)
         self.after = after
+        self.needs: Sequence[tuple[Resource, int]] = ()
+        self.op: Op | None = None
+        self.seconds = 0.0  # what it would take on the card
         self.callbacks: list[Callable[[], None]] = []
         self.started: float | None = None
         self.done = False
@@ -123,7 +139,7 @@ class Executor:
             job.done = True
             self._dispatch()
         job.call = ()
-        _notify(job)
+        notify(job)
 
     def abandon(self, job: Job) -> bool:
         """Let the lane go on without a running job. Its thread ends when the call returns."""
@@ -158,7 +174,7 @@ class Executor:
                     else:
                         self._dispatch()
                 idle = worker.job is None and not abandoned
-            _notify(job)
+            notify(job)
             del job
             if idle:
                 self._rest(worker)
@@ -177,6 +193,8 @@ class Executor:
         del job.unfinished[job]
         job.lane.running -= 1
         self._budget += job.lane.budgeted
+        for resource, count in job.needs:
+            resource.free += count
 
     def _claim(self) -> Job | None:
         for lane in self._lanes:
@@ -185,6 +203,10 @@ class Executor:
             job = lane.waiting[0]
             if job.after and not all(earlier.done for earlier in job.after):
                 continue
+            if job.needs and any(resource.free < count for resource, count in job.needs):
+                continue
+            for resource, count in job.needs:
+                resource.free -= count
             lane.waiting.popleft()
             self._lanes.remove(lane)
             if lane.waiting:
@@ -210,11 +232,11 @@ class Executor:
                 job.error, job.done = error, True
                 self._lock.release()
                 try:
-                    _notify(job)
+                    notify(job)
                 finally:
                     self._lock.acquire()
 
 
-def _notify(job: Job) -> None:
+def notify(job: Job) -> None:
     while job.callbacks:
         job.callbacks.pop()()

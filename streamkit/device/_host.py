@@ -1,4 +1,4 @@
-"""The back end of the default profile: one memory, which the host and the kernels share."""
+"""Pooled host memory: all there is on the default profile, and what the others are made of."""
 
 import contextlib
 import weakref
@@ -13,7 +13,7 @@ _ALIGNMENT = 64
 _SPARE_BLOCKS = 16
 
 
-class HostBackend:
+class HostPool:
     """Hands out pooled blocks. A block returns to the pool when its last view is gone.
 
     Views die on any thread and inside any lock, so the pool uses atomic operations only.
@@ -22,6 +22,7 @@ class HostBackend:
     def __init__(self) -> None:
         self._spare: deque[memoryview] = deque(maxlen=_SPARE_BLOCKS)
         self._leases: dict[object, int] = {}
+        self.peak = 0
 
     @property
     def allocated(self) -> int:
@@ -37,15 +38,10 @@ class HostBackend:
         root = np.frombuffer(block, np.uint8)
         lease = object()
         self._leases[lease] = nbytes
+        self.peak = max(self.peak, self.allocated)
         pool = weakref.ref(self._spare)
         weakref.finalize(root, _release, self._leases, lease, pool, block).atexit = False
         return root
-
-    def flush(self, memory: Bytes) -> None:
-        """With one memory, the kernels already see what the host wrote."""
-
-    def invalidate(self, memory: Bytes) -> None:
-        """With one memory, the host already sees what the kernels wrote."""
 
     def trim(self) -> None:
         """Give the spare blocks back to the system, and those still in use when they are done."""

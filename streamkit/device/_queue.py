@@ -4,16 +4,47 @@ import logging
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack
-from typing import Any, Generic, Self, TypeVar, TypeVarTuple, cast, final
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Self,
+    TypedDict,
+    TypeVar,
+    TypeVarTuple,
+    Unpack,
+    cast,
+    final,
+)
 
-from streamkit._errors import ClosedError
+import numpy as np
+from numpy.typing import NDArray
+
+from streamkit._arguments import whole
+from streamkit._errors import ArgumentError, ClosedError
+from streamkit.device._arrays import arrays_in, map_arrays
 from streamkit.device._executor import Executor, Job, Lane, Worker
 from streamkit.device._loop import Signal, from_any_thread, wait_until
+from streamkit.device._profile import Cost
+from streamkit.device.simulated._array import on_device
+from streamkit.device.simulated._block import Op
+from streamkit.device.simulated._simulator import Launch, Simulator, Work
+
+if TYPE_CHECKING:
+    from streamkit.device._device import Device
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _log = logging.getLogger("streamkit")
+
+
+class LaunchOptions(TypedDict, total=False):
+    writes: object
+    kernel: str
+    cores: int
+    channel: int | None
+    reformats: bool
 
 
 @final
@@ -34,6 +65,7 @@ class DeviceEvent(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         yield from _finished(self._executor, self._job).__await__()
+        _observe(self._job.op)
         if self._job.error is not None:
             raise self._job.error
         return cast(T, self._job.value)
@@ -47,8 +79,13 @@ class DeviceQueue:
     threads, though never at once. They see the context variables of whoever launched them.
     """
 
-    def __init__(self, executor: Executor, lane: Lane, name: str, depth: int) -> None:
-        self._executor = executor
+    def __init__(
+        self, device: "Device", lane: Lane, name: str, depth: int, simulator: Simulator | None
+    ) -> None:
+        self._device = device
+        self._executor = device._executor
+        self._simulator = simulator
+        self._last_op: Op | None = None
         self._lane = lane
         self._name = name
         self._depth = depth
@@ -67,37 +104,88 @@ class DeviceQueue:
         """Whether `aclose` has been called."""
         return self._closed
 
+    @property
+    def device(self) -> "Device":
+        """The device that it belongs to."""
+        return self._device
+
     async def launch(
-        self, fn: Callable[[*Args], T], *args: *Args, after: Iterable[DeviceEvent[Any]] = ()
+        self,
+        fn: Callable[[*Args], T],
+        *args: *Args,
+        after: Iterable[DeviceEvent[Any]] = (),
+        **how: Unpack[LaunchOptions],
     ) -> DeviceEvent[T]:
         """Queue `fn(*args)` and return its event, waiting first while the queue is full.
 
         The call, and all that follows it on this queue, starts only once the events in `after`
-        are done. If cancelled, nothing was queued.
-        """
-        while len(self._unfinished) >= self._depth:
-            for oldest in list(self._unfinished)[:1]:
-                await _finished(self._executor, oldest)
-        earlier = [e._job for e in after if e._executor.watch(e._job, self._executor.poke)]
-        return DeviceEvent(self._executor, self._submit(fn, args, earlier))
+        are done. Device arrays among `args`, also inside batches, reach `fn` as numpy arrays.
+        If cancelled, nothing was queued.
 
-    async def run(self, fn: Callable[[*Args], T], *args: *Args) -> T:
+        Args:
+            writes: The arguments that it writes. On a checked device the others are read-only.
+            kernel: Its name in the profile's costs; by default the stage's name.
+            cores: How many of the device's cores share the work.
+            channel: The memory channel that it is pinned to.
+            reformats: It reads tensors with any number of channels.
+        """
+        details = Launch(**how)
+        if details.cores != 1:
+            whole("launch", "cores", details.cores)
+        events = await self._make_room(after)
+        if self._simulator is None:
+            return self._enqueue(fn, args, events)
+        work = self._simulator.launch(fn, args, details, self._name, self._earlier(events))
+        return self._enqueue(work.call, (), events, work)
+
+    async def run(self, fn: Callable[[*Args], T], *args: *Args, **how: Unpack[LaunchOptions]) -> T:
         """Launch `fn(*args)` and return its result.
 
         If cancelled, a call that has not started is withdrawn, and one that has runs on.
         """
-        job = (await self.launch(fn, *args))._job
+        return cast(T, await self._result(await self.launch(fn, *args, **how)))
+
+    async def copy(
+        self, target: NDArray[Any], source: NDArray[Any], *, after: Iterable[DeviceEvent[Any]] = ()
+    ) -> DeviceEvent[None]:
+        """Queue a copy to, from or within the device, as `launch` queues a call."""
+        if (target.shape, target.dtype) != (source.shape, source.dtype):
+            raise ArgumentError(
+                f"copy: the source is {source.dtype} {source.shape}, "
+                f"but the target is {target.dtype} {target.shape}"
+            )
+        return await self._copy([(target, source)], after)
+
+    async def upload(self, item: T) -> T:
+        """Return `item` with its arrays in device memory. With one memory, that is `item`."""
+        if self._device.profile.memory is None:
+            return item
+        sources = [
+            array
+            for array in arrays_in(item)
+            if not on_device(array) and array.size and array.ndim and array.dtype.kind in "biufc"
+        ]
+        if not sources:
+            return item
+        targets = await self._device.empty(*((array.shape, array.dtype) for array in sources))
         try:
-            await _finished(self._executor, job)
-        except BaseException:
-            self._executor.withdraw(job)
+            return await self._move(item, targets, sources)
+        except Exception:
+            targets[0].block.release()  # type: ignore[attr-defined]
             raise
-        return cast(T, take_result(job))
+
+    async def download(self, item: T) -> T:
+        """Return `item` with its arrays on the host. With one memory, that is `item`."""
+        if not (sources := [array for array in arrays_in(item) if on_device(array)]):
+            return item
+        return await self._move(item, [np.empty(a.shape, a.dtype) for a in sources], sources)
 
     async def synchronize(self) -> None:
         """Wait for all that has been launched so far. Errors stay with their events."""
+        last = self._last_op
         for job in list(self._unfinished):
             await _finished(self._executor, job)
+        _observe(last)
 
     def defer(self, fn: Callable[[], object]) -> None:
         """Have the blocking `fn()` run when the queue closes, after the call that is running.
@@ -115,7 +203,7 @@ class DeviceQueue:
         Closing a handle ends only the work that was launched through it.
         """
         self._check_open()
-        return DeviceQueue(self._executor, self._lane, self._name, self._depth)
+        return DeviceQueue(self._device, self._lane, self._name, self._depth, self._simulator)
 
     async def aclose(self) -> None:
         """Withdraw waiting work, wait for the running call, run deferred calls, end idle threads.
@@ -153,13 +241,69 @@ class DeviceQueue:
         if self._closed:
             raise ClosedError(f"the queue {self._name!r} is closed")
 
+    async def _make_room(self, after: Iterable[DeviceEvent[Any]]) -> list[DeviceEvent[Any]]:
+        while len(self._unfinished) >= self._depth:
+            for oldest in list(self._unfinished)[:1]:
+                await _finished(self._executor, oldest)
+        self._check_open()
+        return list(after)
+
+    def _earlier(self, events: Sequence[DeviceEvent[Any]]) -> list[Op | None]:
+        return [self._lane.last_op, *(event._job.op for event in events)]
+
+    def _enqueue(
+        self,
+        fn: Callable[..., object],
+        args: tuple[object, ...],
+        events: Sequence[DeviceEvent[Any]],
+        work: Work | None = None,
+    ) -> DeviceEvent[Any]:
+        earlier = [e._job for e in events if e._executor.watch(e._job, self._executor.poke)]
+        return DeviceEvent(self._executor, self._submit(fn, args, earlier, work))
+
     def _submit(
-        self, fn: Callable[..., object], args: tuple[object, ...], after: Sequence[Job] = ()
+        self,
+        fn: Callable[..., object],
+        args: tuple[object, ...],
+        after: Sequence[Job] = (),
+        work: Work | None = None,
     ) -> Job:
         self._check_open()
         job = Job(self._lane, self._unfinished, fn, args, after)
+        if work is not None:
+            job.needs, job.seconds = work.needs, work.seconds
+            job.op = self._last_op = self._lane.last_op = work.op
+        elif kernels := self._device.profile.kernels:
+            job.seconds = kernels.get(self._name, Cost()).seconds
         self._executor.submit(job)
         return job
+
+    async def _run_on_host(self, fn: Callable[..., object], *args: object) -> Any:
+        return await self._result(self._enqueue(fn, args, await self._make_room(())))
+
+    async def _result(self, event: DeviceEvent[Any]) -> Any:
+        job = event._job
+        try:
+            await _finished(self._executor, job)
+        except BaseException:
+            self._executor.withdraw(job)
+            raise
+        _observe(job.op)
+        return take_result(job)
+
+    async def _copy(
+        self, pairs: Sequence[tuple[Any, Any]], after: Iterable[DeviceEvent[Any]]
+    ) -> DeviceEvent[None]:
+        events = await self._make_room(after)
+        if (simulator := self._device._simulator) is None:
+            return self._enqueue(np.copyto, pairs[0], events)
+        work = simulator.copy(pairs, self._name, self._lane.channel, self._earlier(events))
+        return self._enqueue(work.call, (), events, work)
+
+    async def _move(self, item: T, targets: list[Any], sources: list[Any]) -> T:
+        await self._result(await self._copy(list(zip(targets, sources, strict=True)), ()))
+        moved = dict(zip(map(id, sources), targets, strict=True))
+        return cast(T, map_arrays(item, lambda array: moved.get(id(array), array)))
 
     def _abandon(self, job: Job) -> bool:
         if not self._executor.abandon(job):
@@ -193,6 +337,11 @@ class DeviceQueue:
         job = Job(Lane(budgeted=False), self._unfinished, self._cleanup.close, (), ())
         self._executor.submit(job)
         return job
+
+
+def _observe(op: Op | None) -> None:
+    if op is not None:
+        op.become_known()
 
 
 def take_result(job: Job) -> Any:

@@ -32,17 +32,23 @@ class Pipeline(ABC, Generic[T_co]):
         check_is_stage(self._label(), self._is_sink(), stage)
         return _Extended(self, stage)
 
-    def open(self, device: Device | None = None) -> AbstractAsyncContextManager["Run[T_co]"]:
+    def open(
+        self, device: Device | None = None, *, keep_on_device: bool = False
+    ) -> AbstractAsyncContextManager["Run[T_co]"]:
         """Run the pipeline for the length of an `async with` block.
 
         Leaving the block cancels what is unfinished and waits until nothing is left of the run.
         To let it finish, iterate to the end, or await `wait` or `drain` first.
+
+        Args:
+            device: By default, a new one with the host profile.
+            keep_on_device: Leave results in device memory, where they count against it.
         """
         from streamkit.flow._run import Opening  # a run adds pipelines, so it imports this module
 
         if device is not None and not isinstance(device, Device):
             raise ArgumentError(f"open: device must be a Device, not {device!r}")
-        return Opening(self, device)
+        return Opening(self, device, keep_on_device)
 
     def open_blocking(
         self, device: Device | None = None

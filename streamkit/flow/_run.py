@@ -7,9 +7,11 @@ from streamkit._errors import ClosedError, UsageError
 from streamkit.device._device import Device
 from streamkit.device._loop import wait_until
 from streamkit.flow._pipeline import Pipeline
+from streamkit.flow.engine._download import to_host
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._outlet import Outlet, Replies
 from streamkit.flow.engine._parcel import Call
+from streamkit.flow.engine._residence import check_for_leaks
 from streamkit.flow.parts._inlet import InletNode
 from streamkit.flow.parts._merge import MergeNode, drain
 from streamkit.observe._events import RunEvent, Watcher
@@ -27,7 +29,7 @@ class Run(Generic[T_co]):
     first of iteration, `send`, `wait`, `drain` and the end of the `async with` block.
     """
 
-    def __init__(self, pipeline: Pipeline[T_co], device: Device) -> None:
+    def __init__(self, pipeline: Pipeline[T_co], device: Device, keep_on_device: bool) -> None:
         graph = self._graph = Graph(device)
         last = pipeline._build(graph)
         self._inlets = [node for node in graph.nodes if isinstance(node, InletNode)]
@@ -35,6 +37,7 @@ class Run(Generic[T_co]):
         self._merges = [m for m in merges if not any(outer.contains(m) for outer in merges)]
         self._outlet: Outlet | None = None
         if not pipeline._is_sink():
+            last = to_host(graph, last, last.options, keep=keep_on_device)
             if self._inlets:
                 graph.has_calls = True
                 before, last = last, Replies(graph)
@@ -171,6 +174,8 @@ class Run(Generic[T_co]):
             await wait_until(lambda: not graph.running, graph.changed)
             if leaving_with is None:
                 self._raise_error()
+                if graph.memory is not None and graph.cause is None:
+                    check_for_leaks(graph, graph.memory)
         finally:
             # What is already being raised keeps its type, so that the caller's handlers match.
             if isinstance(leaving_with, Exception) and graph.cause is None and graph.peek_error():
@@ -183,7 +188,10 @@ class Run(Generic[T_co]):
 class Opening(Generic[T_co]):
     """What `Pipeline.open` returns. It holds no cancel scope, so any task may leave it."""
 
-    def __init__(self, pipeline: Pipeline[T_co], device: Device | None) -> None:
+    def __init__(
+        self, pipeline: Pipeline[T_co], device: Device | None, keep_on_device: bool
+    ) -> None:
+        self._keep_on_device = keep_on_device
         self._pipeline = pipeline
         self._device = device
         self._run: Run[T_co] | None = None
@@ -191,7 +199,7 @@ class Opening(Generic[T_co]):
     async def __aenter__(self) -> Run[T_co]:
         if self._run is not None:
             raise UsageError("open: call it again for each run")
-        self._run = Run(self._pipeline, self._device or Device())
+        self._run = Run(self._pipeline, self._device or Device(), self._keep_on_device)
         return self._run
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

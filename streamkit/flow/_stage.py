@@ -8,6 +8,7 @@ from streamkit._errors import ArgumentError, JointError, UsageError
 from streamkit.device._queue import DeviceQueue
 from streamkit.flow._context import StageContext
 from streamkit.flow._joints import check_joint, declared
+from streamkit.flow.engine._download import to_host
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._options import OnError, Options
@@ -25,11 +26,11 @@ class Stage(ABC, Generic[In_contra, Out_co]):
     the local variables of `work`.
 
     Attributes:
-        input_memory: Where the stage wants its input. The calls on a "device" stage's queue are
-            kernels, and count against the device's thread budget.
+        input_memory: Where the stage wants its input's arrays; the run makes the copies. The
+            calls on a "device" stage's queue are kernels. "any" is for a stage that reads no value.
     """
 
-    input_memory: ClassVar[Literal["host", "device"]] = "host"
+    input_memory: ClassVar[Literal["host", "device", "any"]] = "host"
     _options = Options()
 
     @abstractmethod
@@ -101,8 +102,12 @@ class Stage(ABC, Generic[In_contra, Out_co]):
 
     def _attach(self, graph: Graph, before: Node) -> Node:
         """Add the nodes of one run after `before`, and return the last."""
+        if self.input_memory == "host":
+            before = to_host(graph, before, self._options)
         node = StageNode(graph, self.name, self._options, lambda n: self.work(StageContext(n)))
-        node.cpu_bound = self.input_memory == "device"
+        node.input_memory = self.input_memory
+        node.runs_kernels = self.input_memory == "device"
+        node.uploads = node.runs_kernels and graph.memory is not None
         before.feed(node)
         return node
 

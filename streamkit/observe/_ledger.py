@@ -27,6 +27,10 @@ class Ledger:
         self._wait: Wait = "starved"
         self._load = 0.0
 
+    @property
+    def in_flight(self) -> int:
+        return self.entered - sum(self.outcomes.values())
+
     def switch(self, load: float, wait: Wait = "starved") -> None:
         """From now on, count the share `load` of the time as busy and the rest as `wait`."""
         if self._since is not None:

@@ -17,10 +17,10 @@ async def test_memory_is_reused_only_when_its_last_view_is_gone():
     place, corner = view.ctypes.data, memoryview(view.reshape(64, 64)[1:].T[2])
     del view
     other = await fresh()
-    assert (place % 64, device.allocated) == (0, 8192)
+    assert (place % 64, device.stats().allocated) == (0, 8192)
     assert other.ctypes.data != place
     del corner
-    assert device.allocated == 4096
+    assert device.stats().allocated == 4096
     assert (await fresh()).ctypes.data == place
 
 

@@ -56,9 +56,9 @@ async def test_events_order_one_queue_against_another(one_device):
     assert seen == ["free", "first", "held", "behind it"]
 
 
-async def test_the_budget_binds_only_cpu_bound_queues():
+async def test_the_budget_binds_only_kernel_queues():
     device, gate = Device(threads=1), Gate()
-    async with device.queue() as a, device.queue() as b, device.queue(cpu_bound=False) as free:
+    async with device.queue() as a, device.queue() as b, device.queue(kernels=False) as free:
         await a.launch(gate)
         waiting = await b.launch(gate.opened.is_set)
         assert await free.run(abs, -1) == 1

@@ -1,8 +1,10 @@
+import dataclasses
+
 import anyio
 import numpy as np
 import pytest
 
-from stages import Format, Geometry, Resize
+from stages import Format, FrameInfo, Geometry, Resize
 from streamkit import ArgumentError, Device, InputError, Source, Unbatch
 from tests.support import reference
 from tests.support.clocks import virtual
@@ -96,6 +98,14 @@ async def test_chroma_stays_under_its_luma_at_odd_offsets(fit, width):
     assert abs(batch.infos[0].geometry.offset_x) == 3
     luma = batch.y[0, 0].reshape(-1, 2).mean(axis=1)
     assert largest_error(batch.uv[0, 0, ::2][4:-4], luma[4:-4]) <= 1
+
+
+async def test_a_resize_changes_nothing_in_an_info_but_its_geometry():
+    given = {field.name: object() for field in dataclasses.fields(FrameInfo)}
+    info = FrameInfo(**given | {"geometry": Geometry(), "others": (), "frame": noise_frame(2, 2)})
+    (batch,) = await (Source([noise_frame(8, 8, info=info)]) | Resize(4, 2)).collect()
+    assert batch.infos == (dataclasses.replace(info, geometry=Geometry(0.5, 0.25)),)
+    assert batch.infos[0].frame is info.frame
 
 
 async def test_geometry_adds_up_over_two_resizes():

@@ -22,6 +22,7 @@ class Hang(BaseException):
 
 def _threads_at_work():
     frames = sys._current_frames()
+    del frames[threading.get_ident()]  # or this frame would keep the others' variables, in a cycle
     for thread in threading.enumerate():
         if thread.name == "streamkit-worker":
             frame = frames.get(thread.ident)

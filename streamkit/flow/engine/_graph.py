@@ -10,6 +10,7 @@ from streamkit.device._device import Device
 from streamkit.device._loop import Signal
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._parcel import SourceState
+from streamkit.flow.engine._residence import let_go, review_waiters
 from streamkit.observe._events import EventLog
 from streamkit.observe._ledger import Ledger
 from streamkit.observe._stats import Stats
@@ -43,6 +44,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.stage_names = Names()
         self.events = EventLog(device.now)
+        self.memory = None if device._simulator is None else device._simulator.memory
         self.has_calls = False
         self.on_stuck: Callable[[Node], None] | None = None
         self.running = 0
@@ -81,14 +83,21 @@ class Graph:
             await self.changed.wait()
 
     def node_finished(self, node: Node) -> None:
+        if self.memory is not None and node.error is not None:
+            let_go(node.error)
         if node.source is not None:
             self.events.add("source_ended", node.name, node.source.name)
         self.running -= 1
         if not self.running:
             self._ended = self.device.now()
             self.events.end()
-            self.device._backend.trim()
+            self.device._pool.trim()
+        self.check_memory()
         self.changed.set()
+
+    def check_memory(self) -> None:
+        if self.memory is not None and self.memory.waiters:
+            review_waiters(self, self.memory)
 
     def node_failed(self, node: Node) -> None:
         self._failed.append(node)

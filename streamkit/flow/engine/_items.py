@@ -6,7 +6,7 @@ A batch has a length, takes slices and has `infos`. A tuple of equally long batc
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+from streamkit.device._arrays import frozen, map_arrays
 
 SCALARS = frozenset({int, float, bool, type(None)})
 _SAMPLE = 32
@@ -56,12 +56,4 @@ def slice_rows(item: Any, start: int, stop: int) -> Any:
 
 def read_only(item: Any) -> Any:
     """Return `item` with its arrays as read-only views, and plain containers copied."""
-    if isinstance(item, np.ndarray):
-        view = item.view()
-        view.flags.writeable = False
-        return view
-    if type(item) in (tuple, list):
-        return type(item)(map(read_only, item))
-    if type(item) is dict:
-        return {key: read_only(value) for key, value in item.items()}
-    return item.read_only() if callable(getattr(item, "read_only", None)) else item
+    return map_arrays(item, frozen)

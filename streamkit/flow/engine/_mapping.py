@@ -30,6 +30,8 @@ _QUEUE_AHEAD = 0.001
 async def map_items(
     node: StageNode, fn: Callable[[Any], Any], concurrency: int, ordered: bool
 ) -> None:
+    if node.input_memory == "device" and node.graph.device._simulator is not None:
+        fn = _on_the_device(node, fn)
     if not is_async(fn):
         await _BlockingWindow(node, fn, concurrency, ordered).run()
     elif concurrency > 1:
@@ -37,6 +39,14 @@ async def map_items(
     else:
         with node.interruptible():
             await node.supervise(lambda: _one_by_one(node, fn))
+
+
+def _on_the_device(node: StageNode, fn: Callable[[Any], Any]) -> Callable[[Any], Awaitable[Any]]:
+    async def call(item: Any) -> Any:
+        item = await node.queue.upload(item)
+        return await fn(item) if is_async(fn) else not_awaitable(fn, await node.queue.run(fn, item))
+
+    return call
 
 
 async def _one_by_one(node: StageNode, fn: Callable[[Any], Awaitable[Any]]) -> None:
@@ -193,7 +203,7 @@ class _Window:
         hungry = self._hungry(self.size())
         if hungry:
             deadline = min(deadline, node.intake.deadline)
-        busy = sum(not slot.done for slot in self.slots)
+        busy = node.calls_under_way = sum(not slot.done for slot in self.slots)
         awaited = [*(node.inputs if hungry else ()), *(node.outputs if blocked else ())]
         load = min(1.0, busy / self.concurrency) if hungry or blocked else 1.0
         await node.park(

@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import anyio
 
-from streamkit._errors import ClosedError, UsageError
+from streamkit._errors import ArgumentError, ClosedError, UsageError
+from streamkit.device._errors import DeviceCheckError
 from streamkit.device._loop import Signal, spawn
 from streamkit.device._queue import DeviceQueue
+from streamkit.device.simulated._owner import OWNER
 from streamkit.flow.engine._channel import Channel
 from streamkit.flow.engine._options import Options
 from streamkit.flow.engine._parcel import Entry, Mark, Parcel, SourceState
+from streamkit.flow.engine._residence import MemoryUser
 from streamkit.observe._ledger import Ledger, Outcome, Wait
 
 if TYPE_CHECKING:
@@ -41,7 +44,9 @@ class Node:
         stuck_on: The channels that it waits for, while nothing else could wake it.
     """
 
-    cpu_bound = False
+    runs_kernels = False
+    is_consumer = False
+    input_memory = "any"
 
     def __init__(self, graph: "Graph", name: str, options: Options | None = None) -> None:
         self.graph = graph
@@ -55,6 +60,9 @@ class Node:
         self.excused = False
         self.stopping = self.draining = self.finished = False
         self.stuck_on: Sequence[Channel] = ()
+        self.calls_under_way = 0
+        self.starved = False
+        self.owner = MemoryUser(self)
         self._good = self._parked = False
         self._signal = Signal()
         self._queue: DeviceQueue | None = None
@@ -78,7 +86,9 @@ class Node:
         if self._queue is None:
             shared = self.options.queue
             if shared is None:
-                self._queue = self.graph.device.queue(self.name, cpu_bound=self.cpu_bound)
+                self._queue = self.graph.device.queue(self.name, kernels=self.runs_kernels)
+            elif shared.device._simulator is not self.graph.device._simulator:
+                raise ArgumentError(f"{self.name}: its queue is on another device than the run")
             else:
                 self._queue = shared.share()
         return self._queue
@@ -107,12 +117,17 @@ class Node:
         """Await an async function here, or run a plain one on the queue."""
         if is_async(fn):
             return await fn(*args)
-        return not_awaitable(fn, await self.queue.run(fn, *args))
+        return not_awaitable(fn, await self.queue._run_on_host(fn, *args))
+
+    def may_give_device_memory(self) -> bool:
+        if self.input_memory == "any":
+            return any(channel.writer.may_give_device_memory() for channel in self.inputs)
+        return self.input_memory == "device"
 
     # Waiting
 
     def wake(self) -> None:
-        self.stuck_on = ()
+        self.stuck_on, self.starved = (), False
         self._signal.set()
 
     async def park(
@@ -125,17 +140,21 @@ class Node:
         """Wait for a wake-up. Give `on` only if nothing but those channels can bring one."""
         if self.stopping:
             raise Stopped
-        if on and deadline == math.inf and self.graph.on_stuck is not None:
+        if on and deadline == math.inf:
             self.stuck_on = on
-            self.graph.on_stuck(self)
-            if not self.stuck_on:
-                return
+            if self.graph.on_stuck is not None:
+                self.graph.on_stuck(self)
+                if not self.stuck_on:
+                    return
+        if self.graph.memory is not None:
+            self.starved = wait == "starved" and not load
+            self.graph.check_memory()
         self.ledger.switch(load, wait)
         self._parked = True
         try:
             await self._signal.wait(deadline)
         finally:
-            self._parked, self.stuck_on = False, ()
+            self._parked, self.stuck_on, self.starved = False, (), False
             self.ledger.switch(1.0)
         if self.stopping:
             raise Stopped
@@ -200,7 +219,7 @@ class Node:
 
     def output_closed(self, channel: Channel) -> None:
         if all(output.unneeded for output in self.outputs):
-            self.excused = True
+            self.excused = not isinstance(self.error, DeviceCheckError)
             self.stop(unneeded=True)
         elif channel.unneeded:
             self.wake()
@@ -214,6 +233,7 @@ class Node:
         add_note(error, self.name)
         if self.error is None:
             self.error = error
+            self.excused = self.excused and not isinstance(error, DeviceCheckError)
             self.graph.node_failed(self)
         elif error is not self.error:
             self.error.add_note(f"its clean-up also failed: {error!r}")
@@ -226,6 +246,7 @@ class Node:
         self.graph.context.copy().run(spawn, self._main, self._finish, f"streamkit {self.name}")
 
     async def _main(self) -> None:
+        OWNER.set(self.owner)
         self.ledger.switch(1.0)
         try:
             with self._work_scope:
@@ -262,6 +283,8 @@ class Node:
     def _finish(self) -> None:
         if not (self._good or self.stopping):
             self._cancelled_from_outside()
+        if self.owner.finding is not None:
+            self.fail(self.owner.finding)
         self.wrap_up()
         self.update_ledger()
         self.ledger.stop_clock()

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class Outlet(Node):
     """The consumer's side of the last channel. It has an account, but no task."""
 
+    is_consumer = True
+
     def __init__(self, graph: "Graph") -> None:
         super().__init__(graph, "consumer")
 
@@ -42,7 +44,12 @@ class Outlet(Node):
                     self.ledger.stop_clock()
                     return None
                 self.ledger.switch(0.0)
-                await self._signal.wait()
+                self.stuck_on = self.inputs
+                self.graph.check_memory()
+                try:
+                    await self._signal.wait()
+                finally:
+                    self.stuck_on = ()
 
 
 class Replies(Node):

@@ -9,10 +9,12 @@ import anyio
 import anyio.lowlevel
 
 from streamkit._errors import StageTimeoutError, UsageError
+from streamkit.device._errors import DeviceCheckError
 from streamkit.flow.engine._intake import Intake
 from streamkit.flow.engine._node import Node, Stopped, add_note
 from streamkit.flow.engine._options import Failure, Options
 from streamkit.flow.engine._parcel import Mark, Origin, Parcel, SourceState
+from streamkit.flow.engine._residence import hand_to_app, let_go
 from streamkit.observe._ledger import Outcome
 
 if TYPE_CHECKING:
@@ -68,7 +70,7 @@ class StageNode(WorkNode):
     ) -> None:
         super().__init__(graph, name, options, body)
         self.held: Parcel | None = None
-        self.used = False
+        self.used = self.uploads = False
         self.source_ended: SourceEnded | None = None
         self.last: Origin | None = None
         self._ending: Origin | None = None
@@ -85,6 +87,7 @@ class StageNode(WorkNode):
     def wrap_up(self) -> None:
         self.release("consumed" if self.used else "discarded")
         self.intake.discard()
+        self.source_ended = None  # it may hold the stage's state
 
     def release(self, outcome: Outcome) -> None:
         if (held := self.held) is not None:
@@ -108,6 +111,8 @@ class StageNode(WorkNode):
                     self._open_sources[self.last.source] = None
                 if self.timeout is not None:
                     self.start_timer(self.timeout)
+                if self.uploads:
+                    entry.item = await self.queue.upload(entry.item)
                 return entry
             if isinstance(entry, Mark):
                 if entry.kind == "end":
@@ -177,13 +182,16 @@ class StageNode(WorkNode):
                 parcel, self.held = self.held, None
                 again = await self.judge(parcel, error, repeatable=not self.used)
                 self.intake.ready.extendleft(reversed(again))
+                del parcel, again
             finally:
                 self.timer = outer
 
     async def judge(self, parcel: Parcel, error: BaseException, repeatable: bool) -> list[Parcel]:
         """Apply the policy to a failed parcel. Return what to try again, or raise the error."""
         policy, calls = self.options.on_error, parcel.calls()
-        recoverable = isinstance(error, Exception)
+        recoverable = isinstance(error, Exception) and not isinstance(error, DeviceCheckError)
+        if self.graph.memory is not None:
+            let_go(error)
         if repeatable and recoverable:
             if parcel.tries < self.options.retries:
                 parcel.tries += 1
@@ -202,6 +210,7 @@ class StageNode(WorkNode):
             raise error
         self.graph.events.add("failed", self.name, source, f"{error!r} on {parcel.describe()}")
         if callable(policy):
+            hand_to_app(parcel.item)
             await self.call(policy, Failure(self.name, source, parcel.item, error))
         return []
 

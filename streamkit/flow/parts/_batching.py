@@ -22,6 +22,8 @@ class Batcher(Stage[T, list[T]]):
     first item arrived. With `timeout=0` it takes what is waiting and never waits for more.
     """
 
+    input_memory = "any"
+
     def __init__(self, size: int, *, timeout: float | None = None) -> None:
         self._size = whole("Batcher", "size", size)
         self._timeout = timeout
@@ -41,6 +43,8 @@ class Batcher(Stage[T, list[T]]):
 @final
 class Unbatch(Stage[Iterable[T], T]):
     """Emits the rows of each batch one by one. A tuple of batches gives tuples of rows."""
+
+    input_memory = "any"
 
     def _gives(self, giver: str, given: Any) -> Any:
         check_joint(giver, given, self.name, Iterable)

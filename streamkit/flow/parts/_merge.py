@@ -115,6 +115,9 @@ class MergeNode(TurnTaker):
         self._behind = {new: old for new, old in self._behind.items() if old & self._open.keys()}
         return [channel for channel in self.inputs if channel not in self._behind]
 
+    def may_give_device_memory(self) -> bool:
+        return True  # an input that is added later may
+
     def seal(self) -> None:
         self._sealed = True
         self.wake()

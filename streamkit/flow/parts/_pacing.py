@@ -19,6 +19,8 @@ class Take(Stage[T, T]):
     A batch is one item. An error in what was read beyond the last item is logged, not raised.
     """
 
+    input_memory = "any"
+
     def __init__(self, count: int) -> None:
         self._count = whole("Take", "count", count, least=0)
 
@@ -35,6 +37,8 @@ class Take(Stage[T, T]):
 @final
 class Throttle(Stage[T, T]):
     """Emits at most `rate` items a second, evenly spaced, by making its input wait."""
+
+    input_memory = "any"
 
     def __init__(self, rate: float) -> None:
         self._interval = 1 / positive("Throttle", "rate", rate)

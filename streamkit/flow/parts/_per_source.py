@@ -64,6 +64,8 @@ class Window(Stage[T, tuple[T, ...]]):
     that fall in none count as filtered. Windows that overlap share their frames, read-only.
     """
 
+    input_memory = "any"
+
     def __init__(self, size: int, *, step: int = 1) -> None:
         self._size = whole("Window", "size", size)
         self._step = whole("Window", "step", step)

@@ -1,0 +1,93 @@
+"""A source of frames that have a size and a time, but no picture."""
+
+from collections import deque
+from contextlib import AsyncExitStack
+from typing import Never, final
+
+import anyio
+import numpy as np
+
+from stages._arguments import MAX_SIDE, integer, is_number
+from stages._frame import Frame, chroma_shape
+from stages._info import FrameInfo
+from streamkit import ArgumentError, DeviceEvent, Producer, StageContext
+
+
+@final
+class Synthetic(Producer[Frame]):
+    """Stands in for a video or a camera in `streamkit.planning.plan`. Its frames are mid-gray.
+
+    If the device's profile has a cost named "source", each frame first takes that on one core.
+
+    Args:
+        seconds: The video's length.
+        live: Make each frame at its own time, as a camera does. Its `arrived` is that time, even
+            if the pipeline takes it later. Otherwise frames come as fast as they are taken.
+        threads: How many frames are decoded at once. By default the profile's cores.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        height: int,
+        *,
+        seconds: float,
+        fps: float = 25,
+        live: bool = False,
+        threads: int | None = None,
+    ) -> None:
+        self._width = integer("Synthetic", "width", width, most=MAX_SIDE)
+        self._height = integer("Synthetic", "height", height, most=MAX_SIDE)
+        for name, value in {"seconds": seconds, "fps": fps}.items():
+            if not (is_number(value) and value > 0):
+                raise ArgumentError(f"Synthetic: {name} must be a number above 0, not {value!r}")
+        self._count, self._fps, self._live = round(seconds * fps), fps, live
+        self._threads = None if threads is None else integer("Synthetic", "threads", threads)
+
+    async def work(self, context: StageContext[Never, Frame]) -> None:
+        device, size = context.device, (self._height, self._width)
+        shapes = size, chroma_shape(*size)
+        planes = [np.broadcast_to(np.full(s[1], 128, np.uint8), s) for s in shapes]
+        started, loop_started = device.now(), anyio.current_time()
+        decoding: deque[tuple[DeviceEvent[None] | None, int]] = deque()
+
+        async def emit_oldest() -> None:
+            event, index = decoding[0]
+            if event is not None:
+                await event
+            decoding.popleft()
+            info = FrameInfo(
+                source=context.source,
+                time=index / self._fps,
+                index=index,
+                arrived=started + index / self._fps if self._live else device.now(),
+                width=self._width,
+                height=self._height,
+            )
+            await context.emit(Frame._from_planes(planes, "bt601", "limited", info))
+
+        async with AsyncExitStack() as stack:
+            stack.callback(lambda: context.count("discarded", len(decoding)))
+            lanes = (self._threads or device.profile.cores) * ("source" in device.profile.kernels)
+            queues = [
+                await stack.enter_async_context(device.queue(context.name)) for _ in range(lanes)
+            ]
+            for index in range(self._count):
+                if self._live:
+                    due = loop_started + index / self._fps
+                    while decoding and anyio.current_time() < due:
+                        await emit_oldest()
+                    if anyio.current_time() < due:
+                        await anyio.sleep_until(due)
+                event = None
+                if queues:
+                    event = await queues[index % lanes].launch(_decode, planes, kernel="source")
+                decoding.append((event, index))
+                if len(decoding) > 2 * lanes:
+                    await emit_oldest()
+            while decoding:
+                await emit_oldest()
+
+
+def _decode(planes: object) -> None:
+    """Only its cost matters."""

@@ -1,0 +1,38 @@
+"""Finds and replaces the arrays inside an item."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def map_arrays(item: Any, fn: Callable[[Any], Any]) -> Any:
+    """Return `item` with `fn(array)` for each array in it.
+
+    This looks inside tuples, lists and dicts, and asks objects that have `map_arrays`.
+    """
+    if isinstance(item, np.ndarray):
+        return fn(item)
+    if type(item) in (tuple, list):
+        return type(item)([map_arrays(member, fn) for member in item])
+    if type(item) is dict:
+        return {key: map_arrays(value, fn) for key, value in item.items()}
+    method = None if isinstance(item, type) else getattr(item, "map_arrays", None)
+    return method(fn) if callable(method) else item
+
+
+def arrays_in(item: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(array: Any) -> Any:
+        found.append(array)
+        return array
+
+    map_arrays(item, note)
+    return found
+
+
+def frozen(array: Any) -> Any:
+    view = array.view()
+    view.flags.writeable = False
+    return view

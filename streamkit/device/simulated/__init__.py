@@ -1,0 +1,1 @@
+"""The back end of every profile that is like a card."""

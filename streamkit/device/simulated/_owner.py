@@ -1,0 +1,44 @@
+"""Who is using the device."""
+
+from contextvars import ContextVar
+
+from streamkit.device._errors import DeviceCheckError
+
+
+class Owner:
+    """A stage of one run, as the device knows it.
+
+    Attributes:
+        run: The same object for all the stages of a run.
+        finding: The first thing that a check found, in case the stage never looks.
+        largest: The most memory that it has asked for at once.
+    """
+
+    def __init__(self, name: str, run: object) -> None:
+        self.name = name
+        self.run = run
+        self.finding: DeviceCheckError | None = None
+        self.largest = 0
+
+    def waits(self, waiting: bool) -> None:
+        """Called with True and then False around each wait for memory."""
+
+    def yields(self, spare: int) -> bool:
+        """Whether to hold back an allocation that fits, and would leave `spare` bytes."""
+        return False
+
+
+_NOBODY = Owner("code outside any stage", None)
+OWNER: ContextVar[Owner] = ContextVar("streamkit_owner", default=_NOBODY)
+
+
+def by(action: str) -> str:
+    owner = OWNER.get()
+    return f"{action} by {owner.name if owner is _NOBODY else repr(owner.name)}"
+
+
+def found(check: str, details: str) -> DeviceCheckError:
+    error, owner = DeviceCheckError(check, details), OWNER.get()
+    if owner is not _NOBODY and owner.finding is None:
+        owner.finding = error
+    return error

@@ -1,0 +1,33 @@
+"""Brings items back from device memory for whoever wants them on the host."""
+
+from dataclasses import replace
+from typing import Any
+
+from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._mapping import map_items
+from streamkit.flow.engine._node import Node
+from streamkit.flow.engine._options import Options
+from streamkit.flow.engine._residence import hand_to_app
+from streamkit.flow.engine._stage_node import StageNode
+
+
+def to_host(graph: Graph, before: Node, policy: Options, *, keep: bool = False) -> Node:
+    """Return `before`, or a node after it that copies under the error `policy`.
+
+    With `keep`, that node copies nothing, and makes the memory the app's.
+    """
+    if graph.memory is None or not before.may_give_device_memory():
+        return before
+
+    async def body(node: StageNode) -> None:
+        async def hand_over(item: Any) -> Any:
+            hand_to_app(item)
+            return item
+
+        await map_items(node, hand_over if keep else node.queue.download, 1, True)
+
+    options = replace(policy, name=None, queue=None, timeout=None)
+    node = StageNode(graph, "results" if keep else "download", options, body)
+    node.input_memory, node.runs_kernels = "host", True
+    before.feed(node)
+    return node
