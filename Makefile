@@ -34,6 +34,7 @@ soak: $(VENV)/.has-test
 bench: $(VENV)/.has-bench
 	$(PY) benchmarks/main_job.py "$${VIDEO:?give an MP4 file as VIDEO=...}"
 	$(PY) benchmarks/engine.py
+	$(PY) benchmarks/planning.py "$$VIDEO"
 
 clean:
 	rm -rf $(VENV) build dist out stages/kernels/c/*.so

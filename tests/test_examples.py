@@ -32,3 +32,12 @@ def test_video_to_tensors_on_one_video_and_on_bad_input(tmp_path):
         assert (result.returncode, message in result.stderr) == (1, True)
         assert "Traceback" not in result.stderr
     assert np.load(tmp_path / "out/tensors.npy").shape == (9, 224, 224, 6)
+
+
+def test_camera_capacity(tmp_path):
+    """A model that takes 30 ms for any batch serves one batch in each 40 ms frame period."""
+    costs = "--batch-ms", 30, "--frame-ms", 0
+    result = example("camera_capacity.py", *costs, "--most", 3, "--seconds", 2, cwd=tmp_path)
+    assert "batch 1: 1 cameras\nbatch 2: 2 cameras\nbatch 4: 3 cameras" in result.stdout
+    assert "3 1080p cameras fit the mlu profile, at batch size 4" in result.stdout
+    assert (tmp_path / "out/camera_capacity.png").read_bytes().startswith(b"\x89PNG")

@@ -180,7 +180,7 @@ async def test_stages_on_a_shared_queue_never_overlap_and_leave_it_open():
         lock.release()
         return item
 
-    queue = Device().queue(cpu_bound=False)
+    queue = Device().queue(kernels=False)
     stages = (Map(alone) | Map(alone) | Map(alone)).configure(queue=queue)
     assert await (Source(range(100)) | stages).collect() == list(range(100))
     assert not queue.closed

@@ -1,0 +1,61 @@
+"""An event loop and an executor on which time passes only by the profile's costs."""
+
+import asyncio
+import selectors
+from typing import Any
+
+from streamkit._errors import UsageError
+from streamkit.device._device import Device
+from streamkit.device._executor import Executor, Job, notify
+from streamkit.device._profile import Profile
+from streamkit.device.simulated._simulator import Simulator
+
+
+class _Clock(selectors.SelectSelector):
+    """Where a loop would sleep, this moves the time on."""
+
+    now = 0.0
+
+    def select(self, timeout: float | None = None) -> list[Any]:
+        if timeout is None:
+            raise UsageError("plan: the pipeline waits for something outside itself")
+        self.now += timeout
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self._clock = _Clock()
+        super().__init__(self._clock)
+
+    def time(self) -> float:
+        return self._clock.now
+
+    def _write_to_self(self) -> None:
+        """No other thread has to wake this loop."""
+
+
+class _VirtualExecutor(Executor):
+    """Chooses jobs as the real one does, and ends each on a timer in place of a thread."""
+
+    def _dispatch(self) -> None:
+        while (job := self._claim()) is not None:
+            asyncio.get_running_loop().call_later(job.seconds, self._complete, job)
+
+    def _complete(self, job: Job) -> None:
+        job.execute()
+        with self._lock:
+            job.done = True
+            if not job.abandoned:
+                self._vacate(job)
+            self._dispatch()
+        notify(job)
+
+
+def virtual_device(profile: Profile) -> Device:
+    """Return a device for the running `VirtualLoop`, which computes no values."""
+    clock = asyncio.get_running_loop().time
+    device = Device(profile, clock=clock)
+    device._executor = _VirtualExecutor(device.threads, clock)
+    device._simulator = Simulator(device.profile, None, device._pool, dry=True)
+    return device

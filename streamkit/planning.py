@@ -1,0 +1,121 @@
+"""Predicts how a pipeline would run on a device, with the real scheduler in virtual time."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streamkit._errors import ArgumentError
+from streamkit.device._device import Device, DeviceStats
+from streamkit.device._faults import Faults
+from streamkit.device._profile import Cost, Profile
+from streamkit.device._virtual import VirtualLoop, virtual_device
+from streamkit.flow._pipeline import Pipeline
+from streamkit.flow.engine._items import infos_of
+from streamkit.observe._stats import Stats
+
+__all__ = ["Plan", "calibrate", "plan"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What `plan` predicts.
+
+    Attributes:
+        throughput: The frames that come out each second, over the whole run.
+        latency: The median seconds from a frame's `info.arrived` to its coming out, or None if
+            the results have no infos.
+        latency_p99: The 99th percentile of the same.
+        peak_memory: The most bytes in device buffers at once.
+        bottleneck: The stage that is busy longest. A live source is, if the rest keeps up.
+        stats: Each stage's statistics.
+        device: The device's.
+    """
+
+    throughput: float
+    latency: float | None
+    latency_p99: float | None
+    peak_memory: int
+    bottleneck: str | None
+    stats: Stats
+    device: DeviceStats
+
+
+def plan(pipeline: Pipeline[Any], profile: str | Profile) -> Plan:
+    """Run `pipeline` to its end on shapes alone, taking every result at once. This blocks.
+
+    Launches that declare `writes`, and copies, take their time and are not carried out. Other
+    functions do run, on arrays whose values mean nothing, and take the `seconds` that the
+    profile's `kernels` gives for their stage's name. Start at sources such as `stages.Synthetic`.
+    """
+    if not isinstance(pipeline, Pipeline) or pipeline._is_sink():
+        raise ArgumentError(f"plan: needs a pipeline without a sink, not {pipeline!r}")
+    chosen = profile if isinstance(profile, Profile) else Profile.named(profile)
+
+    def in_virtual_time() -> Plan:
+        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+            return runner.run(_predict(pipeline, chosen))
+
+    with ThreadPoolExecutor(1) as thread:  # the caller's may already have a loop, as in a notebook
+        return thread.submit(in_virtual_time).result()
+
+
+async def _predict(pipeline: Pipeline[Any], profile: Profile) -> Plan:
+    device = virtual_device(profile)
+    ages: list[float] = []
+    async with pipeline.open(device) as run:
+        run._require_no_feeding("plan")
+        async for item in run:
+            infos = infos_of(item) or [getattr(item, "info", None)]
+            ages += [device.now() - info.arrived for info in infos if hasattr(info, "arrived")]
+            del item
+    stats, counts = run.stats(), device.stats()
+    median, p99 = np.percentile(ages, [50, 99]).tolist() if ages else (None, None)
+    frames = stats.stages[-1].consumed
+    return Plan(
+        throughput=frames / stats.elapsed if stats.elapsed else float("inf"),
+        latency=median,
+        latency_p99=p99,
+        peak_memory=counts.peak,
+        bottleneck=stats.bottleneck,
+        stats=stats,
+        device=counts,
+    )
+
+
+async def calibrate(pipeline: Pipeline[Any]) -> Profile:
+    """Run `pipeline` for real on the host, and return a profile of this machine for `plan`.
+
+    Each kernel costs the CPU time that it took, by the byte. The rest of the process's CPU time
+    is the cost named "source", by the frame. All are scaled up for the time that cores stood
+    idle. So run nothing else meanwhile, and choose a pipeline that goes as fast as it can.
+    """
+    device = Device(faults=Faults())  # which fails nothing, but sends launches past the meter
+    assert device._simulator is not None
+    nbytes: Counter[str] = Counter()
+    seconds: defaultdict[str, float] = defaultdict(float)
+
+    def meter(kernel: str, size: int, spent: float) -> None:
+        nbytes[kernel] += size
+        seconds[kernel] += spent
+
+    device._simulator.meter = meter
+    started = time.process_time()
+    async with pipeline.open(device) as run:
+        run._require_no_feeding("calibrate")
+        async for item in run:
+            del item
+    cpu, stats = time.process_time() - started, run.stats()
+    frames = sum(stage.entered - stage.emitted for stage in stats.stages)  # what the sources read
+    if not frames or not cpu:
+        raise ArgumentError("calibrate: the pipeline read no frames")
+    scale = stats.elapsed * device.threads / cpu
+    costs = {
+        name: Cost(per_byte=scale * seconds[name] / size) for name, size in nbytes.items() if size
+    }
+    costs["source"] = Cost(scale * max(0.0, cpu - sum(seconds.values())) / frames)
+    return replace(device.profile, name="calibrated host", kernels=costs)
