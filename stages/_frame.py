@@ -10,12 +10,8 @@ from numpy.typing import NDArray
 from stages._arguments import one_of
 from stages._color import BLACK, MATRICES, ColorMatrix, ColorRange
 from stages._info import FrameInfo, kept_bytes
-from stages.kernels._checks import Plane, check_plane, describe
+from stages.kernels._checks import Plane, check_plane, chroma_shape, describe
 from streamkit import InputError
-
-
-def chroma_shape(height: int, width: int) -> tuple[int, int]:
-    return (height + 1) // 2, width + width % 2
 
 
 def frozen(array: NDArray[Any]) -> NDArray[Any]:

@@ -12,9 +12,10 @@ import numpy as np
 from stages._arguments import MAX_SIDE, integer, is_number, one_of, quantisation
 from stages._color import BLACK, MATRICES, ColorMatrix, ColorRange
 from stages._errors import DecodeError, SourceNotFoundError
-from stages._frame import Frame, chroma_shape, frozen
+from stages._frame import Frame, frozen
 from stages._info import FrameInfo
 from stages._tensor_batch import Layout, TensorBatch
+from stages.kernels._checks import chroma_shape
 from streamkit import ArgumentError, Producer, StageContext
 from streamkit.tensor import Quant, TensorSpec, nv12_size, unpack4
 

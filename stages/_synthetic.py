@@ -8,8 +8,9 @@ import anyio
 import numpy as np
 
 from stages._arguments import MAX_SIDE, integer, is_number
-from stages._frame import Frame, chroma_shape
+from stages._frame import Frame
 from stages._info import FrameInfo
+from stages.kernels._checks import chroma_shape
 from streamkit import ArgumentError, DeviceEvent, Producer, StageContext
 
 

@@ -10,6 +10,10 @@ from streamkit import InputError
 Plane = NDArray[np.uint8]
 
 
+def chroma_shape(height: int, width: int) -> tuple[int, int]:
+    return (height + 1) // 2, width + width % 2
+
+
 def check_plane(name: str, plane: object, shape: tuple[int, int], *, output: bool = False) -> None:
     """Require bytes of this shape, adjacent within each row. Rows may be any distance apart."""
     if not isinstance(plane, np.ndarray) or plane.dtype != np.uint8 or plane.shape != shape:

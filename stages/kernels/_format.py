@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stages.kernels._checks import Plane, address, check_dense, check_plane, describe
+from stages.kernels._checks import Plane, address, check_dense, check_plane, chroma_shape, describe
 from stages.kernels._table import native
 from streamkit import InputError
 
@@ -65,7 +65,7 @@ def _checked_fields(job: FormatJob, planar: bool) -> list[int]:
     if colours.dtype != np.float32 or colours.shape[1:] != (COLUMNS,) or len(colours) > lanes:
         raise InputError(f"a colour table of {describe(colours)} does not fit {lanes} lanes")
     check_plane("the Y plane", y, (height, width))
-    check_plane("the UV plane", uv, ((height + 1) // 2, width + width % 2))
+    check_plane("the UV plane", uv, chroma_shape(height, width))
     planes = [address(y), y.strides[0], address(uv), uv.strides[0]]
     shape = [width, height, len(colours), lanes, planar, _TYPE_CODES[target.dtype]]
     return [*planes, address(colours), address(target), *shape]

@@ -11,8 +11,8 @@ import anyio
 import numpy as np
 
 from stages._arguments import MAX_SIDE, integer, one_of
-from stages._frame import Frame, chroma_shape
-from stages.kernels._checks import Plane, describe
+from stages._frame import Frame
+from stages.kernels._checks import Plane, chroma_shape, describe
 from stages.kernels._taps import Interpolation
 from stages.resize._operator import ResizeOperator
 from streamkit import ArgumentError, ClosedError, Device, DeviceQueue, InputError, UsageError

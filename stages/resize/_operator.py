@@ -9,9 +9,9 @@ import numpy as np
 
 from stages._arguments import MAX_SIDE, integer, one_of
 from stages._color import BLACK
-from stages._frame import Frame, FrameBatch, chroma_shape
+from stages._frame import Frame, FrameBatch
 from stages._info import Geometry, moved
-from stages.kernels._checks import Plane
+from stages.kernels._checks import Plane, chroma_shape
 from stages.kernels._resize import PlaneJob, resize_planes
 from stages.kernels._taps import Interpolation, Taps, make_taps
 from streamkit import DeviceQueue

@@ -20,6 +20,7 @@ from streamkit.device.simulated._array import DeviceArray, on_device
 from streamkit.device.simulated._block import Op
 from streamkit.device.simulated._memory import Memory
 from streamkit.device.simulated._owner import OWNER, by
+from streamkit.tensor import align_up
 
 Use = tuple[DeviceArray, bool]  # and whether it is written
 
@@ -150,7 +151,7 @@ class Simulator:
         """Return the shape to store an array in, with any padding, and the bytes that it takes."""
         if _is_plane(len(shape), dtype):
             rows, row = self.profile.height_alignment, self.profile.row_alignment
-            shape = (*shape[:-2], -(-shape[-2] // rows) * rows, -(-shape[-1] // row) * row)
+            shape = (*shape[:-2], align_up(shape[-2], rows), align_up(shape[-1], row))
         return tuple(shape), math.prod(shape) * dtype.itemsize
 
     def _check_alignment(self, op: Op, array: DeviceArray, channels_too: bool) -> None:

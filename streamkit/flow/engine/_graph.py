@@ -104,14 +104,14 @@ class Graph:
         self.events.add("failed", node.name, node.source_name, repr(node.error))
 
     def peek_error(self) -> BaseException | None:
-        return self.cause or next((n.error for n in self._failed if not n.excused), None)
+        return self.cause or next((n.error for n in self._failed if n.fails_the_run), None)
 
     def take_error(self) -> BaseException | None:
         """Return the run's error the first time, with any others as notes, and None after."""
         if self.cause is not None or (first := self.peek_error()) is None:
             return None
         self.cause = first
-        for node in [n for n in self._failed if not n.excused]:
+        for node in [n for n in self._failed if n.fails_the_run]:
             self._failed.remove(node)
             if node.error is not first:
                 first.add_note(f"stage {node.name!r} also failed: {node.error!r}")

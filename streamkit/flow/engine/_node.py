@@ -40,7 +40,7 @@ class Node:
 
     Attributes:
         source: Set on the nodes that items start at.
-        excused: Its error does not fail the run: a policy covers it, or nobody needed the rest.
+        excused: A policy covers its error, or nobody needed the rest of its output.
         stuck_on: The channels that it waits for, while nothing else could wake it.
     """
 
@@ -78,6 +78,13 @@ class Node:
         """Settle whatever the node still holds. Called once, after its queue has closed."""
 
     @property
+    def fails_the_run(self) -> bool:
+        """Nothing excuses what a device check finds."""
+        return self.error is not None and (
+            not self.excused or isinstance(self.error, DeviceCheckError)
+        )
+
+    @property
     def source_name(self) -> str | None:
         return None if self.source is None else self.source.name
 
@@ -100,6 +107,12 @@ class Node:
 
     def new_channel(self, reader: "Node") -> Channel:
         return Channel(self, reader)
+
+    def originate(self, parcel: Parcel) -> None:
+        """Pass on a parcel that starts here, as read and consumed."""
+        self.ledger.entered += parcel.frames
+        self.ledger.outcomes["consumed"] += parcel.frames
+        self.outputs[0].push(parcel)
 
     def settle(self, parcel: Parcel, outcome: Outcome) -> None:
         self.ledger.outcomes[outcome] += parcel.frames
@@ -219,7 +232,7 @@ class Node:
 
     def output_closed(self, channel: Channel) -> None:
         if all(output.unneeded for output in self.outputs):
-            self.excused = not isinstance(self.error, DeviceCheckError)
+            self.excused = True
             self.stop(unneeded=True)
         elif channel.unneeded:
             self.wake()
@@ -233,7 +246,6 @@ class Node:
         add_note(error, self.name)
         if self.error is None:
             self.error = error
-            self.excused = self.excused and not isinstance(error, DeviceCheckError)
             self.graph.node_failed(self)
         elif error is not self.error:
             self.error.add_note(f"its clean-up also failed: {error!r}")

@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-import anyio
-
 from streamkit.flow.engine._node import add_note
 from streamkit.flow.engine._options import Failure, Options
 from streamkit.flow.engine._parcel import Parcel
@@ -68,7 +66,7 @@ class SourceNode(WorkNode):
             del item
             await self.room()
         if self.timeout is not None:
-            self.timer.deadline = anyio.current_time() + self.timeout
+            self.start_timer(self.timeout)
 
     def count(self, outcome: Outcome, frames: int | None) -> None:
         with self._counting:
@@ -92,8 +90,5 @@ class SourceNode(WorkNode):
 
     def _push(self, item: Any) -> None:
         parcel = Parcel.first(item, self.state, self._index)
-        frames, ledger = parcel.frames, self.ledger
-        self._index += frames
-        ledger.entered += frames
-        ledger.outcomes["consumed"] += frames
-        self.outputs[0].push(parcel)
+        self._index += parcel.frames
+        self.originate(parcel)

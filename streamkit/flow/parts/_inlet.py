@@ -51,10 +51,7 @@ class InletNode(Node):
                 self.wake()
         if self.stopping:
             return False
-        parcel = Parcel.first(item, self._state, self.ledger.entered, call)
-        self.ledger.entered += parcel.frames
-        self.ledger.outcomes["consumed"] += parcel.frames
-        output.push(parcel)
+        self.originate(Parcel.first(item, self._state, self.ledger.entered, call))
         if output.full:
             self.ledger.switch(0.0, "blocked")
         return True

@@ -178,16 +178,12 @@ class MergeNode(TurnTaker):
             source.error = source.error or error
             self.outputs[0].push_mark(Mark("end", Origin(source, -1)))
             self.graph.free_name(source)
-        self.graph.retire([node for node in nodes if node in self.graph.nodes and _alone(node)])
+        # A node whose error must still be raised stays.
+        self.graph.retire([n for n in nodes if n in self.graph.nodes and not n.fails_the_run])
         if failed is not None and error is not None and callable(self.options.on_error):
             name = sources[0].name if sources else failed.name
             with self.interruptible():
                 await self.call(self.options.on_error, Failure(failed.name, name, None, error))
-
-
-def _alone(node: Node) -> bool:
-    """Whether the run can forget `node`: an error that must still be raised keeps it."""
-    return node.error is None or node.excused
 
 
 def drain(nodes: Sequence[Node]) -> None:
