@@ -4,7 +4,7 @@ VENV ?= .venv
 PY := $(VENV)/bin/python
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard stages/kernels/c/*.[ch])
 
-.PHONY: run test lint asan soak bench clean
+.PHONY: run test lint asan soak soak-cameras bench clean
 .PRECIOUS: $(VENV)/.has-%
 
 run: $(VENV)/.has-examples
@@ -30,6 +30,9 @@ asan: $(VENV)/.has-test $(VENV)/.has-dev
 
 soak: $(VENV)/.has-test
 	$(PY) -m pytest -q tests/flow/test_random_graphs.py --graphs=10000
+
+soak-cameras: $(VENV)/.has-test
+	PYTHONPATH=. $(PY) benchmarks/cameras.py "$${VIDEO:?give an H.264 file as VIDEO=...}"
 
 bench: $(VENV)/.has-bench
 	$(PY) benchmarks/main_job.py "$${VIDEO:?give an MP4 file as VIDEO=...}"

@@ -37,8 +37,16 @@ def verdict(met: bool) -> str:
 
 def peak_megabytes() -> float:
     """This process's peak resident memory. Unlike ru_maxrss, it starts afresh at exec."""
+    return _megabytes("VmHWM")
+
+
+def resident_megabytes() -> float:
+    return _megabytes("VmRSS")
+
+
+def _megabytes(field: str) -> float:
     status = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / 1e6
+    return next(int(line.split()[1]) for line in status if line.startswith(field)) * 1024 / 1e6
 
 
 def machine() -> str:

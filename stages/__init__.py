@@ -1,6 +1,12 @@
 """Video stages for streamkit: sources, resize, format, tensor stages and sinks."""
 
-from stages._errors import DecodeError, OutputExistsError, SourceNotFoundError
+from stages._errors import (
+    DecodeError,
+    OutputExistsError,
+    SourceNotFoundError,
+    SourceTimeoutError,
+    TruncatedError,
+)
 from stages._format import Format
 from stages._frame import Frame, FrameBatch
 from stages._info import FrameInfo, Geometry
@@ -40,9 +46,11 @@ __all__ = [
     "Resize",
     "ResizeAttr",
     "SourceNotFoundError",
+    "SourceTimeoutError",
     "Split",
     "Synthetic",
     "TensorBatch",
     "Tile",
     "TopK",
+    "TruncatedError",
 ]

@@ -27,6 +27,12 @@ def seconds(owner: str, name: str, value: Any) -> None:
         raise ArgumentError(f"{owner}: {name} must be a number of seconds >= 0, not {value!r}")
 
 
+def positive(owner: str, name: str, value: Any) -> float:
+    if not (is_number(value) and value > 0):
+        raise ArgumentError(f"{owner}: {name} must be a number above 0, not {value!r}")
+    return float(value)
+
+
 def is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 

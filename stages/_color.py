@@ -2,26 +2,30 @@
 
 from typing import Literal
 
-ColorMatrix = Literal["bt601", "bt709", "bt2020", "smpte240m", "fcc"]
+ColorMatrix = Literal["bt601", "bt709", "bt2020", "smpte240m", "fcc", "ycgco"]
 ColorRange = Literal["limited", "full"]
 
 # The shares of red and blue in luma, from ITU-T H.273.
-MATRICES: dict[ColorMatrix, tuple[float, float]] = {
+_SHARES: dict[ColorMatrix, tuple[float, float]] = {
     "bt601": (0.299, 0.114),
     "bt709": (0.2126, 0.0722),
     "bt2020": (0.2627, 0.0593),
     "smpte240m": (0.212, 0.087),
     "fcc": (0.30, 0.11),
 }
+MATRICES: tuple[ColorMatrix, ...] = (*_SHARES, "ycgco")
 BLACK: dict[ColorRange, int] = {"limited": 16, "full": 0}
 
 
 def conversion(color: str, matrix: ColorMatrix, levels: ColorRange) -> list[tuple[float, ...]]:
     """Return (black, y, u, v) for each channel of `color`, to give values in 0..255."""
-    red, blue = MATRICES[matrix]
-    green = 1 - red - blue
     luma, chroma = (255 / 219, 255 / 224) if levels == "limited" else (1.0, 1.0)
-    u, v = 2 * (1 - blue) * chroma, 2 * (1 - red) * chroma
-    gains = {"r": (0.0, v), "g": (-u * blue / green, -v * red / green), "b": (u, 0.0)}
+    if matrix == "ycgco":
+        gains = {"r": (-chroma, chroma), "g": (chroma, 0.0), "b": (-chroma, -chroma)}
+    else:
+        red, blue = _SHARES[matrix]
+        green = 1 - red - blue
+        u, v = 2 * (1 - blue) * chroma, 2 * (1 - red) * chroma
+        gains = {"r": (0.0, v), "g": (-u * blue / green, -v * red / green), "b": (u, 0.0)}
     channels = [(0.0, 0.0)] if color == "gray" else [gains[letter] for letter in color]
     return [(BLACK[levels], luma, *channel) for channel in channels]

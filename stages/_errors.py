@@ -11,5 +11,13 @@ class SourceNotFoundError(DecodeError, FileNotFoundError):
     """The file to decode does not exist."""
 
 
+class SourceTimeoutError(DecodeError, TimeoutError):
+    """A server or a camera did not answer in time."""
+
+
+class TruncatedError(DecodeError):
+    """A recording ends before it should. The frames that it has were emitted first."""
+
+
 class OutputExistsError(StreamkitError, FileExistsError):
     """A sink will not replace this file, or another run is writing it."""

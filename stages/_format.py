@@ -164,11 +164,12 @@ class Format(Stage[Formattable, TensorBatch]):
 def _blacken_borders(frame: Frame, job: FormatJob, planar: bool) -> None:
     """Where a letterboxed picture ends on an odd line, the padding has taken its chroma."""
     info, g = frame.info, frame.info.geometry
-    for axis, offset, extent in (
-        (0, g.offset_y, info.height * g.scale_y),
-        (1, g.offset_x, info.width * g.scale_x),
+    left, top, right, bottom = info.region or (0, 0, info.width, info.height)
+    for axis, low, high, scale, offset in (
+        (0, top, bottom, g.scale_y, g.offset_y),
+        (1, left, right, g.scale_x, g.offset_x),
     ):
-        start, stop = round(offset), round(offset + extent)
+        start, stop = round(low * scale + offset), round(high * scale + offset)
         for edge, line in ((start, start - 1), (stop, stop)):
             is_inside = edge % 2 and 0 <= line < job.y.shape[axis]
             if is_inside and (job.y.take(line, axis) == BLACK[frame.color_range]).all():

@@ -1,17 +1,18 @@
 """NV12 pictures: one frame, and a batch of equal size."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, final
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from stages._arguments import one_of
 from stages._color import BLACK, MATRICES, ColorMatrix, ColorRange
-from stages._info import FrameInfo, kept_bytes
+from stages._info import FrameInfo, Geometry, kept_bytes, moved
 from stages.kernels._checks import Plane, check_plane, chroma_shape, describe
-from streamkit import InputError
+from streamkit import ArgumentError, InputError
 
 
 def frozen(array: NDArray[Any]) -> NDArray[Any]:
@@ -87,6 +88,33 @@ class Frame:
     def nbytes(self) -> int:
         """The size of both planes, without row padding."""
         return self._y.size + self._chroma[0].size * len(self._chroma)
+
+    def crop(self, box: ArrayLike) -> "Frame":
+        """Return a view of (left, top, right, bottom), whose info maps back to the source frame.
+
+        The box is clipped to the frame, and grown to even edges, since chroma can only be cut
+        there. `info.region` of the result says what was taken.
+        """
+        edges = np.asarray(box, np.float64)
+        if edges.shape != (4,) or not np.isfinite(edges).all():
+            raise ArgumentError(f"crop: box must be (left, top, right, bottom), not {box!r}")
+        left, top = (max(0, math.floor(edge / 2) * 2) for edge in edges[:2])
+        right, bottom = map(
+            min, (self.width, self.height), [math.ceil(e / 2) * 2 for e in edges[2:]]
+        )
+        if left >= right or top >= bottom or (edges[2:] < edges[:2]).any():
+            raise ArgumentError(
+                f"crop: {edges.tolist()} holds no pixel of a {self.width}x{self.height} frame"
+            )
+        lanes = 2 if len(chroma := self._chroma) == 1 else 1
+        halves = (
+            slice(top // 2, (bottom + 1) // 2),
+            slice(left // 2 * lanes, (right + 1) // 2 * lanes),
+        )
+        planes = [self._y[top:bottom, left:right], *(plane[halves] for plane in chroma)]
+        x0, y0, x1, y1 = self.info.geometry.to_source((left, top, right, bottom)).tolist()
+        info = moved(self.info, Geometry(offset_x=-left, offset_y=-top), (x0, y0, x1, y1))
+        return Frame._from_planes(planes, self.color_matrix, self.color_range, info)
 
     def map_arrays(self, fn: Callable[[Plane], Plane]) -> "Frame":
         """Return the same frame with `fn(plane)` for each plane. The run moves it by this."""

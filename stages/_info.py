@@ -11,6 +11,8 @@ from streamkit import ArgumentError
 if TYPE_CHECKING:
     from stages._frame import Frame
 
+Box = tuple[float, float, float, float]
+
 
 @dataclass(frozen=True, slots=True)
 class Geometry:
@@ -56,6 +58,11 @@ class FrameInfo:
         arrived: When it was decoded, on the device's clock, which all sources share.
         width: The upright source frame's width.
         height: The upright source frame's height.
+        pixel_aspect: The width of the source frame's pixels over their height.
+        interlaced: The source frame is two fields, woven together.
+        color_transfer: The video's tag by FFmpeg's name, such as "bt709", or None. No stage
+            applies it. The same holds for `color_primaries`.
+        region: For a crop or a tile, its left, top, right and bottom on the source frame.
         geometry: What has been done to its size and place so far.
         frame: The source frame, if it was decoded with `keep_frame`.
         others: After `Concat`, the infos of the frames that were joined to this one.
@@ -67,12 +74,22 @@ class FrameInfo:
     arrived: float = 0.0
     width: int
     height: int
+    pixel_aspect: float = 1.0
+    interlaced: bool = False
+    color_transfer: str | None = None
+    color_primaries: str | None = None
+    region: Box | None = None
     geometry: Geometry = _UNMOVED
     frame: "Frame | None" = field(default=None, repr=False, compare=False)
     others: "tuple[FrameInfo, ...]" = ()
 
+    @property
+    def hdr(self) -> bool:
+        """Whether the transfer is PQ or HLG. Such frames are not tone-mapped."""
+        return self.color_transfer in ("smpte2084", "arib_std_b67")
 
-def moved(info: FrameInfo, step: Geometry) -> FrameInfo:
+
+def moved(info: FrameInfo, step: Geometry, region: Box | None = None) -> FrameInfo:
     """Return `info` after `step`, which also moves the frames that were joined to it."""
     # This runs for every frame, and dataclasses.replace takes three times as long.
     return FrameInfo(
@@ -82,6 +99,11 @@ def moved(info: FrameInfo, step: Geometry) -> FrameInfo:
         arrived=info.arrived,
         width=info.width,
         height=info.height,
+        pixel_aspect=info.pixel_aspect,
+        interlaced=info.interlaced,
+        color_transfer=info.color_transfer,
+        color_primaries=info.color_primaries,
+        region=region or info.region,
         geometry=step if info.geometry is _UNMOVED else info.geometry.then(step),
         frame=info.frame,
         others=info.others and tuple(moved(other, step) for other in info.others),

@@ -9,7 +9,7 @@ from typing import Literal, Never, TypeVar, final
 
 import numpy as np
 
-from stages._arguments import MAX_SIDE, integer, is_number, one_of, quantisation
+from stages._arguments import MAX_SIDE, integer, one_of, positive, quantisation
 from stages._color import BLACK, MATRICES, ColorMatrix, ColorRange
 from stages._errors import DecodeError, SourceNotFoundError
 from stages._frame import Frame, frozen
@@ -34,10 +34,8 @@ class _RawSource(Producer[T]):
         owner = type(self).__name__
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise ArgumentError(f"{owner}: path must be a file's path, not {path!r}")
-        if not (is_number(fps) and fps > 0):
-            raise ArgumentError(f"{owner}: fps must be a number above 0, not {fps!r}")
         self._path = os.fsdecode(path)
-        self._fps = fps
+        self._fps = positive(owner, "fps", fps)
 
     @abstractmethod
     def _item(self, data: bytearray, infos: list[FrameInfo]) -> T: ...

@@ -7,11 +7,11 @@ from typing import Never, final
 import anyio
 import numpy as np
 
-from stages._arguments import MAX_SIDE, integer, is_number
+from stages._arguments import MAX_SIDE, integer, positive
 from stages._frame import Frame
 from stages._info import FrameInfo
 from stages.kernels._checks import chroma_shape
-from streamkit import ArgumentError, DeviceEvent, Producer, StageContext
+from streamkit import DeviceEvent, Producer, StageContext
 
 
 @final
@@ -40,8 +40,7 @@ class Synthetic(Producer[Frame]):
         self._width = integer("Synthetic", "width", width, most=MAX_SIDE)
         self._height = integer("Synthetic", "height", height, most=MAX_SIDE)
         for name, value in {"seconds": seconds, "fps": fps}.items():
-            if not (is_number(value) and value > 0):
-                raise ArgumentError(f"Synthetic: {name} must be a number above 0, not {value!r}")
+            positive("Synthetic", name, value)
         self._count, self._fps, self._live = round(seconds * fps), fps, live
         self._threads = None if threads is None else integer("Synthetic", "threads", threads)
 

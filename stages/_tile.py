@@ -4,7 +4,6 @@ from typing import final
 
 from stages._arguments import integer
 from stages._frame import Frame
-from stages._info import Geometry, moved
 from streamkit import ArgumentError, InputError, Stage, StageContext
 from streamkit.tensor import output_size
 
@@ -33,7 +32,8 @@ class Tile(Stage[Frame, Frame]):
                 raise InputError(f"Tile takes a Frame, not {type(frame).__name__}")
             for rows in self._spans(frame.height, self._height):
                 for columns in self._spans(frame.width, self._width):
-                    await context.emit(_view(frame, rows, columns))
+                    box = columns.start, rows.start, columns.stop, rows.stop
+                    await context.emit(frame.crop(box))
 
         await context.each(cut)
 
@@ -46,12 +46,3 @@ class Tile(Stage[Frame, Frame]):
             *(slice(n * step, n * step + tile) for n in range(count - 1)),
             slice(even - tile, side),
         ]
-
-
-def _view(frame: Frame, rows: slice, columns: slice) -> Frame:
-    lanes = 2 if len(chroma := frame._chroma) == 1 else 1
-    half_rows = slice(rows.start // 2, (rows.stop + 1) // 2)
-    half_columns = slice(columns.start // 2 * lanes, (columns.stop + 1) // 2 * lanes)
-    planes = [frame.y[rows, columns], *(plane[half_rows, half_columns] for plane in chroma)]
-    info = moved(frame.info, Geometry(offset_x=-columns.start, offset_y=-rows.start))
-    return Frame._from_planes(planes, frame.color_matrix, frame.color_range, info)

@@ -1,59 +1,103 @@
 """From a decoded picture in any format to upright 8-bit 4:2:0 planes."""
 
+import struct
+from dataclasses import dataclass
+
 import av
 import numpy as np
+from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import ColorRange as Levels
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
 from stages._color import ColorMatrix, ColorRange
 from stages.kernels._checks import Plane
 
-# By FFmpeg's AVColorSpace. All else, untagged video included, is BT.601.
+# By FFmpeg's AVColorSpace. Any other, untagged video included, is BT.601.
 _MATRICES: dict[int, ColorMatrix] = {
     1: "bt709",
     4: "fcc",
     7: "smpte240m",
+    8: "ycgco",
     9: "bt2020",
     10: "bt2020",
 }
+_BY_PRIMARIES = (12, 13)
+_NOT_MATRICES = {11: "Y'D'zD'x", 14: "ICtCp", 15: "IPT-C2", 16: "YCgCo-Re", 17: "YCgCo-Ro"}
 _AS_THEY_ARE = ("yuv420p", "yuvj420p", "nv12")
+
+
+@dataclass(frozen=True)
+class Look:
+    """How to read the pictures of a stretch of video.
+
+    Attributes:
+        convert: They are in another pixel format.
+        transpose, flip_x, flip_y: What makes them upright, in that order.
+    """
+
+    matrix: ColorMatrix
+    levels: ColorRange
+    convert: bool
+    transpose: bool
+    flip_x: bool
+    flip_y: bool
+
+    @classmethod
+    def of(
+        cls, picture: av.VideoFrame, matrix: ColorMatrix | None, levels: ColorRange | None
+    ) -> "Look":
+        """Raise ValueError for a colour model that is not supported."""
+        form, tag = picture.format, picture.colorspace
+        if form.is_rgb or form.has_palette or form.name.startswith("xyz"):
+            matrix, levels = "bt601", "full"
+        if matrix is None and tag in _NOT_MATRICES:
+            raise ValueError(
+                f"its colours are in {_NOT_MATRICES[tag]}, which is not supported; "
+                "color_matrix= reads them as another"
+            )
+        if tag in _BY_PRIMARIES:
+            tag = picture.color_primaries if picture.color_primaries in (1, 9) else 0
+        return cls(
+            matrix or _MATRICES.get(tag, "bt601"),
+            levels or _range_of(form.name, picture.color_range),
+            form.name not in _AS_THEY_ARE,
+            *_orientation(picture),
+        )
+
+    @property
+    def turns(self) -> bool:
+        return self.transpose or self.flip_x or self.flip_y
 
 
 class PlaneReader:
     """Serves one decoder. The usual formats are viewed where they lie, with no copy."""
 
-    def __init__(self, matrix: ColorMatrix | None, levels: ColorRange | None) -> None:
-        self._matrix = matrix
-        self._levels = levels
+    def __init__(self) -> None:
         self._reformatter = VideoReformatter()
 
-    def read(self, picture: av.VideoFrame) -> tuple[list[Plane], ColorMatrix, ColorRange]:
-        name = picture.format.name
-        turns = round(picture.rotation / 90) % 4
-        matrix = self._matrix or _MATRICES.get(picture.colorspace, "bt601")
-        levels = self._levels or _range_of(name, picture.color_range)
+    def read(self, picture: av.VideoFrame, look: Look) -> list[Plane]:
         source = picture.planes
-        if name not in _AS_THEY_ARE or source[0].line_size < 0:
-            if picture.format.is_rgb or picture.format.has_palette:
-                matrix, levels = "bt601", "full"
-            target = "nv12" if name in ("yuv420p", "yuvj420p") else "yuv420p"
-            source = self._convert(picture, target, levels).planes
+        if look.convert or source[0].line_size < 0:
+            target = "nv12" if picture.format.name in ("yuv420p", "yuvj420p") else "yuv420p"
+            source = self._convert(picture, target, look.levels).planes
         planes = []
         for place, plane in enumerate(source):
             width = plane.width * (2 if place and len(source) == 2 else 1)
             view = np.ndarray((plane.height, width), np.uint8, plane, 0, (plane.line_size, 1))  # type: ignore[arg-type]
             planes.append(view)
-        if turns:
+        if look.turns:
             if len(planes) == 2:
                 planes[1:] = planes[1][:, 0::2], planes[1][:, 1::2]
-            planes = [np.rot90(plane, turns).copy() for plane in planes]
+            rows, columns = (slice(None, None, -1 if f else 1) for f in (look.flip_y, look.flip_x))
+            planes = [(p.T if look.transpose else p)[rows, columns].copy() for p in planes]
         for view in planes:
             view.flags.writeable = False
-        return planes, matrix, levels
+        return planes
 
     def _convert(self, picture: av.VideoFrame, target: str, levels: ColorRange) -> av.VideoFrame:
         # The same matrix and range on both sides leave YUV values alone, and say how RGB is coded.
-        kept = Levels.JPEG if levels == "full" else Levels.MPEG
+        # libswscale takes all gray for full range.
+        kept = Levels.JPEG if levels == "full" or _is_gray(picture.format.name) else Levels.MPEG
         return self._reformatter.reformat(
             picture,
             format=target,
@@ -66,7 +110,21 @@ class PlaneReader:
         )
 
 
+def _is_gray(format_name: str) -> bool:
+    return format_name.startswith(("gray", "ya", "mono"))
+
+
 def _range_of(format_name: str, tag: int) -> ColorRange:
-    if format_name.startswith(("yuvj", "gray", "ya", "mono")):  # as libswscale takes them
+    if format_name.startswith("yuvj") or (_is_gray(format_name) and tag != Levels.MPEG):
         return "full"
     return "full" if tag == Levels.JPEG else "limited"
+
+
+def _orientation(picture: av.VideoFrame) -> tuple[bool, bool, bool]:
+    """Round the display matrix to quarter turns. It takes (x, y) to (ax + cy, bx + dy)."""
+    # picture.side_data would tie the picture into a cycle, and picture.rotation omits mirroring.
+    matrix = SideDataContainer(picture).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    if matrix is None:
+        return False, False, False
+    a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
+    return (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)

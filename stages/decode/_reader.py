@@ -1,100 +1,222 @@
-"""One video stream, read in order. Every call blocks."""
+"""One opening of a source, from its first packet to the verdict on its end. Every call blocks."""
 
-import os
-import re
-from collections.abc import Iterator
-from fractions import Fraction
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Never
 
 import av
-from av.container import InputContainer
-from av.stream import Disposition
 
-from stages._errors import DecodeError, SourceNotFoundError
-from stages.decode._timeline import Timeline
+from stages._errors import DecodeError, TruncatedError
+from stages._frame import Frame
+from stages.decode._account import Account, describe
+from stages.decode._codec import Codec
+from stages.decode._decoder import SegmentDecoder
+from stages.decode._demuxer import Demuxer, Packet
+from stages.decode._frames import FrameMaker
+from stages.decode._planner import Planner, Rest, Segment
+from stages.decode._sampling import Sampling
+from stages.decode._selector import Selector
+from stages.decode._sequence import SequenceDecoder
+from stages.decode._settings import Settings
+from stages.decode._sources import Access
+from streamkit import StageContext
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
-
-# FFmpeg takes files named *.txt, *.nfo, *.bin and so on for text art, and draws them.
-_TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")
+# Frame threads run dry at the end of each segment, so they are given long ones.
+THREADED_SEGMENT = 240
 
 
-def without_password(location: str) -> str:
-    return _PASSWORD.sub(r"\1@", location, count=1) if _URL.match(location) else location
+class Reader:
+    """Holds what the decoders of a source share.
 
+    Attributes:
+        lock: Guards the demuxer and the planner.
+        arrive: Is given a frame's time, and returns its `arrived`.
+    """
 
-class VideoReader:
-    """Holds the container. FFmpeg's threads live as long as anything refers to its stream, so
-    no local variable does: a traceback would keep it."""
+    demuxer: Demuxer
+    planner: Planner
+    account: Account
 
-    def __init__(self, location: str) -> None:
-        self._location = location
-        self._shown = repr(without_password(location))
-        self._container: InputContainer | None = None
-        self._stream: av.VideoStream | None = None
-        self._packets: Iterator[av.Packet[av.VideoStream]] = iter(())
+    def __init__(
+        self, access: Access, settings: Settings, context: StageContext[Never, Frame]
+    ) -> None:
+        self.settings = settings
+        self.context = context
+        self.selector = Selector(settings.sampling)
+        self.lock = threading.RLock()
+        self.is_open = self.is_live = False
+        now = context.device.now
+        self.arrive: Callable[[float], float] = lambda _: now()
+        self.shown = access.shown
+        self._access = access
+        self._placed: float | None = None
+        self._cut: TruncatedError | None = None  # found while its frames were counted
 
-    def pictures(self) -> Iterator[tuple[av.VideoFrame, Fraction]]:
-        """Open the source, and give every picture with its time. The caller must `close`."""
-        count = 0
+    @property
+    def is_remote(self) -> bool:
+        """Whether it is on a network or a capture device, and so may come back after a failure."""
+        return self._access.is_remote
+
+    @property
+    def frame_bytes(self) -> int:
+        """About what each frame will take."""
+        return max(1, self.demuxer.pixels * 3 // 2)
+
+    def open(self, start: Callable[[], float] = float) -> None:
+        """Open the source from its beginning. Its first frame will have the time `start()`."""
+        self._open(start)
+        sampling = self.settings.sampling
+        if sampling.count is None or self.selector.sampler.places is not None:
+            return
+        if self.demuxer.is_camera:
+            raise DecodeError(f"cannot spread `count` frames over {self.demuxer.shown}: it is live")
+        total = self.planner.total if replace(sampling, count=None) == Sampling() else None
+        if total is None:
+            self.account.keep_quiet()
+            for _ in self.frames(1):
+                pass
+            total = self.selector.sampler.seen
+            if not (self.selector.sampler.is_done or self.context.stopping):
+                self._cut = self._shortfall()
+                self._require_frames(self._cut)
+            self.close()
+            self.selector = Selector(sampling)
+            self._open(start, again=True)
+        self.selector.sampler.spread_over(total)
+
+    def next(self, least: int) -> Segment | Rest | None:
+        with self.lock:
+            planned = self.planner.next(least) if self.is_open else None
+        if isinstance(planned, Rest):
+            planned.packets = self._locked(planned.packets)
+        return planned
+
+    def frames(self, threads: int) -> Iterator[Frame]:
+        """Decode all of it on the caller's thread. Then `finish` tells how it ended."""
+        decoder = Decoder(self)
         try:
-            timeline, by_dts = self._open()
-            # The last packets are empty, and flush the frames that the decoder holds.
-            for pictures in map(av.Packet.decode, self._packets):
-                while pictures:
-                    picture = pictures.pop(0)
-                    count += 1
-                    yield picture, timeline.place(picture.dts if by_dts else picture.pts)
-        except av.FFmpegError as error:
-            raise self._explain(error, count) from error
-        if not count:
-            raise DecodeError(f"cannot decode {self._shown}: its video stream gave no frame")
+            least = THREADED_SEGMENT if threads > 1 and not self.demuxer.is_remote else 0
+            while not self.context.stopping and (planned := self.next(least)) is not None:
+                for frame in decoder.frames(planned, threads):
+                    if self.context.stopping:
+                        self.account.count("discarded", int(frame is not None))
+                        return
+                    if frame is not None:
+                        yield frame
+                        del frame
+        finally:
+            decoder.close()
+
+    def finish(self) -> None:
+        """After the last frame: raise what ended the source badly, or report it."""
+        demuxer, account = self.demuxer, self.account
+        if self.context.stopping:
+            return
+        damage, self._cut = self._cut, None
+        if not self.selector.sampler.is_done or account.last_is_damaged:
+            damage = self._shortfall()
+        elif damage is None:
+            return
+        self._require_frames(damage)
+        if damage is None and account.last_is_damaged and not demuxer.is_camera:
+            damage = TruncatedError(f"{demuxer.shown} is cut short: its last frame is incomplete")
+        if damage is not None and account.raises:
+            raise damage
+        if damage is not None:
+            account.mention(str(damage), always=True)
 
     def close(self) -> None:
-        self._packets, self._stream = iter(()), None
-        if self._container is not None:
-            self._container.close()
-            self._container = None
+        with self.lock:
+            if self.is_open:
+                self.is_open = False
+                self.demuxer.close()
 
-    def _open(self) -> tuple[Timeline, bool]:
-        if os.path.isfile(self._location) and not os.path.getsize(self._location):
-            raise DecodeError(f"cannot open {self._shown}: the file is empty")
-        # Without the prefix, FFmpeg would read the "a:" of "a:b.mp4" as a protocol.
-        is_url = _URL.match(self._location)
-        self._container = av.open(self._location if is_url else f"file:{self._location}", "r")
-        self._stream = _choose_stream(self._container)
-        if self._stream is None:
-            raise DecodeError(f"cannot decode {self._shown}: it has no video stream")
-        if self._stream.codec_context is None:
-            raise DecodeError(f"cannot decode {self._shown}: FFmpeg has no decoder for its codec")
-        self._stream.codec_context.thread_type = "AUTO"
-        self._packets = self._container.demux(self._stream)
-        period = 1 / _ratio(self._stream.guessed_rate or self._stream.average_rate or Fraction(25))
-        timeline = Timeline(_ratio(self._stream.time_base or period), period)
-        return timeline, self._container.format.name == "avi"  # which stores no display times
+    def new_codec(self, threads: int) -> av.VideoCodecContext:
+        with self.lock:
+            return self.demuxer.new_decoder(threads)
 
-    def _explain(self, error: av.FFmpegError, count: int) -> DecodeError:
-        if _URL.match(self._location):  # the error holds the URL, password and all
-            error.args = (*error.args[:2], self._shown[1:-1])
-        elif isinstance(error, FileNotFoundError):
-            return SourceNotFoundError(f"cannot open {self._shown}: there is no such file")
-        if self._container is not None:
-            return DecodeError(
-                f"cannot decode {self._shown} after {count} frames: {error.strerror}"
-            )
-        reason = error.strerror
-        if isinstance(error, av.InvalidDataError | EOFError):
-            reason = f"it is not a video, or its header is damaged ({reason})"
-        return DecodeError(f"cannot open {self._shown}: {reason}")
+    def _require_frames(self, shortfall: TruncatedError | None) -> None:
+        cause = self.account.cause
+        if self.selector.time == self._placed or (cause and self.demuxer.position == 1):
+            why = "" if cause is None else f": {describe(cause)}"
+            raise shortfall or DecodeError(f"cannot decode {self.shown}: it gave no frame{why}")
+
+    def _shortfall(self) -> TruncatedError | None:
+        """At the end of the packets: raise a failure to read, and return a lack of them."""
+        demuxer = self.demuxer
+        failure, demuxer.failure = demuxer.failure, None
+        with self.lock:
+            shortfall = demuxer.shortfall() if self.is_open and demuxer.ended else None
+        if failure is None:
+            return shortfall
+        bad_data = isinstance(failure.__cause__, av.InvalidDataError | FileNotFoundError)
+        if demuxer.is_camera or not bad_data:
+            raise failure
+        return shortfall or TruncatedError(f"{failure}, before its end")
+
+    def _open(self, start: Callable[[], float], *, again: bool = False) -> None:
+        settings, context = self.settings, self.context
+        demuxer = self.demuxer = Demuxer(self._access, settings)
+        self.is_open = True
+        self.is_live = demuxer.is_camera if settings.live is None else settings.live
+        policy = settings.on_damage or ("skip" if demuxer.is_camera else "raise")
+        self.account = Account(
+            demuxer.shown, context.count, context.report, raises=policy == "raise"
+        )
+        if again:  # what comes before the first frame has been counted
+            self.account.count = lambda *_: None
+        self._placed = self.selector.time
+        self.selector.timeline = demuxer.timeline(start())
+        self.planner = Planner(demuxer, self.selector, self.account)
+        # Planning reads a GOP ahead. That holds back frames that trickle in, for no gain unless
+        # some are not wanted.
+        if not demuxer.is_camera and (demuxer.is_local or settings.sampling != Sampling()):
+            self.planner.begin()
+        self.account.count = context.count
+
+    def _locked(
+        self, packets: Iterator[tuple[Packet, int | None]]
+    ) -> Iterator[tuple[Packet, int | None]]:
+        while True:
+            with self.lock:
+                found = next(packets, None) if self.is_open else None
+            if found is None:
+                return
+            yield found
 
 
-def _choose_stream(container: InputContainer) -> av.VideoStream | None:
-    if container.format.name in _TEXT_FORMATS:
-        return None
-    moving = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
-    best = container.streams.best("video")
-    return next((s for s in moving if s is best), moving[0] if moving else None)
+class Decoder:
+    """Decodes what a reader plans, on one thread at a time."""
 
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._codec = Codec(reader.new_codec)
+        self._maker = FrameMaker(
+            reader.demuxer, self._codec, reader.settings, reader.context.source, reader.arrive
+        )
 
-def _ratio(value: Fraction) -> Fraction:
-    return Fraction(value.numerator, value.denominator)  # newer PyAV has a type of its own
+    def frames(self, planned: Segment | Rest, threads: int) -> Iterator[Frame | None]:
+        """Give its wanted frames, and None in between, so that the caller can stop anywhere."""
+        reader = self._reader
+        parts = reader.demuxer, self._codec, self._maker, reader.account
+        if isinstance(planned, Rest):
+            self._restart(threads, planned.first)
+            sequence = SequenceDecoder(planned, *parts, reader.selector)
+            yield from sequence.frames(threaded=threads > 1)
+            return
+        for each in (threads, 1) if threads > 1 else (1,):
+            if planned.wanted:
+                self._restart(each, planned.ranks.start)
+                yield from SegmentDecoder(planned, *parts).frames(threaded=each > 1)
+
+    def close(self) -> None:
+        self._codec.close()
+
+    def _restart(self, threads: int, rank: int) -> None:
+        entries = self._reader.demuxer.entry_points
+        if entries.sets_changed:
+            self._codec.close()
+        needs_first = rank and entries.needs_first_packet
+        self._codec.restart(threads, self._reader.planner.first_packet if needs_first else None)
+        self._maker.look_again()

@@ -1,98 +1,189 @@
 """The decoder as a source."""
 
-import os
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Never, final
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal, Never, final
 
-from stages._arguments import is_number, one_of, seconds
+import av
+
+from stages._arguments import integer, is_number, one_of, positive
+from stages._background import background
 from stages._color import BLACK, MATRICES, ColorMatrix, ColorRange
+from stages._errors import DecodeError
 from stages._frame import Frame
-from stages._info import FrameInfo
-from stages.decode._planes import PlaneReader
-from stages.decode._reader import VideoReader, without_password
-from stages.decode._timeline import Sampler
+from stages.decode._lanes import Lanes
+from stages.decode._live import Live
+from stages.decode._passwords import without_password
+from stages.decode._reader import Reader
+from stages.decode._sampling import Sampling
+from stages.decode._settings import Settings
+from stages.decode._sources import Access, Source, VideoSource
+from stages.decode._threads import decoding_on, frame_threads, share_of
 from streamkit import ArgumentError, Producer, StageContext
 
 
 @final
 class Decode(Producer[Frame]):
-    """Decodes a video to upright NV12 frames.
+    """Decodes a video or a camera to upright NV12 frames.
+
+    Give at most one of `fps`, `every`, `count` and `times`. They choose among the frames that
+    `start`, `end` and `keyframes` leave, and repeat none.
 
     Args:
-        source: A path, or a URL that FFmpeg can open.
+        source: A path, a pattern such as "shot_%04d.png", a URL, a capture device, the video's
+            bytes, a binary file, or an async stream of bytes.
         name: The source's name; by default the path, or the URL without its password.
-        fps: Take the first frame at or after each tick of this rate, counted from `start`. No
-            frame is repeated. Frames that are passed over count as filtered.
+        fps: Take the first frame at or after each tick of this rate, counted from `start`.
         start: Take no frame before this many seconds from the first.
         end: Take no frame from this time on.
+        every: Take the first frame and every n-th after it.
+        count: Take this many frames, spread evenly from the first to the last.
+        times: Take the first frame at or after each of these seconds.
+        keyframes: Take only keyframes.
         keep_frame: Keep each frame in `info.frame`, for drawing and cropping later.
         color_matrix: Use this in place of the video's tag. Untagged video is "bt601".
         color_range: Use this in place of the video's tag. Untagged video is "limited".
+        stream: Which of the video streams, from 0. By default the one that ffmpeg would take.
+        on_damage: "raise" ends the source with a `DecodeError`. "skip" counts damaged frames as
+            failed, and reports them as events. The default is to skip only on cameras.
+        allow: What a playlist may open: "files", "network" or both. A URL may always open others.
+        live: Drop the oldest frames when the pipeline is slow. By default only cameras are live.
+            A live file is played at its own pace.
+        loop: Play a live file again and again.
+        backlog: The frames that a live source keeps for a slow pipeline.
+        reconnect: Whether a live source tries again after a failure. By default it does once it
+            has given a frame, so that a wrong address or password is an error.
+        backoff: The first and the longest wait between tries, in seconds. Each is twice the last.
+        open_timeout: The seconds to wait for a server, and as many again for its first packets.
+        read_timeout: The seconds to wait for each later packet.
+        transport: What RTSP uses: "tcp" or "udp".
+        format: FFmpeg's name for the container or the kind of device, if it cannot tell.
+        options: FFmpeg's own options for those, such as {"video_size": "1280x720"}.
     """
 
     def __init__(
         self,
-        source: str | os.PathLike[str],
+        source: VideoSource,
         *,
         name: str | None = None,
         fps: float | None = None,
         start: float | None = None,
         end: float | None = None,
+        every: int | None = None,
+        count: int | None = None,
+        times: Iterable[float] | None = None,
+        keyframes: bool = False,
         keep_frame: bool = False,
         color_matrix: ColorMatrix | None = None,
         color_range: ColorRange | None = None,
+        stream: int | None = None,
+        on_damage: Literal["raise", "skip"] | None = None,
+        allow: Collection[Literal["files", "network"]] = (),
+        live: bool | None = None,
+        loop: bool = False,
+        backlog: int = 4,
+        reconnect: bool | None = None,
+        backoff: tuple[float, float] = (0.25, 8.0),
+        open_timeout: float = 10.0,
+        read_timeout: float = 10.0,
+        transport: Literal["tcp", "udp"] = "tcp",
+        format: str | None = None,
+        options: Mapping[str, object] | None = None,
     ) -> None:
-        location = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
-        if not location or "\0" in location:
-            raise ArgumentError(f"Decode: source must be a path or a URL, not {source!r:.80}")
+        self._source = Source(source)
         if name is not None and not (isinstance(name, str) and name):
             raise ArgumentError(f"Decode: name must be a non-empty string, not {name!r}")
-        if fps is not None and not (is_number(fps) and fps > 0):
-            raise ArgumentError(f"Decode: fps must be a number above 0, not {fps!r}")
-        seconds("Decode", "start", start)
-        seconds("Decode", "end", end)
-        if end is not None and end < (start or 0):
-            raise ArgumentError(f"Decode: end ({end}) must not be before start ({start})")
-        self._location = location
-        self._name = name or without_password(location)
-        self._sampling = fps, start, end
-        self._keep_frame = keep_frame
-        self._matrix = one_of("Decode", "color_matrix", color_matrix, (None, *MATRICES))
-        self._levels = one_of("Decode", "color_range", color_range, (None, *BLACK))
+        self._name = without_password(name or self._source.name)
+        if loop and (not live or count is not None):
+            raise ArgumentError("Decode: loop needs live=True, and does not go with count")
+        if options is not None and not isinstance(options, Mapping):
+            raise ArgumentError(f"Decode: options must be a dict, not {type(options).__name__}")
+        ways = {"fps": fps, "every": every, "count": count, "times": times}
+        self._settings = Settings(
+            sampling=Sampling.checked(start, end, keyframes, **ways),
+            keep_frame=keep_frame,
+            color_matrix=one_of("Decode", "color_matrix", color_matrix, (None, *MATRICES)),
+            color_range=one_of("Decode", "color_range", color_range, (None, *BLACK)),
+            stream=None if stream is None else integer("Decode", "stream", stream, least=0),
+            on_damage=one_of("Decode", "on_damage", on_damage, (None, "raise", "skip")),
+            allow=_checked_allow(allow),
+            live=one_of("Decode", "live", live, (None, True, False)),
+            loop=loop,
+            backlog=integer("Decode", "backlog", backlog),
+            reconnect=one_of("Decode", "reconnect", reconnect, (None, True, False)),
+            backoff=_checked_backoff(backoff),
+            open_timeout=positive("Decode", "open_timeout", open_timeout),
+            read_timeout=positive("Decode", "read_timeout", read_timeout),
+            transport=one_of("Decode", "transport", transport, ("tcp", "udp")),
+            format=_checked_format(format),
+            options={str(key): str(value) for key, value in (options or {}).items()},
+        )
 
     def default_name(self) -> str:
         return self._name
 
     async def work(self, context: StageContext[Never, Frame]) -> None:
-        await context.emit_from(self._frames(context))
+        self._source.claim()
+        access = Access(self._source, self._settings, lambda: context.stopping)
+        reader = Reader(access, self._settings, context)
+        context.queue.defer(access.close)
+        context.queue.defer(reader.close)
+        if (upload := access.upload) is None:
+            await self._read(reader, context)
+            return
+        async with context.device.queue(context.name, kernels=False) as waiting:
+            try:
+                async with background() as tasks:
+                    tasks.start_soon(upload.pump, self._source.given, waiting)
+                    await self._read(reader, context)
+            finally:
+                upload.end()
 
-    def _frames(self, context: StageContext[Never, Frame]) -> Iterator[Frame]:
-        reader, sampler = VideoReader(self._location), Sampler(*self._sampling)
-        planes_of = PlaneReader(self._matrix, self._levels).read
-        source, now = context.source, context.device.now
+    async def _read(self, reader: Reader, context: StageContext[Never, Frame]) -> None:
+        with decoding_on(context.device):
+            failure = await context.queue.run(self._try_to_open, reader)
+            if reader.is_open and not reader.is_live:
+                if reader.demuxer.is_local:
+                    await Lanes(reader).run()
+                else:
+                    await context.emit_from(reader.frames(frame_threads(share_of(context.device))))
+                await context.queue.run(reader.finish)
+                return
+        live = Live(reader)
         try:
-            for index, (picture, time) in enumerate(reader.pictures()):
-                if context.stopping:
-                    context.count("discarded")
-                    return
-                if (past := sampler.is_past(time)) or not sampler.takes(time):
-                    context.count("filtered")
-                    if past:
-                        return
-                    continue
-                planes, matrix, levels = planes_of(picture)
-                height, width = planes[0].shape
-                info = FrameInfo(
-                    source=source,
-                    time=float(time),
-                    index=index,
-                    arrived=now(),
-                    width=width,
-                    height=height,
-                )
-                if self._keep_frame:  # a twin, since a frame in its own info would be a cycle
-                    info = replace(info, frame=Frame._from_planes(planes, matrix, levels, info))
-                yield Frame._from_planes(planes, matrix, levels, info)
+            await context.emit_from(live.frames(failure), backlog=self._settings.backlog)
         finally:
-            reader.close()
+            live.halt.set()
+
+    def _try_to_open(self, reader: Reader) -> str | None:
+        """Return why it failed, where that does not end the source with an error."""
+        try:
+            reader.open()
+        except DecodeError as error:
+            settings = self._settings
+            retries = settings.reconnect and settings.live is not False and reader.is_remote
+            if retries or reader.context.stopping:  # a stop cuts an upload short
+                reader.close()
+                return str(error)
+            raise
+        return None
+
+
+def _checked_allow(allow: Any) -> frozenset[str]:
+    names: Any = [allow] if isinstance(allow, str) or not isinstance(allow, Collection) else allow
+    return frozenset(one_of("Decode", "allow", name, ("files", "network")) for name in names)
+
+
+def _checked_backoff(backoff: Any) -> tuple[float, float]:
+    match backoff:
+        case [first, longest] if is_number(first) and is_number(longest) and 0 < first <= longest:
+            return first, longest
+    raise ArgumentError(f"Decode: backoff must be (first, longest) in seconds, not {backoff!r}")
+
+
+def _checked_format(name: str | None) -> str | None:
+    try:
+        if name is None or av.ContainerFormat(name, "r").is_input:
+            return name
+    except (TypeError, ValueError):
+        pass
+    raise ArgumentError(f"Decode: format must be one that FFmpeg can read, not {name!r}")

@@ -1,55 +1,44 @@
-"""Gives frames their times, and picks the ones that were asked for."""
+"""Gives frames their times."""
 
 import math
 from fractions import Fraction
+
+# In a broadcast or a camera's stream, the ffmpeg program takes a longer gap for a new clock too.
+LONGEST_GAP = 10
 
 
 class Timeline:
     """Turns timestamps into seconds from the first frame, which never decrease.
 
-    A frame whose timestamp is missing or goes back comes one frame period after the last.
+    A frame whose timestamp is missing or goes back comes one frame period after the last, as does
+    one that leaps ahead where the clock `may_jump`. It counts in integers, so that each time is
+    the float nearest to the exact value.
     """
 
-    def __init__(self, time_base: Fraction, period: Fraction) -> None:
-        self._time_base = time_base
-        self._period = period
-        self._origin: int | Fraction | None = None  # the timestamp that stands for time 0
-        self._last = -period
+    def __init__(
+        self, time_base: Fraction, period: Fraction, *, may_jump: bool, start: float = 0.0
+    ) -> None:
+        self._rate = math.lcm(time_base.denominator, period.denominator)
+        self._tick = int(time_base * self._rate)
+        self._period = int(period * self._rate)
+        self._longest = LONGEST_GAP * self._rate if may_jump else math.inf
+        self._start = start
+        self._origin: int | None = None  # what the clock read at time 0
+        self._last = -self._period
 
-    def place(self, timestamp: int | None) -> Fraction:
-        time = None
-        if timestamp is not None and self._origin is not None:
-            time = (timestamp - self._origin) * self._time_base
-        if time is None or time < self._last:
-            time = self._last + self._period
-            if timestamp is not None:
-                origin = timestamp - time / self._time_base
-                self._origin = origin.numerator if origin.denominator == 1 else origin
+    def place(self, stamp: int | None) -> float:
+        time = self._last + self._period
+        if stamp is not None:
+            clock = stamp * self._tick
+            if self._origin is not None and 0 <= clock - self._origin - self._last <= self._longest:
+                time = clock - self._origin
+            else:
+                self._origin = clock - time
         self._last = time
-        return time
+        return self._start + time / self._rate
 
-
-class Sampler:
-    """Selects `start <= time < end`, and with `fps` the first frame at or after each tick."""
-
-    def __init__(self, fps: float | None, start: float | None, end: float | None) -> None:
-        self._fps = None if fps is None else _exact(fps)
-        self._start = self._due = _exact(start or 0)
-        self._end = None if end is None else _exact(end)
-
-    def is_past(self, time: Fraction) -> bool:
-        return self._end is not None and time >= self._end
-
-    def takes(self, time: Fraction) -> bool:
-        if self._due and time < self._due:
-            return False
-        if self._fps is not None:
-            ticks = math.floor((time - self._start) * self._fps) + 1
-            self._due = self._start + ticks / self._fps
-        return True
-
-
-def _exact(number: float) -> Fraction:
-    """Read 0.1 as 1/10 and 30000 / 1001 as that ratio, so that a frame on a tick is on it."""
-    given = Fraction(float(number))
-    return given.limit_denominator(10**7) or given
+    def stamp_before(self, time: float) -> int | None:
+        """Return a timestamp at or just before `time`, if the clock runs on as it has."""
+        if self._origin is None:
+            return None
+        return (math.floor(Fraction(time - self._start) * self._rate) + self._origin) // self._tick

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -64,9 +65,9 @@ class ResizeOperator:
         self, queue: DeviceQueue, frames: Sequence[Frame], into: Sequence[Plane] = ()
     ) -> FrameBatch:
         """Resize `frames`, which are on the device, in one launch: `into` Y and UV if given."""
-        sizes = [(frame.width, frame.height) for frame in frames]
+        sizes = [_shape_of(frame) for frame in frames]
         for size in set(sizes):
-            queue.device.profile.check_resize(size, (self.width, self.height))
+            queue.device.profile.check_resize(size[:2], (self.width, self.height))
         count, chroma = len(frames), chroma_shape(self.height, self.width)
         shapes = (count, self.height, self.width), (count, *chroma)
         y, uv = into or await queue.device.empty(*((shape, np.uint8) for shape in shapes))
@@ -89,7 +90,7 @@ class ResizeOperator:
     def _kernel(self, frames: Sequence[Frame], y: Plane, uv: Plane) -> None:
         jobs = []
         for frame, luma, chroma in zip(frames, y, uv, strict=True):
-            across, down = _axes(self, frame.width, frame.height)
+            across, down = _axes(self, *_shape_of(frame))
             if (down.luma.count, across.luma.count) != luma.shape:
                 luma[:], chroma[:] = BLACK[frame.color_range], 128
                 pairs = slice(2 * across.chroma_range.start, 2 * across.chroma_range.stop)
@@ -100,10 +101,20 @@ class ResizeOperator:
         resize_planes(jobs)
 
 
-def _scaled(op: ResizeOperator, width: int, height: int) -> tuple[int, int]:
+def _shape_of(frame: Frame) -> tuple[int, int, float]:
+    """Return the size, and the pixels' aspect. Once resized, pixels are taken to be square."""
+    aspect, geometry = frame.info.pixel_aspect, frame.info.geometry
+    if aspect != 1 and (geometry.scale_x, geometry.scale_y) != (1, 1):
+        aspect = 1.0
+    return frame.width, frame.height, aspect
+
+
+def _scaled(op: ResizeOperator, width: int, height: int, aspect: float) -> tuple[int, int]:
     """Return the size of the whole picture on the target, before any padding or cropping."""
     if op.fit == "stretch":
         return op.width, op.height
+    ratio = Fraction(aspect).limit_denominator(1 << 20) or Fraction(1)
+    width, height = width * ratio.numerator, height * ratio.denominator
     width_is_tighter = op.width * height <= op.height * width
     if width_is_tighter == (op.fit == "letterbox"):
         return op.width, _scale(height, op.width, width)
@@ -115,15 +126,15 @@ def _offset(scaled: int, target: int) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _geometry(op: ResizeOperator, width: int, height: int) -> Geometry:
-    across, down = _scaled(op, width, height)
+def _geometry(op: ResizeOperator, width: int, height: int, aspect: float) -> Geometry:
+    across, down = _scaled(op, width, height, aspect)
     offsets = _offset(across, op.width), _offset(down, op.height)
     return Geometry(across / width, down / height, *offsets)
 
 
 @functools.lru_cache(maxsize=64)
-def _axes(op: ResizeOperator, width: int, height: int) -> tuple[_Axis, _Axis]:
-    across, down = _scaled(op, width, height)
+def _axes(op: ResizeOperator, width: int, height: int, aspect: float) -> tuple[_Axis, _Axis]:
+    across, down = _scaled(op, width, height, aspect)
     return _axis(op, width, across, op.width), _axis(op, height, down, op.height)
 
 

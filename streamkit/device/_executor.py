@@ -47,6 +47,7 @@ class Job:
         "op",
         "seconds",
         "started",
+        "threads",
         "unfinished",
         "value",
     )
@@ -64,6 +65,7 @@ class Job:
         self.call: tuple[Any, ...] = (contextvars.copy_context(), fn, args)
         self.after = after
         self.needs: Sequence[tuple[Resource, int]] = ()
+        self.threads = int(lane.budgeted)  # its share of the budget
         self.op: Op | None = None
         self.seconds = 0.0  # what it would take on the card
         self.callbacks: list[Callable[[], None]] = []
@@ -97,7 +99,7 @@ class Worker:
 
 
 class Executor:
-    """Starts threads as lanes need them. At most `budget` jobs of budgeted lanes run at once."""
+    """Starts threads as lanes need them. The running jobs' `threads` stay within `budget`."""
 
     def __init__(self, budget: int, clock: Callable[[], float]) -> None:
         self._lock = threading.Lock()
@@ -192,16 +194,20 @@ class Executor:
     def _vacate(self, job: Job) -> None:
         del job.unfinished[job]
         job.lane.running -= 1
-        self._budget += job.lane.budgeted
+        self._budget += job.threads
         for resource, count in job.needs:
             resource.free += count
 
     def _claim(self) -> Job | None:
+        spare = self._budget
         for lane in self._lanes:
-            if lane.running >= lane.width or (lane.budgeted and not self._budget):
+            if lane.running >= lane.width:
                 continue
             job = lane.waiting[0]
             if job.after and not all(earlier.done for earlier in job.after):
+                continue
+            if job.threads > spare:
+                spare = 0  # or narrow jobs could keep a wide one waiting for ever
                 continue
             if job.needs and any(resource.free < count for resource, count in job.needs):
                 continue
@@ -212,7 +218,7 @@ class Executor:
             if lane.waiting:
                 self._lanes.append(lane)
             lane.running += 1
-            self._budget -= lane.budgeted
+            self._budget -= job.threads
             job.after = ()
             job.started = self.clock()
             return job

@@ -45,6 +45,7 @@ class LaunchOptions(TypedDict, total=False):
     cores: int
     channel: int | None
     reformats: bool
+    threads: int
 
 
 @final
@@ -128,13 +129,18 @@ class DeviceQueue:
             cores: How many of the device's cores share the work.
             channel: The memory channel that it is pinned to.
             reformats: It reads tensors with any number of channels.
+            threads: How many of the host's cores it keeps busy. It waits for that much of the
+                thread budget. By default a kernel takes one, and any other call none.
         """
-        details = Launch(**how)
+        threads = None
+        if "threads" in how:
+            threads = min(whole("launch", "threads", how.pop("threads"), 0), self._device.threads)
+        details = Launch(**cast(Any, how))
         if details.cores != 1:
             whole("launch", "cores", details.cores)
         events = await self._make_room(after)
         if self._simulator is None:
-            return self._enqueue(fn, args, events)
+            return self._enqueue(fn, args, events, threads=threads)
         work = self._simulator.launch(fn, args, details, self._name, self._earlier(events))
         return self._enqueue(work.call, (), events, work)
 
@@ -257,9 +263,10 @@ class DeviceQueue:
         args: tuple[object, ...],
         events: Sequence[DeviceEvent[Any]],
         work: Work | None = None,
+        threads: int | None = None,
     ) -> DeviceEvent[Any]:
         earlier = [e._job for e in events if e._executor.watch(e._job, self._executor.poke)]
-        return DeviceEvent(self._executor, self._submit(fn, args, earlier, work))
+        return DeviceEvent(self._executor, self._submit(fn, args, earlier, work, threads))
 
     def _submit(
         self,
@@ -267,9 +274,12 @@ class DeviceQueue:
         args: tuple[object, ...],
         after: Sequence[Job] = (),
         work: Work | None = None,
+        threads: int | None = None,
     ) -> Job:
         self._check_open()
         job = Job(self._lane, self._unfinished, fn, args, after)
+        if threads is not None:
+            job.threads = threads
         if work is not None:
             job.needs, job.seconds = work.needs, work.seconds
             job.op = self._last_op = self._lane.last_op = work.op

@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, Self, TypeVar, final
 from streamkit._arguments import positive, whole
 from streamkit._errors import ArgumentError, UsageError
 from streamkit.device._device import Device
+from streamkit.device._loop import from_any_thread
 from streamkit.device._queue import DeviceQueue
 from streamkit.flow.engine._mapping import map_items
 from streamkit.flow.engine._reading import Reader
@@ -28,6 +29,7 @@ class StageContext(Generic[In, Out]):
     def __init__(self, node: WorkNode) -> None:
         self._node = node
         self._reader = Reader(node)
+        self._publish = from_any_thread(node.publish_reports)
 
     @property
     def name(self) -> str:
@@ -111,27 +113,46 @@ class StageContext(Generic[In, Out]):
         """Pass `item` on, then wait while the output is full. Even if cancelled, it was passed."""
         await self._node.emit(item)
 
-    async def emit_from(self, items: Iterable[Out] | AsyncIterable[Out]) -> None:
+    async def emit_from(
+        self, items: Iterable[Out] | AsyncIterable[Out], *, backlog: int | None = None
+    ) -> None:
         """Emit every item. A blocking iterable is read, a little ahead, on the stage's queue.
 
         A generator is closed afterwards, however this ends.
+
+        Args:
+            backlog: For a live source, whose blocking iterable must never wait. Only this many of
+                the newest items are kept for a slow pipeline, and older ones count as dropped.
+                The links after the source then hold one item or batch each.
         """
-        await self._reader.emit_from(items)
+        if backlog is None:
+            await self._reader.emit_from(items)
+        elif self._node.source is None or not isinstance(items, Iterable):
+            raise UsageError(f"{self.name}: backlog is for a source's blocking iterable")
+        else:
+            await self._reader.emit_newest(items, whole(self.name, "backlog", backlog))
 
     def count(
-        self, outcome: Literal["filtered", "dropped", "discarded"], frames: int | None = None
+        self,
+        outcome: Literal["filtered", "dropped", "failed", "discarded"],
+        frames: int | None = None,
     ) -> None:
         """Account for frames that are not passed on.
 
         In a stage they belong to the item in hand, by default all of it. In a source they were
         read and not emitted, by default one, and any thread may call this.
         """
-        if outcome not in ("filtered", "dropped", "discarded"):
+        if outcome not in ("filtered", "dropped", "failed", "discarded"):
             raise ArgumentError(
-                f"{self.name}: outcome must be 'filtered', 'dropped' or 'discarded', "
+                f"{self.name}: outcome must be 'filtered', 'dropped', 'failed' or 'discarded', "
                 f"not {outcome!r}"
             )
         self._node.count(outcome, None if frames is None else whole(self.name, "frames", frames, 0))
+
+    def report(self, kind: str, message: str = "") -> None:
+        """Add an event for those who watch `Run.events`. Any thread may call this."""
+        self._node.reports.append((kind, message))
+        self._publish()
 
     @property
     def _stage(self) -> StageNode:

@@ -3,11 +3,9 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
 
 from streamkit.device._loop import Signal
-
-EventKind = Literal["source_started", "source_ended", "failed", "abandoned", "missed"]
 
 _KEPT = 256
 
@@ -19,14 +17,14 @@ class RunEvent:
     Attributes:
         kind: "source_started" and "source_ended"; "failed" for every error, whatever the
             policy did with it; "abandoned" for a call left to a daemon thread; "missed" when the
-            watcher fell more than 256 events behind. Later releases may add kinds.
+            watcher fell more than 256 events behind. Stages add kinds of their own.
         stage: The stage's name in the statistics.
         source: The source's name, where the event is about one.
         message: The details, for people.
         time: When it happened, on the device's clock.
     """
 
-    kind: EventKind
+    kind: str
     stage: str
     source: str | None
     message: str
@@ -43,7 +41,7 @@ class EventLog:
         self.changed = Signal()
         self._clock = clock
 
-    def add(self, kind: EventKind, stage: str, source: str | None, message: str = "") -> None:
+    def add(self, kind: str, stage: str, source: str | None, message: str = "") -> None:
         self.kept.append(RunEvent(kind, stage, source, message, self._clock()))
         self.total += 1
         self.changed.set()

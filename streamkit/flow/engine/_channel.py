@@ -38,6 +38,8 @@ class Channel:
         self.nbytes = 0
         self.full = False
         self.stamped = False
+        self._live = False
+        self._batch_size = 1
         self.ended = self.broken = False
         self.closed = self.unneeded = False
 
@@ -76,6 +78,21 @@ class Channel:
     def resize(self, max_frames: int, max_bytes: float) -> None:
         self.max_frames, self.max_bytes = max_frames, max_bytes
         self._check_room()
+
+    def carry_live(self) -> None:
+        """Hold just one item or batch, here and further on: what waits on a link grows stale."""
+        if self._live:
+            return
+        self._live = True
+        if (self.max_frames, self.max_bytes) == (LINK_FRAMES, LINK_BYTES):
+            self.max_frames = min(self._batch_size, LINK_FRAMES)
+        for later in self.reader.outputs:
+            later.carry_live()
+
+    def feed_batches(self, size: int) -> None:
+        self._batch_size = size
+        if self._live and self.max_frames == 1:
+            self.resize(min(size, LINK_FRAMES), self.max_bytes)
 
     def end(self, *, broken: bool) -> None:
         self.ended, self.broken = True, broken

@@ -35,6 +35,7 @@ class Intake:
 
     def gather(self, size: int, timeout: float | None) -> None:
         self.batch_size = size
+        self.channel.feed_batches(size)
         if timeout is not None:
             self._timeout = timeout
             self.channel.stamped = True

@@ -35,6 +35,11 @@ def infos_of(item: Any) -> Any:
     return item.infos if hasattr(item, "infos") and hasattr(item, "__len__") else None
 
 
+def frame_count(item: Any) -> int:
+    """Return what a source's item counts as."""
+    return 1 if (infos := infos_of(item)) is None else max(1, len(infos))
+
+
 def row_count(item: Any) -> int | None:
     """Return how many rows `item` could be sliced into. A tuple's members run side by side."""
     if type(item) is tuple:

@@ -6,6 +6,7 @@ ends its outputs as broken, so the nodes after it finish what they have and then
 
 import inspect
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -63,6 +64,7 @@ class Node:
         self.calls_under_way = 0
         self.starved = False
         self.owner = MemoryUser(self)
+        self.reports: deque[tuple[str, str]] = deque()
         self._good = self._parked = False
         self._signal = Signal()
         self._queue: DeviceQueue | None = None
@@ -125,6 +127,11 @@ class Node:
             while self.ledger.abandoned < self._queue._abandoned:
                 self.ledger.abandoned += 1
                 self.graph.events.add("abandoned", self.name, self.source_name)
+
+    def publish_reports(self) -> None:
+        while self.reports and not self.finished:
+            kind, message = self.reports.popleft()
+            self.graph.events.add(kind, self.name, self.source_name, message)
 
     async def call(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Await an async function here, or run a plain one on the queue."""
@@ -298,6 +305,7 @@ class Node:
         if self.owner.finding is not None:
             self.fail(self.owner.finding)
         self.wrap_up()
+        self.publish_reports()
         self.update_ledger()
         self.ledger.stop_clock()
         self.finished = True

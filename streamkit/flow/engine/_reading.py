@@ -1,6 +1,7 @@
 """Emits the items of an iterable, reading a blocking one ahead on the node's queue."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ import anyio
 from streamkit.device._executor import Job
 from streamkit.device._loop import from_any_thread
 from streamkit.device._queue import take_result
-from streamkit.flow.engine._items import SCALARS, byte_size
+from streamkit.flow.engine._items import SCALARS, byte_size, frame_count
 from streamkit.flow.engine._source_node import SourceNode
 from streamkit.flow.engine._stage_node import WorkNode
 
@@ -39,6 +40,11 @@ class Reader:
         else:
             await self._emit_blocking(items)
 
+    async def emit_newest(self, items: Iterable[Any], backlog: int) -> None:
+        for channel in self._node.outputs:
+            channel.carry_live()
+        await self._emit_blocking(items, backlog)
+
     async def _emit_async(self, items: AsyncIterable[Any]) -> None:
         iterator = aiter(items)
         try:
@@ -50,12 +56,14 @@ class Reader:
             if isinstance(iterator, AsyncGenerator):
                 await iterator.aclose()
 
-    async def _emit_blocking(self, items: Iterable[Any]) -> None:
+    async def _emit_blocking(self, items: Iterable[Any], backlog: int | None = None) -> None:
         node, queue = self._node, self._node.queue
         wake = from_any_thread(node.wake)
         if self._ahead is None:
             queue.defer(self._close)
-        ahead = self._ahead = _ReadAhead(items, wake)
+        ahead = self._ahead = (
+            _ReadAhead(items, wake) if backlog is None else _Newest(items, wake, backlog, node)
+        )
         if isinstance(node, SourceNode):
             node.unsent = ahead.take_all
         job: Job | None = None
@@ -67,7 +75,7 @@ class Reader:
                     queue._executor.watch(job, wake)
                 finished = job.done and not job.value  # read first: a last item may land in between
                 if ahead.items:
-                    flowing = True
+                    flowing = backlog is None
                     await node.emit(ahead.take())
                 elif finished:
                     take_result(job)
@@ -128,3 +136,33 @@ class _ReadAhead:
 
     def take_all(self) -> list[Any]:
         return [self.take() for _ in range(len(self.items))]
+
+
+class _Newest(_ReadAhead):
+    """Never stops reading, and drops the oldest items instead. It wakes the loop for each."""
+
+    def __init__(
+        self, iterable: Iterable[Any], wake: Callable[[], None], backlog: int, node: WorkNode
+    ) -> None:
+        super().__init__(iterable, wake)
+        self._backlog = backlog
+        self._node = node
+        self._lock = threading.Lock()
+
+    def fill(self) -> bool:
+        self.iterator = iter(self._iterable)
+        for item in self.iterator:
+            with self._lock:
+                self.items.append((item, 0))
+                if len(self.items) > self._backlog:  # so the loop never finds it emptied
+                    self._node.count("dropped", frame_count(self.items.popleft()[0]))
+            del item
+            if self.halted:
+                break
+            if self.wake_at is not None:
+                self._wake()
+        return False
+
+    def take(self) -> Any:
+        with self._lock:
+            return self.items.popleft()[0]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+from streamkit.flow.engine._items import frame_count
 from streamkit.flow.engine._node import add_note
 from streamkit.flow.engine._options import Failure, Options
 from streamkit.flow.engine._parcel import Parcel
@@ -85,7 +86,7 @@ class SourceNode(WorkNode):
             if self.draining:
                 self._push(item)
             else:
-                self.count("discarded", Parcel.first(item, self.state, 0).frames)
+                self.count("discarded", frame_count(item))
         self.unsent = list
 
     def _push(self, item: Any) -> None:

@@ -57,6 +57,10 @@ class _Store(Channel):
         self.max_frames, self.max_bytes = size, max_bytes
         self.items = 0
 
+    def carry_live(self) -> None:
+        for later in self.reader.outputs:  # its own size is the user's choice
+            later.carry_live()
+
     def fits(self, parcel: Parcel) -> bool:
         within = self.items < self.max_frames and self.nbytes + parcel.nbytes <= self.max_bytes
         return within or not self.items

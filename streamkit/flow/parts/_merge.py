@@ -1,8 +1,9 @@
 """Several inputs taken in turn."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, Union, final
 
+from streamkit._arguments import whole
 from streamkit._errors import ArgumentError
 from streamkit.flow._joints import check_joint
 from streamkit.flow._pipeline import Pipeline, check_inputs
@@ -21,6 +22,8 @@ class Merge(Pipeline[T]):
 
     Args:
         inputs: Sources, with or without stages after them. `Run.add_source` adds more.
+        concurrency: Run only this many of `inputs` at a time, starting them in order as others
+            end. That is the way to read many files.
         on_error: When an input fails, "raise" ends the run; "skip" logs it and ends only that
             input; a function is given a `Failure` as well.
         keep_open: Wait for more inputs when the last has ended, until `Run.drain`. This is the
@@ -28,22 +31,30 @@ class Merge(Pipeline[T]):
     """
 
     def __init__(
-        self, *inputs: Pipeline[T], on_error: OnError = "raise", keep_open: bool | None = None
+        self,
+        *inputs: Pipeline[T],
+        concurrency: int | None = None,
+        on_error: OnError = "raise",
+        keep_open: bool | None = None,
     ) -> None:
         check_inputs("Merge", inputs)
         self._inputs = inputs
+        self._at_once = len(inputs)
+        if concurrency is not None:
+            self._at_once = whole("Merge", "concurrency", concurrency)
         self._options = Options().changed("Merge", on_error=on_error)
         self._keep_open = not inputs if keep_open is None else keep_open
 
     def _gives(self) -> Any:
-        types = tuple(pipeline._gives() for pipeline in self._inputs)
+        types = tuple(dict.fromkeys(pipeline._gives() for pipeline in self._inputs))
         return Union[types] if types else Any  # noqa: UP007
 
     def _build(self, graph: Graph) -> Node:
-        built = [_build_input(graph, pipeline) for pipeline in self._inputs]
+        built = [_build_input(graph, pipeline) for pipeline in self._inputs[: self._at_once]]
         node = MergeNode(graph, self._options, self._keep_open, self._gives())
         for last, nodes in built:
             node.adopt(last, nodes)
+        node.take_turns(self._inputs[self._at_once :])
         return node
 
 
@@ -102,6 +113,8 @@ class MergeNode(TurnTaker):
         self._nodes: dict[Channel, list[Node]] = {}
         self._open: dict[Channel, list[SourceState]] = {}
         self._behind: dict[Channel, set[Channel]] = {}
+        self._unstarted: Iterator[Pipeline[Any]] = iter(())
+        self._seats: set[Channel] = set()
 
     @property
     def is_open(self) -> bool:
@@ -117,6 +130,10 @@ class MergeNode(TurnTaker):
 
     def may_give_device_memory(self) -> bool:
         return True  # an input that is added later may
+
+    def take_turns(self, pipelines: Sequence[Pipeline[Any]]) -> None:
+        """Start one of `pipelines` for each of the present inputs, or its successor, that ends."""
+        self._unstarted, self._seats = iter(pipelines), set(self.inputs)
 
     def seal(self) -> None:
         self._sealed = True
@@ -184,6 +201,11 @@ class MergeNode(TurnTaker):
             name = sources[0].name if sources else failed.name
             with self.interruptible():
                 await self.call(self.options.on_error, Failure(failed.name, name, None, error))
+        if channel in self._seats:
+            self._seats.remove(channel)
+            if self.is_open and (successor := next(self._unstarted, None)) is not None:
+                self.add(successor)
+                self._seats.add(self.inputs[-1])
 
 
 def drain(nodes: Sequence[Node]) -> None:

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar, final, overload
+from itertools import takewhile
+from typing import Any, Literal, TypeVar, final, overload
 
 import anyio
 
-from streamkit._errors import ArgumentError
+from streamkit._arguments import positive
+from streamkit._errors import ArgumentError, InputError
 from streamkit.flow._pipeline import Pipeline, check_inputs
 from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._items import infos_of
 from streamkit.flow.engine._node import GRACE, Node
 from streamkit.flow.engine._parcel import Entry, Mark, Origin, Parcel
 
@@ -16,6 +19,7 @@ T_co = TypeVar("T_co", covariant=True)
 A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
+By = Literal["order", "time", "arrived"]
 
 
 @final
@@ -24,28 +28,57 @@ class Zip(Pipeline[T_co]):
 
     Batches are cut to equal length, and the rest is carried forward. What the longer inputs have
     already read is counted as discarded, and an error in that part is logged, not raised.
+
+    Args:
+        by: "order" pairs each input's n-th frame. "time" and "arrived" pair frames by that field
+            of their infos: the first suits recordings that start together, the second cameras.
+        tolerance: The most seconds between paired frames. A frame that has no such partner is
+            counted as dropped. Half a frame period or more pairs nearly all.
     """
 
     @overload
-    def __init__(self: "Zip[tuple[A, B]]", a: Pipeline[A], b: Pipeline[B], /) -> None: ...
-    @overload
     def __init__(
-        self: "Zip[tuple[A, B, C]]", a: Pipeline[A], b: Pipeline[B], c: Pipeline[C], /
+        self: "Zip[tuple[A, B]]",
+        a: Pipeline[A],
+        b: Pipeline[B],
+        /,
+        *,
+        by: By = "order",
+        tolerance: float = 0.02,
     ) -> None: ...
     @overload
-    def __init__(self: "Zip[tuple[A, ...]]", *inputs: Pipeline[A]) -> None: ...
-    def __init__(self, *inputs: Pipeline[Any]) -> None:
+    def __init__(
+        self: "Zip[tuple[A, B, C]]",
+        a: Pipeline[A],
+        b: Pipeline[B],
+        c: Pipeline[C],
+        /,
+        *,
+        by: By = "order",
+        tolerance: float = 0.02,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Zip[tuple[A, ...]]", *inputs: Pipeline[A], by: By = "order", tolerance: float = 0.02
+    ) -> None: ...
+    def __init__(self, *inputs: Pipeline[Any], by: By = "order", tolerance: float = 0.02) -> None:
         if not inputs:
             raise ArgumentError("Zip: needs at least one input")
         check_inputs("Zip", inputs)
+        if by not in ("order", "time", "arrived"):
+            raise ArgumentError(f"Zip: by must be 'order', 'time' or 'arrived', not {by!r}")
         self._inputs = inputs
+        self._by = by
+        self._tolerance = positive("Zip", "tolerance", tolerance, or_zero=True)
 
     def _gives(self) -> Any:
         return tuple.__class_getitem__(tuple(pipeline._gives() for pipeline in self._inputs))
 
     def _build(self, graph: Graph) -> Node:
         lasts = [pipeline._build(graph) for pipeline in self._inputs]
-        return ZipNode(graph, "Zip", lasts)
+        if self._by == "order":
+            return ZipNode(graph, "Zip", lasts)
+        return _TimedZipNode(graph, lasts, self._by, self._tolerance)
 
 
 class ZipNode(Node):
@@ -131,3 +164,33 @@ class ZipNode(Node):
                 if anyio.current_time() >= patience:
                     self.stop_now()
             await self.park("starved", empty, patience)
+
+
+class _TimedZipNode(ZipNode):
+    def __init__(self, graph: Graph, lasts: Sequence[Node], field: str, tolerance: float) -> None:
+        super().__init__(graph, "Zip", lasts)
+        self._field = field
+        self._tolerance = tolerance + 1e-9  # times are rounded
+
+    def step(self) -> None:
+        if isinstance(self.heads[0], Mark):
+            super().step()
+            return
+        times = [self._times(place) for place in self.places]
+        rows = zip(*times, strict=False)
+        if paired := len(list(takewhile(lambda row: max(row) - min(row) <= self._tolerance, rows))):
+            self.emit([self.cut(place, paired) for place in self.places])
+        else:  # all that will come on some input is too late for the earliest frame
+            earliest = min(self.places, key=lambda place: times[place][0])
+            self.settle(self.cut(earliest, 1), "dropped")
+
+    def _times(self, place: int) -> list[float]:
+        head = self.heads[place]
+        assert isinstance(head, Parcel)
+        infos = infos_of(head.item) or [getattr(head.item, "info", None)]
+        if len(infos) != head.frames or not all(hasattr(info, self._field) for info in infos):
+            raise InputError(
+                f"Zip: by={self._field!r} needs frames or batches with infos, "
+                f"but input {place} gives {type(head.item).__name__}"
+            )
+        return [getattr(info, self._field) for info in infos]

@@ -1,0 +1,30 @@
+"""The arguments of `Decode`, once they are checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stages._color import ColorMatrix, ColorRange
+from stages.decode._sampling import Sampling
+
+MAX_PIXELS = 8192 * 8192
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    sampling: Sampling
+    keep_frame: bool
+    color_matrix: ColorMatrix | None
+    color_range: ColorRange | None
+    stream: int | None
+    on_damage: str | None
+    allow: frozenset[str]
+    live: bool | None
+    loop: bool
+    backlog: int
+    reconnect: bool | None
+    backoff: tuple[float, float]
+    open_timeout: float
+    read_timeout: float
+    transport: str
+    format: str | None
+    options: Mapping[str, str]
