@@ -104,9 +104,7 @@ async def age(server, args):
         bound = links * step + 5 * period
         early, late = (max(half) for half in np.array_split(ages, 2))
         print(f"{cameras} cameras, a batch each {step:.2f} s: oldest frame {early:.2f} s in the")
-        print(
-            f"  first 20 s and {late:.2f} s after; under {bound:.2f} s: {verdict(max(ages) < bound)}"
-        )
+        print(f"  first 20 s, then {late:.2f} s; under {bound:.2f} s: {verdict(max(ages) < bound)}")
 
 
 async def closing(server, args):

@@ -99,8 +99,10 @@ class Frame:
         if edges.shape != (4,) or not np.isfinite(edges).all():
             raise ArgumentError(f"crop: box must be (left, top, right, bottom), not {box!r}")
         left, top = (max(0, math.floor(edge / 2) * 2) for edge in edges[:2])
-        right, bottom = map(
-            min, (self.width, self.height), [math.ceil(e / 2) * 2 for e in edges[2:]]
+        # A detector may give a box of no width, which then gets the pixels that it lies on.
+        right, bottom = (
+            min(side, 2 * max(math.ceil(high / 2), math.floor(low / 2) + 1))
+            for side, low, high in zip((self.width, self.height), edges[:2], edges[2:], strict=True)
         )
         if left >= right or top >= bottom or (edges[2:] < edges[:2]).any():
             raise ArgumentError(

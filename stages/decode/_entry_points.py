@@ -5,7 +5,7 @@ on every packet by some muxers. So the packet's own headers are read.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import av
@@ -34,19 +34,9 @@ class EntryPoints:
 
     def __init__(self, codec: str, extradata: bytes, interlaced: bool) -> None:
         self._codec = codec
-        self._read = {
-            "h264": self._h264,
-            "hevc": self._hevc,
-            "mpeg1video": _mpeg2,
-            "mpeg2video": _mpeg2,
-            "mpeg4": _mpeg4,
-            "vp8": _vp8,
-            "vp9": _vp9,
-            "av1": _av1,
-        }.get(codec)
         # H.264 and HEVC may put each field in a packet of its own.
         by_fields = interlaced and codec in ("h264", "hevc")
-        self.known = (self._read is not None or codec in _INTRA) and not by_fields
+        self.known = codec in ("h264", "hevc", *_READERS, *_INTRA) and not by_fields
         self.needs_first_packet = codec in ("h264", "hevc", "mpeg4")
         self.skips_unreferenced = codec in ("h264", "mpeg1video", "mpeg2video")
         self._prefix = 0  # the bytes of a NAL unit's length, or 0 where start codes divide them
@@ -62,7 +52,10 @@ class EntryPoints:
         if not self.known:
             return None
         try:
-            return "closed" if self._read is None else self._read(memoryview(packet))
+            if self._codec in _INTRA:
+                return "closed"
+            read = {"h264": self._h264, "hevc": self._hevc, **_READERS}[self._codec]
+            return read(memoryview(packet))
         except IndexError:
             return None
 
@@ -72,9 +65,9 @@ class EntryPoints:
 
     def follows(self, packet: "av.Packet[av.VideoStream]") -> bool:
         """Whether its own header shows that it comes after the keyframe that was stored before."""
-        if self._read not in (_mpeg2, _mpeg4):
+        if not self._codec.startswith("mpeg"):
             return False
-        return _picture_type(bytes(memoryview(packet)[:1024]), self._read is _mpeg4) in ("I", "P")
+        return _picture_type(bytes(memoryview(packet)[:1024]), self._codec == "mpeg4") in ("I", "P")
 
     def may_be_empty(self, packet: "av.Packet[av.VideoStream]") -> bool:
         """MPEG-4 has short packets that only repeat a frame, and decoders differ on them."""
@@ -183,3 +176,13 @@ def _av1(data: memoryview) -> Entry | None:
         has_sequence_header = has_sequence_header or kind == 1
         at += size
     return None
+
+
+_READERS: dict[str, Callable[[memoryview], Entry | None]] = {
+    "mpeg1video": _mpeg2,
+    "mpeg2video": _mpeg2,
+    "mpeg4": _mpeg4,
+    "vp8": _vp8,
+    "vp9": _vp9,
+    "av1": _av1,
+}

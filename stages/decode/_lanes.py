@@ -10,9 +10,8 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack
 
 import anyio
-from anyio.abc import TaskGroup
 
-from stages._background import background
+from stages._background import Start, background
 from stages._frame import Frame
 from stages.decode._planner import Rest, Segment
 from stages.decode._reader import THREADED_SEGMENT, Decoder, Reader
@@ -84,8 +83,8 @@ class Lanes:
 
     async def run(self) -> None:
         try:
-            async with self._queues, background() as tasks:
-                self._add_lane(tasks)
+            async with self._queues, background() as start:
+                self._add_lane(start)
                 try:
                     await self._context.emit_from(self._in_order())
                 finally:
@@ -119,14 +118,14 @@ class Lanes:
         if self._resting and any(self._may_go(lane, 0.5) for lane in self._resting):
             self._room.ring()
 
-    def _add_lane(self, tasks: TaskGroup) -> None:
+    def _add_lane(self, start: Start) -> None:
         queue = self._context.device.queue(self._context.name, kernels=False)
         self._queues.push_async_exit(queue)
         self._lanes.append(lane := _Lane(self._reader))
         queue.defer(lane.close)
-        tasks.start_soon(self._serve, lane, queue, tasks)
+        start(lambda: self._serve(lane, queue, start))
 
-    async def _serve(self, lane: _Lane, queue: DeviceQueue, tasks: TaskGroup) -> None:
+    async def _serve(self, lane: _Lane, queue: DeviceQueue, start: Start) -> None:
         turns: deque[DeviceEvent[None]] = deque()
         while True:
             while len(turns) < _TURNS_AHEAD and self._may_go(lane, 0.5):
@@ -137,8 +136,8 @@ class Lanes:
                 self._resting.remove(lane)
                 continue
             await turns.popleft()
-            while len(self._lanes) < self._allowed and not self._planned_all:
-                self._add_lane(tasks)
+            while len(self._lanes) < self._allowed and not (self._planned_all or self._halted):
+                self._add_lane(start)
             self._progress.ring()
             self._offer_room()
 

@@ -122,7 +122,10 @@ class Reader:
         if damage is None and account.last_is_damaged and not demuxer.is_camera:
             damage = TruncatedError(f"{demuxer.shown} is cut short: its last frame is incomplete")
         if damage is not None and account.raises:
-            raise damage
+            try:
+                raise damage
+            finally:
+                del damage  # or the traceback would tie it, and this reader, into a cycle
         if damage is not None:
             account.mention(str(damage), always=True)
 

@@ -132,8 +132,8 @@ class Decode(Producer[Frame]):
             return
         async with context.device.queue(context.name, kernels=False) as waiting:
             try:
-                async with background() as tasks:
-                    tasks.start_soon(upload.pump, self._source.given, waiting)
+                async with background() as start:
+                    start(lambda: upload.pump(self._source.given, waiting))
                     await self._read(reader, context)
             finally:
                 upload.end()

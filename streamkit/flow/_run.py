@@ -183,6 +183,7 @@ class Run(Generic[T_co]):
             graph.log_errors(graph.nodes)
             if self._outlet is not None:
                 self._outlet.ledger.stop_clock()
+            graph.dismantle()
 
 
 class Opening(Generic[T_co]):

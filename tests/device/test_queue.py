@@ -123,3 +123,18 @@ async def test_a_process_out_of_threads_gets_an_error_and_can_go_on(monkeypatch)
 def test_bad_arguments_are_named(bad):
     with pytest.raises(ArgumentError, match=rf"^Device: {next(iter(bad))} must"):
         Device(**bad)
+
+
+async def test_a_wide_call_takes_its_threads_from_the_budget_and_is_not_overtaken():
+    device, gate, order = Device(threads=3), Gate(), []
+    async with device.queue() as first, device.queue(kernels=False) as wide, device.queue() as last:
+        await first.launch(gate)
+        await until(gate.reached.is_set)
+        events = [await wide.launch(order.append, "wide", threads=64)]
+        events.append(await last.launch(order.append, "narrow"))
+        async with device.queue(kernels=False) as free:
+            await free.run(order.append, "outside the budget")
+        gate.opened.set()
+        for event in events:
+            await event
+    assert order == ["outside the budget", "wide", "narrow"]

@@ -130,6 +130,7 @@ class Graph:
         for node in nodes:
             self.nodes.remove(node)
             self._retired.append(node.ledger)
+            node.dismantle()
         while len(self._retired) > _RETIRED_ROWS:
             if self._earlier is None:
                 self._earlier = Ledger(self.stage_names.claim("earlier sources"), self.device.now)
@@ -137,6 +138,14 @@ class Graph:
             oldest = self._retired.popleft()
             self._earlier.absorb(oldest)
             self.stage_names.release(oldest.name)
+
+    def dismantle(self) -> None:
+        """Keep only the accounts of a run that has closed."""
+        for node in self.nodes:
+            node.update_ledger()
+            self._retired.append(node.ledger)
+            node.dismantle()
+        self.nodes, self.on_stuck = [], None
 
     def stats(self) -> Stats:
         for node in self.nodes:

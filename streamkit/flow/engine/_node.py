@@ -144,6 +144,11 @@ class Node:
             return any(channel.writer.may_give_device_memory() for channel in self.inputs)
         return self.input_memory == "device"
 
+    def dismantle(self) -> None:
+        """Let go of the other nodes, so that a finished one is freed without the collector."""
+        self.inputs, self.outputs, self.error = [], [], None
+        del self.owner
+
     # Waiting
 
     def wake(self) -> None:

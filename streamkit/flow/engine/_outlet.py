@@ -30,9 +30,12 @@ class Outlet(Node):
 
     def unbound(self) -> None:
         """Make room for all that is in flight, so that the run can end without a consumer."""
-        self.inputs[0].resize(sys.maxsize, math.inf)
+        for channel in self.inputs:
+            channel.resize(sys.maxsize, math.inf)
 
     async def receive(self) -> Parcel | None:
+        if not self.inputs:  # the run has closed
+            return None
         channel = self.inputs[0]
         while True:
             entry = channel.pop()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from streamkit.flow.engine._items import frame_count
 from streamkit.flow.engine._node import add_note
 from streamkit.flow.engine._options import Failure, Options
-from streamkit.flow.engine._parcel import Parcel
+from streamkit.flow.engine._parcel import Parcel, SourceState
 from streamkit.flow.engine._stage_node import WorkNode
 from streamkit.observe._ledger import Outcome
 
@@ -88,6 +88,10 @@ class SourceNode(WorkNode):
             else:
                 self.count("discarded", frame_count(item))
         self.unsent = list
+
+    def dismantle(self) -> None:
+        super().dismantle()
+        self.source = self.state = SourceState(self.state.name)  # without the error's traceback
 
     def _push(self, item: Any) -> None:
         parcel = Parcel.first(item, self.state, self._index)

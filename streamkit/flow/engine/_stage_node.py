@@ -89,6 +89,10 @@ class StageNode(WorkNode):
         self.intake.discard()
         self.source_ended = None  # it may hold the stage's state
 
+    def dismantle(self) -> None:
+        super().dismantle()
+        vars(self).pop("intake", None)
+
     def release(self, outcome: Outcome) -> None:
         if (held := self.held) is not None:
             self.held = None

@@ -39,6 +39,8 @@ class InletNode(Node):
             self._senders[0].set()
 
     async def send(self, item: Any, call: Call | None) -> bool:
+        if self.stopping:
+            return False
         output = self.outputs[0]
         if self._senders or output.full:
             turn = Signal()

@@ -135,6 +135,10 @@ class MergeNode(TurnTaker):
         """Start one of `pipelines` for each of the present inputs, or its successor, that ends."""
         self._unstarted, self._seats = iter(pipelines), set(self.inputs)
 
+    def dismantle(self) -> None:
+        super().dismantle()
+        self._nodes, self._open, self._behind, self._seats = {}, {}, {}, set()
+
     def seal(self) -> None:
         self._sealed = True
         self.wake()

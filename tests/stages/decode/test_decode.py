@@ -3,6 +3,7 @@ import csv
 import gc
 import io
 import itertools
+import logging
 import wave
 import weakref
 
@@ -264,3 +265,25 @@ async def test_bad_files_name_the_stage_the_file_and_the_cause(tmp_path, name, m
 def test_bad_arguments_are_named(bad):
     with pytest.raises(ArgumentError, match=rf"^Decode: {next(iter(bad))} "):
         Decode(**{"source": "a.mp4", **bad})
+
+
+async def test_finished_files_and_runs_leave_nothing_for_the_garbage_collector(clip):
+    inputs = Decode(clip), Decode(b"junk" * 99), Decode(clip.read_bytes(), count=2) | Take(1)
+    many = Merge(*inputs, concurrency=2, on_error=lambda failure: None)
+    pipeline = many | Resize(8, 8, batch_size=4) | Format()
+    logging.disable()  # or pytest would keep the error
+    gc.collect()
+    gc.disable()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        await pipeline.run()
+        gc.collect()
+        ours = {type(each) for each in gc.garbage}
+        assert [
+            k for k in ours if str(k.__module__).startswith(("stages", "streamkit", "av"))
+        ] == []
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+        gc.enable()
+        logging.disable(logging.NOTSET)

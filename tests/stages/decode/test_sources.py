@@ -103,9 +103,9 @@ async def test_an_upload_gives_frames_before_it_ends_and_is_held_back(tmp_path):
         nonlocal sent
         try:
             while True:
-                async for chunk in chunks_of(data, 50_000):
-                    sent += len(chunk)
-                    yield chunk
+                for at in range(0, len(data), 50_000):
+                    sent += 50_000
+                    yield data[at : at + 50_000]
         finally:
             closed.append(True)
 
