@@ -1,17 +1,18 @@
 # Every target sets up what it needs in $(VENV). PYTHON must be 3.11 or later.
 PYTHON ?= python3
 VENV ?= .venv
+PEERS ?= $(CURDIR)/build/peers
 PY := $(VENV)/bin/python
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard stages/kernels/c/*.[ch])
 
-.PHONY: run test lint asan soak soak-cameras bench clean
+.PHONY: run test lint asan fuzz fuzz-neon soak soak-cameras bench race clean
 .PRECIOUS: $(VENV)/.has-%
 
 run: $(VENV)/.has-examples
 	$(PY) examples/video_to_tensors.py --overwrite $${VIDEO:+"$$VIDEO"}
 
 test: $(VENV)/.has-test
-	$(PY) -m pytest -q
+	$(PY) -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 lint: $(VENV)/.has-test $(VENV)/.has-dev
 	$(PY) -m ruff check .
@@ -28,6 +29,19 @@ asan: $(VENV)/.has-test $(VENV)/.has-dev
 		$(PY) -m pytest -q --capture=sys --kernel-library=build/kernels-asan.so \
 		tests/stages/kernels tests/stages/test_resize.py tests/stages/test_mlu_resize.py
 
+# Needs gcc; for ARM, aarch64-linux-gnu-gcc and qemu-user.
+FUZZ := -std=c11 -O2 -g -ffp-contract=off -Wall -Wextra -Werror -fsanitize=address,undefined \
+	-fno-sanitize-recover=all tests/c/fuzz.c stages/kernels/c/*.c
+fuzz:
+	mkdir -p build
+	gcc $(FUZZ) -o build/fuzz
+	ASAN_OPTIONS=detect_leaks=0 build/fuzz 10000
+
+fuzz-neon:
+	mkdir -p build
+	aarch64-linux-gnu-gcc $(FUZZ) -o build/fuzz-neon
+	ASAN_OPTIONS=detect_leaks=0 qemu-aarch64 -L /usr/aarch64-linux-gnu build/fuzz-neon 2000
+
 soak: $(VENV)/.has-test
 	$(PY) -m pytest -q tests/flow/test_random_graphs.py --graphs=10000
 
@@ -38,6 +52,17 @@ bench: $(VENV)/.has-bench
 	$(PY) benchmarks/main_job.py "$${VIDEO:?give an MP4 file as VIDEO=...}"
 	$(PY) benchmarks/engine.py
 	$(PY) benchmarks/planning.py "$$VIDEO"
+
+race: $(VENV)/.has-bench $(PEERS)/.complete
+	mkdir -p out
+	$(PY) benchmarks/race/race.py $${VIDEOS:?give MP4 files as VIDEOS=...} --peers $(PEERS) --out out/race.json
+	$(PY) benchmarks/race/report.py out/race.json --chart out/race.svg
+
+# torchcodec's CPU build, and the FFmpeg libraries that SPDL needs, are on conda-forge.
+$(PEERS)/.complete:
+	micromamba create -q -y -p $(PEERS) -c conda-forge python=3.11 'torchcodec=*=cpu*' ffmpeg pip
+	$(PEERS)/bin/pip install --quiet av opencv-python-headless decord spdl
+	touch $@
 
 clean:
 	rm -rf $(VENV) build dist out stages/kernels/c/*.so

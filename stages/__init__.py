@@ -8,7 +8,8 @@ from stages._errors import (
     TruncatedError,
 )
 from stages._format import Format
-from stages._frame import Frame, FrameBatch
+from stages._frame import Frame
+from stages._frame_batch import FrameBatch
 from stages._info import FrameInfo, Geometry
 from stages._raw import RawFrames, RawTensors
 from stages._synthetic import Synthetic

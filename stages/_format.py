@@ -1,16 +1,17 @@
 """Frames to the tensors that a model takes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stages._arguments import Align, aligned, alignment, is_number, one_of, quantisation
-from stages._color import BLACK, ColorMatrix, ColorRange, conversion
-from stages._frame import Frame, FrameBatch, frozen
-from stages._info import FrameInfo
+from stages._color import ColorMatrix, ColorRange, conversion
+from stages._frame import Frame, frozen
+from stages._frame_batch import FrameBatch
+from stages._info import Box, FrameInfo, Geometry
 from stages._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import describe
 from stages.kernels._format import COLUMNS, FormatJob, finish, format_frames
@@ -87,14 +88,10 @@ class Format(Stage[Formattable, TensorBatch]):
             ).allocate(context.device)
 
         def from_nv12(item: Frame | FrameBatch, out: TensorBatch) -> None:
-            frames = [item] if isinstance(item, Frame) else list(item)
-            jobs = [
-                FormatJob(frame.y, frame.uv, colours(frame.color_matrix, frame.color_range), row)
-                for frame, row in zip(frames, out.array, strict=True)
-            ]
-            format_frames(jobs, planar=self._layout == "nchw")
-            for frame, job in zip(frames, jobs, strict=True):
-                _blacken_borders(frame, job, planar=self._layout == "nchw")
+            planar, job = self._layout == "nchw", _job(item, colours, out.array)
+            format_frames(job, planar=planar)
+            if not job.full_chroma:
+                _blacken_borders(job, out.infos, planar)
 
         async def format_item(item: Formattable) -> TensorBatch:
             nonlocal tensors_seen
@@ -161,21 +158,45 @@ class Format(Stage[Formattable, TensorBatch]):
         store(out, array if self._quant is None else self._quant.quantize(array, axis=1))
 
 
-def _blacken_borders(frame: Frame, job: FormatJob, planar: bool) -> None:
+def _job(
+    item: Frame | FrameBatch,
+    colours: Callable[[ColorMatrix, ColorRange], NDArray[np.float32]],
+    target: NDArray[Any],
+) -> FormatJob:
+    if isinstance(item, Frame):
+        return FormatJob(
+            [item.y], [item.uv], [colours(item.color_matrix, item.color_range)], target
+        )
+    tables = list(map(colours, item.color_matrices, item.color_ranges))
+    return FormatJob(*item._planes, tables, target, item.subsampling == "4:4:4")
+
+
+def _blacken_borders(job: FormatJob, infos: Sequence[FrameInfo], planar: bool) -> None:
     """Where a letterboxed picture ends on an odd line, the padding has taken its chroma."""
-    info, g = frame.info, frame.info.geometry
-    left, top, right, bottom = info.region or (0, 0, info.width, info.height)
+    for n, (y, info, colours) in enumerate(zip(job.y, infos, job.colours, strict=True)):
+        for axis, line in _lines_beside(
+            info.geometry, info.region or (0, 0, info.width, info.height)
+        ):
+            if line < y.shape[axis] and (y.take(line, axis) == colours[0, 0]).all():
+                planes = job.target[n] if planar else job.target[n].transpose(2, 0, 1)
+                black = [[finish(np.float32(0), colour)] for colour in colours]
+                planes.swapaxes(1, 1 + axis)[: len(black), line] = black
+
+
+@functools.lru_cache(maxsize=64)
+def _lines_beside(geometry: Geometry, box: Box) -> list[tuple[int, int]]:
+    """Return the rows (axis 0) and columns outside the picture that share chroma with it."""
+    left, top, right, bottom = box
+    lines = []
     for axis, low, high, scale, offset in (
-        (0, top, bottom, g.scale_y, g.offset_y),
-        (1, left, right, g.scale_x, g.offset_x),
+        (0, top, bottom, geometry.scale_y, geometry.offset_y),
+        (1, left, right, geometry.scale_x, geometry.offset_x),
     ):
         start, stop = round(low * scale + offset), round(high * scale + offset)
-        for edge, line in ((start, start - 1), (stop, stop)):
-            is_inside = edge % 2 and 0 <= line < job.y.shape[axis]
-            if is_inside and (job.y.take(line, axis) == BLACK[frame.color_range]).all():
-                planes = job.target if planar else job.target.transpose(2, 0, 1)
-                black = [[finish(np.float32(0), colour)] for colour in job.colours]
-                planes.swapaxes(1, 1 + axis)[: len(black), line] = black
+        lines += [
+            (axis, n) for edge, n in ((start, start - 1), (stop, stop)) if edge % 2 and n >= 0
+        ]
+    return lines
 
 
 def _per_channel(name: str, given: Any, channels: int) -> tuple[float, ...]:

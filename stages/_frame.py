@@ -1,16 +1,15 @@
-"""NV12 pictures: one frame, and a batch of equal size."""
+"""One NV12 picture."""
 
-import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, final
+from collections.abc import Callable, Sequence
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stages._arguments import one_of
 from stages._color import BLACK, MATRICES, ColorMatrix, ColorRange
-from stages._info import FrameInfo, Geometry, kept_bytes, moved
+from stages._info import FrameInfo, Geometry, moved
 from stages.kernels._checks import Plane, check_plane, chroma_shape, describe
 from streamkit import ArgumentError, InputError
 
@@ -30,7 +29,7 @@ class Frame:
         uv: Interleaved chroma, uint8 of shape (ceil(H/2), 2 * ceil(W/2)). It is not copied.
     """
 
-    __slots__ = ("_chroma", "_y", "color_matrix", "color_range", "info")
+    __slots__ = ("_chroma", "_is_resized", "_y", "color_matrix", "color_range", "info")
 
     def __init__(
         self,
@@ -46,6 +45,7 @@ class Frame:
         height, width = y.shape
         check_plane("Frame: y", y, (height, width))
         check_plane("Frame: uv", uv, chroma_shape(height, width))
+        self._is_resized = False  # by its decoder, for the `Resize` that comes next
         self._y: Plane = frozen(y)
         self._chroma: tuple[Plane, ...] = (frozen(uv),)
         self.color_matrix = one_of("Frame", "color_matrix", color_matrix, MATRICES)
@@ -58,7 +58,7 @@ class Frame:
     ) -> "Frame":
         """Wrap read-only Y and UV, or Y, U and V, which are interleaved only if someone asks."""
         frame = cls.__new__(cls)
-        frame._y, frame._chroma = planes[0], tuple(planes[1:])
+        frame._y, frame._chroma, frame._is_resized = planes[0], tuple(planes[1:]), False
         frame.color_matrix, frame.color_range, frame.info = matrix, levels, info
         return frame
 
@@ -128,81 +128,3 @@ class Frame:
             f"<Frame {self.width}x{self.height} {self.color_matrix} {self.color_range}, "
             f"{self.info.source!r} at {self.info.time:.3f} s>"
         )
-
-
-@final
-class FrameBatch:
-    """N NV12 pictures of one size, which `Resize` makes. Iterating it gives `Frame`s.
-
-    Attributes:
-        y: Luma, (N, H, W).
-        uv: Interleaved chroma, (N, ceil(H/2), 2 * ceil(W/2)).
-        infos: Each frame's info.
-        color_matrices: Each frame's matrix.
-        color_ranges: Each frame's range.
-    """
-
-    def __init__(
-        self,
-        y: Plane,
-        uv: Plane,
-        infos: Sequence[FrameInfo],
-        color_matrices: Sequence[ColorMatrix],
-        color_ranges: Sequence[ColorRange],
-    ) -> None:
-        lengths = {len(y), len(uv), len(infos), len(color_matrices), len(color_ranges)}
-        if y.ndim != 3 or uv.shape[1:] != chroma_shape(*y.shape[1:]) or len(lengths) != 1:
-            raise InputError(
-                f"FrameBatch: y is {describe(y)} and uv is {describe(uv)}, which do not make "
-                f"{len(infos)} NV12 frames with a matrix and a range each"
-            )
-        self.y = y
-        self.uv = uv
-        self.infos = tuple(infos)
-        self.color_matrices = tuple(color_matrices)
-        self.color_ranges = tuple(color_ranges)
-
-    @property
-    def width(self) -> int:
-        return int(self.y.shape[2])
-
-    @property
-    def height(self) -> int:
-        return int(self.y.shape[1])
-
-    @property
-    def subsampling(self) -> str:
-        """How much chroma there is: "4:2:0" is one pair for each 2x2 pixels."""
-        return "4:2:0"
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the planes, and of any source frames that the infos keep."""
-        return self.y.nbytes + self.uv.nbytes + kept_bytes(self.infos)
-
-    def map_arrays(self, fn: Callable[[Plane], Plane]) -> Self:
-        """Return the same batch with `fn(array)` for each array. The run moves it by this."""
-        twin = copy.copy(self)
-        twin.y, twin.uv = fn(self.y), fn(self.uv)
-        return twin
-
-    def __len__(self) -> int:
-        return len(self.infos)
-
-    def __getitem__(self, rows: slice) -> "FrameBatch":
-        check_slice(self, rows)
-        colours = self.color_matrices[rows], self.color_ranges[rows]
-        return FrameBatch(self.y[rows], self.uv[rows], self.infos[rows], *colours)
-
-    def __iter__(self) -> Iterator[Frame]:
-        for n, info in enumerate(self.infos):
-            planes = frozen(self.y[n]), frozen(self.uv[n])
-            yield Frame._from_planes(planes, self.color_matrices[n], self.color_ranges[n], info)
-
-    def __repr__(self) -> str:
-        return f"<FrameBatch of {len(self)}, {self.width}x{self.height}>"
-
-
-def check_slice(batch: object, rows: object) -> None:
-    if not isinstance(rows, slice):
-        raise TypeError(f"a {type(batch).__name__} takes slices, as in [2:3], not {rows!r}")

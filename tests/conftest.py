@@ -1,5 +1,6 @@
 import functools
 import inspect
+import platform
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,9 @@ def anyio_backend(request):
     return request.param
 
 
-@pytest.fixture(params=["avx2", "portable", "numpy"])
+@pytest.fixture(
+    params=["neon" if platform.machine() in ("aarch64", "arm64") else "avx2", "portable", "numpy"]
+)
 def implementation(request):
     if request.param not in kernels.available():
         pytest.skip(f"the {request.param} kernels cannot run here")

@@ -115,7 +115,9 @@ class Demuxer:
         with av.open(io.BytesIO(), "w", format="null") as holder:
             decoder = holder.add_stream_from_template(self.stream, opaque=True).codec_context
         decoder.codec_tag = self.stream.codec_context.codec_tag
-        decoder.options = dict(_SIZE_LIMIT)
+        decoder.options = _SIZE_LIMIT | (
+            {} if self._settings.deblock else {"skip_loop_filter": "all"}
+        )
         decoder.thread_count, decoder.thread_type = threads, "AUTO"
         return decoder
 

@@ -14,6 +14,9 @@ from stages.decode._codec import Codec
 from stages.decode._demuxer import Demuxer
 from stages.decode._planes import Look, PlaneReader
 from stages.decode._settings import Settings
+from stages.kernels._checks import Plane
+from stages.resize._ahead import ResizeAhead
+from stages.resize._operator import ResizeOperator, geometry
 
 _TRANSFERS, _PRIMARIES = (
     {tag.value: tag.name.lower() for tag in tags if tag.name != "UNSPECIFIED"}
@@ -26,6 +29,7 @@ class FrameMaker:
 
     Args:
         arrive: Is given a frame's time, and returns its `arrived`. It may wait until that is due.
+        resize: That of the next stage, if its work is to be done here.
     """
 
     _look: Look
@@ -37,6 +41,7 @@ class FrameMaker:
         settings: Settings,
         source: str,
         arrive: Callable[[float], float],
+        resize: ResizeOperator | None,
     ) -> None:
         self._demuxer = demuxer
         self._codec = codec
@@ -44,6 +49,9 @@ class FrameMaker:
         self._source = source
         self._arrive = arrive
         self._planes = PlaneReader()
+        self._ahead = None if resize is None else ResizeAhead(resize)
+        self._kind: object = None
+        self._may_repeat = False  # the last picture that was resized was of this kind
         self._traits: tuple[object, ...] = ()
         self._facts: dict[str, Any] = {}
 
@@ -66,18 +74,36 @@ class FrameMaker:
                 self._study(picture)
                 self._traits = traits
             look = self._look
-            planes = self._planes.read(picture, look)
+            planes = (
+                self._planes.read(picture, look)
+                if self._ahead is None
+                else self._resized(picture, self._ahead)
+            )
         except (ValueError, av.FFmpegError) as error:
             reason = error if type(error) is ValueError else f"FFmpeg cannot convert {traits[0]}"
             raise DecodeError(f"cannot decode {self._demuxer.shown}: {reason}") from None
         info = FrameInfo(time=time, index=index, arrived=self._arrive(time), **self._facts)
         if self._settings.keep_frame:  # a twin, since a frame in its own info would be a cycle
             info = replace(info, frame=Frame._from_planes(planes, look.matrix, look.levels, info))
-        return Frame._from_planes(planes, look.matrix, look.levels, info)
+        frame = Frame._from_planes(planes, look.matrix, look.levels, info)
+        frame._is_resized = self._ahead is not None
+        return frame
+
+    def _resized(self, picture: av.VideoFrame, ahead: ResizeAhead) -> list[Plane]:
+        if self._may_repeat:
+            resized = ahead.repeat(
+                [(plane.buffer_ptr, plane.line_size) for plane in picture.planes]
+            )
+            if resized is not None:
+                return resized
+        look = self._look
+        self._may_repeat = not (look.convert or look.turns or picture.planes[0].line_size < 0)
+        planes = self._planes.read(picture, look)
+        return ahead.resize(planes, self._facts["pixel_aspect"], look.levels)
 
     def _study(self, picture: av.VideoFrame) -> None:
         settings = self._settings
-        look = self._look = Look.of(picture, settings.color_matrix, settings.color_range)
+        look = Look.of(picture, settings.color_matrix, settings.color_range)
         ratio = self._codec.context.sample_aspect_ratio
         aspect = self._demuxer.pixel_aspect or (
             ratio.numerator / ratio.denominator if ratio else 1.0
@@ -85,7 +111,7 @@ class FrameMaker:
         width, height = picture.width, picture.height
         if look.transpose:
             width, height, aspect = height, width, 1 / aspect
-        self._facts = {
+        facts: dict[str, Any] = {
             "source": self._source,
             "width": width,
             "height": height,
@@ -94,3 +120,8 @@ class FrameMaker:
             "color_transfer": _TRANSFERS.get(picture.color_trc),
             "color_primaries": _PRIMARIES.get(picture.color_primaries),
         }
+        if self._ahead is not None:
+            facts["geometry"] = geometry(self._ahead.op, width, height, aspect)
+        kind = picture.format.name, look, facts
+        self._may_repeat = self._may_repeat and kind == self._kind
+        self._kind, self._look, self._facts = kind, look, facts

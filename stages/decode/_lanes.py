@@ -4,6 +4,7 @@ Independent decoders keep cores busier than one decoder's frame threads do. Thei
 memory for the frames that wait their turn, so frame threads take over where that is too high.
 """
 
+import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
@@ -16,6 +17,7 @@ from stages._frame import Frame
 from stages.decode._planner import Rest, Segment
 from stages.decode._reader import THREADED_SEGMENT, Decoder, Reader
 from stages.decode._threads import frame_threads, share_of
+from stages.resize._stage import Resize
 from streamkit import DeviceEvent, DeviceQueue
 
 _MOST_LANES = 16
@@ -41,8 +43,8 @@ class _Output:
 
 
 class _Lane:
-    def __init__(self, reader: Reader) -> None:
-        self.decoder = Decoder(reader)
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder
         self.output: _Output | None = None
         self.frames: Iterator[Frame | None] = iter(())
         self.cores = 1
@@ -72,6 +74,10 @@ class Lanes:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._context = reader.context
+        self._resize, self._frame_bytes = None, reader.demuxer.pixels * 3 // 2
+        if isinstance(after := self._context.next_stage, Resize) and not reader.settings.keep_frame:
+            self._resize = op = after._op
+            self._frame_bytes = op.width * op.height + math.prod(op.chroma_shape)
         self._queues = AsyncExitStack()
         self._lanes: list[_Lane] = []
         self._resting: set[_Lane] = set()
@@ -121,7 +127,7 @@ class Lanes:
     def _add_lane(self, start: Start) -> None:
         queue = self._context.device.queue(self._context.name, kernels=False)
         self._queues.push_async_exit(queue)
-        self._lanes.append(lane := _Lane(self._reader))
+        self._lanes.append(lane := _Lane(Decoder(self._reader, self._resize)))
         queue.defer(lane.close)
         start(lambda: self._serve(lane, queue, start))
 
@@ -143,26 +149,32 @@ class Lanes:
 
     def _may_go(self, lane: _Lane, share: float) -> bool:
         """Whether there is work for `lane`, and no more than `share` of its room is taken."""
+        return self._room_for(lane, share) > 0
+
+    def _room_for(self, lane: _Lane, share: float) -> float:
+        """Return about how many frames `lane` may add now."""
         output = lane.output
         outputs = tuple(self._outputs)
         if self._halted or self._context.stopping:
-            return False
+            return 0
         if output is None:
-            busy = sum(not each.done for each in outputs)
-            if self._planned_all or busy >= self._allowed or len(outputs) >= 2 * self._allowed:
-                return False
-        if sum(each.bytes_in - each.bytes_out for each in outputs) < self._budget:
-            return True
+            if self._planned_all or len(outputs) >= 2 * self._allowed:
+                return 0
+            if sum([not each.done for each in outputs]) >= self._allowed:
+                return 0
+        size = max(self._frame_bytes, 1)
+        if (spare := self._budget - sum([each.bytes_in - each.bytes_out for each in outputs])) > 0:
+            return spare / size / self._allowed
         if outputs[:1] == (output,):  # all the others are waiting for it
             outputs = outputs[:1]
-        return (
-            sum(len(each.frames) for each in outputs) < _FEW_FRAMES * share
-            and sum(each.bytes_in - each.bytes_out for each in outputs) < _FEW_BYTES * share
+        return min(
+            _FEW_FRAMES * share - sum([len(each.frames) for each in outputs]),
+            (_FEW_BYTES * share - sum([each.bytes_in - each.bytes_out for each in outputs])) / size,
         )
 
     def _turn(self, lane: _Lane) -> None:
         until = time.monotonic() + _TURN
-        while self._may_go(lane, 1.0) and time.monotonic() < until:
+        while (room := self._room_for(lane, 1.0)) > 0 and time.monotonic() < until:
             if (output := lane.output) is None:
                 cores = lane.cores
                 self._start_segment(lane)
@@ -173,14 +185,18 @@ class Lanes:
                 for frame in lane.frames:
                     output.packets_left -= 1
                     if frame is not None:
-                        output.bytes_in += frame.nbytes
+                        self._frame_bytes = nbytes = frame.nbytes
+                        output.bytes_in += nbytes
                         output.frames.append(frame)
-                    del frame
-                    if time.monotonic() >= until or not self._may_go(lane, 1.0):
-                        return
+                        room -= 1
+                        del frame
+                    if room <= 0 or self._halted or time.monotonic() >= until:
+                        break
+                else:
+                    lane.output, output.done = None, True
             except Exception as error:
                 output.error, self._planned_all = error, True
-            lane.output, output.done = None, True
+                lane.output, output.done = None, True
 
     def _start_segment(self, lane: _Lane) -> None:
         reader = self._reader
@@ -204,7 +220,7 @@ class Lanes:
             return 1 if self._reader.planner.is_one_packet else cores
         length = len(planned.packets)
         budget = cores * _BYTES_FOR_EACH_CORE
-        nbytes = planned.nbytes + len(planned.wanted) * self._reader.frame_bytes
+        nbytes = planned.nbytes + len(planned.wanted) * self._frame_bytes
         beside = sum(max(0, each.packets_left) for each in tuple(self._outputs) if not each.done)
         work = (beside + self._reader.planner.remaining) / length
         self._allowed = int(min(cores, _MOST_LANES, 1 + budget // nbytes, 1.5 + work))

@@ -20,6 +20,7 @@ from stages.decode._selector import Selector
 from stages.decode._sequence import SequenceDecoder
 from stages.decode._settings import Settings
 from stages.decode._sources import Access
+from stages.resize._operator import ResizeOperator
 from streamkit import StageContext
 
 # Frame threads run dry at the end of each segment, so they are given long ones.
@@ -57,11 +58,6 @@ class Reader:
     def is_remote(self) -> bool:
         """Whether it is on a network or a capture device, and so may come back after a failure."""
         return self._access.is_remote
-
-    @property
-    def frame_bytes(self) -> int:
-        """About what each frame will take."""
-        return max(1, self.demuxer.pixels * 3 // 2)
 
     def open(self, start: Callable[[], float] = float) -> None:
         """Open the source from its beginning. Its first frame will have the time `start()`."""
@@ -192,11 +188,16 @@ class Reader:
 class Decoder:
     """Decodes what a reader plans, on one thread at a time."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, resize: ResizeOperator | None = None) -> None:
         self._reader = reader
         self._codec = Codec(reader.new_codec)
         self._maker = FrameMaker(
-            reader.demuxer, self._codec, reader.settings, reader.context.source, reader.arrive
+            reader.demuxer,
+            self._codec,
+            reader.settings,
+            reader.context.source,
+            reader.arrive,
+            resize,
         )
 
     def frames(self, planned: Segment | Rest, threads: int) -> Iterator[Frame | None]:

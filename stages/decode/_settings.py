@@ -15,6 +15,7 @@ class Settings:
     keep_frame: bool
     color_matrix: ColorMatrix | None
     color_range: ColorRange | None
+    deblock: bool
     stream: int | None
     on_damage: str | None
     allow: frozenset[str]

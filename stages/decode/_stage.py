@@ -42,6 +42,8 @@ class Decode(Producer[Frame]):
         keep_frame: Keep each frame in `info.frame`, for drawing and cropping later.
         color_matrix: Use this in place of the video's tag. Untagged video is "bt601".
         color_range: Use this in place of the video's tag. Untagged video is "limited".
+        deblock: If false, H.264 and HEVC are decoded without their loop filter. That is faster,
+            and not exact.
         stream: Which of the video streams, from 0. By default the one that ffmpeg would take.
         on_damage: "raise" ends the source with a `DecodeError`. "skip" counts damaged frames as
             failed, and reports them as events. The default is to skip only on cameras.
@@ -75,6 +77,7 @@ class Decode(Producer[Frame]):
         keep_frame: bool = False,
         color_matrix: ColorMatrix | None = None,
         color_range: ColorRange | None = None,
+        deblock: bool = True,
         stream: int | None = None,
         on_damage: Literal["raise", "skip"] | None = None,
         allow: Collection[Literal["files", "network"]] = (),
@@ -103,6 +106,7 @@ class Decode(Producer[Frame]):
             keep_frame=keep_frame,
             color_matrix=one_of("Decode", "color_matrix", color_matrix, (None, *MATRICES)),
             color_range=one_of("Decode", "color_range", color_range, (None, *BLACK)),
+            deblock=one_of("Decode", "deblock", deblock, (True, False)),
             stream=None if stream is None else integer("Decode", "stream", stream, least=0),
             on_damage=one_of("Decode", "on_damage", on_damage, (None, "raise", "skip")),
             allow=_checked_allow(allow),

@@ -10,8 +10,8 @@ from streamkit import InputError
 Plane = NDArray[np.uint8]
 
 
-def chroma_shape(height: int, width: int) -> tuple[int, int]:
-    return (height + 1) // 2, width + width % 2
+def chroma_shape(height: int, width: int, is_full: bool = False) -> tuple[int, int]:
+    return (height, 2 * width) if is_full else ((height + 1) // 2, width + width % 2)
 
 
 def check_plane(name: str, plane: object, shape: tuple[int, int], *, output: bool = False) -> None:

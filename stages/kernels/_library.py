@@ -3,22 +3,37 @@
 import ctypes
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-ABI = 2
+ABI = 3
 PATH = Path(__file__).parent / "c" / "libstreamkit-kernels.so"
 OPERATIONS = ("resize", "format", "concat")
-INSTRUCTION_SETS = ("avx2", "portable")
-
-Native = Callable[[Sequence[Sequence[int]]], None]
-"""A C kernel. It takes its structures as rows of integers, and releases the GIL."""
+INSTRUCTION_SETS = ("avx2", "neon", "portable")
 
 _log = logging.getLogger("streamkit")
 _lock = threading.Lock()
-_loaded: dict[tuple[str, str], Native] | None = None
+_loaded: "dict[tuple[str, str], Native] | None" = None
+
+
+class Native:
+    """A C kernel. It takes its structures as rows of integers, and releases the GIL."""
+
+    def __init__(self, library: ctypes.CDLL, symbol: str) -> None:
+        self._symbol = symbol
+        self._function = library[symbol]
+        self._function.argtypes = (ctypes.c_void_p, ctypes.c_int64)
+        self._function.restype = ctypes.c_int
+
+    def __call__(self, rows: Sequence[Sequence[int]]) -> None:
+        table = np.array(rows, np.int64)
+        self.run(table.ctypes.data, len(rows))
+
+    def run(self, address: int, rows: int) -> None:
+        if self._function(address, rows):
+            raise MemoryError(f"{self._symbol} could not allocate its scratch rows")
 
 
 def natives() -> dict[tuple[str, str], Native]:
@@ -43,21 +58,8 @@ def _probe(library: ctypes.CDLL) -> dict[tuple[str, str], Native]:
         raise OSError(f"{PATH.name} has interface version {abi}, not {ABI}")
     usable = [name for name in INSTRUCTION_SETS if getattr(library, f"sk_runs_{name}", bool)()]
     return {
-        (operation, name): _bind(library, symbol)
+        (operation, name): Native(library, symbol)
         for operation in OPERATIONS
         for name in usable
         if hasattr(library, symbol := f"sk_{operation}_{name}")
     }
-
-
-def _bind(library: ctypes.CDLL, symbol: str) -> Native:
-    function = library[symbol]
-    function.argtypes = (ctypes.c_void_p, ctypes.c_int64)
-    function.restype = ctypes.c_int
-
-    def call(rows: Sequence[Sequence[int]]) -> None:
-        table = np.array(rows, np.int64)
-        if function(table.ctypes.data, len(rows)):
-            raise MemoryError(f"{symbol} could not allocate its scratch rows")
-
-    return call

@@ -1,11 +1,13 @@
 """Resamples 8-bit planes."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from stages.kernels._checks import Plane, address, check_plane
+from stages.kernels._library import Native
 from stages.kernels._table import native
 from stages.kernels._taps import WEIGHT_BITS, Taps
 from streamkit import InputError
@@ -34,6 +36,32 @@ def resize_planes(jobs: Sequence[PlaneJob]) -> None:
             sources = sources[0][:, 0::2], sources[0][:, 1::2]
         for lane, source in enumerate(sources):
             target[:, lane :: 1 + pairs] = _resample(source, x, y)
+
+
+class Repeater:
+    """The jobs of one frame, for others of the same shapes. It checks nothing, and so saves the
+    tens of microseconds that the checks take: the caller answers for the shapes."""
+
+    def __init__(self, kernel: Native, jobs: Sequence[PlaneJob], target: int) -> None:
+        luma, chroma = (_fields(job, _check(job)) for job in jobs)
+        self._kernel = kernel
+        self._taps = [(job.x, job.y) for job in jobs]  # the table points into them
+        self._table = (ctypes.c_int64 * (2 * len(luma)))(*luma, *chroma)
+        self._second = len(luma)
+        self._offsets = luma[5] - target, chroma[5] - target
+
+    @classmethod
+    def of(cls, jobs: Sequence[PlaneJob], target: int) -> "Repeater | None":
+        """`jobs` are for luma and chroma, and write to memory that starts at `target`."""
+        return None if (kernel := native("resize")) is None else cls(kernel, jobs, target)
+
+    def run(self, sources: Sequence[tuple[int, int]], target: int) -> None:
+        """`sources` has each plane's address and stride."""
+        table, second = self._table, self._second
+        for place, source in zip((1, second + 1, second + 3), sources, strict=False):
+            table[place], table[place + 1] = source
+        table[5], table[second + 5] = target + self._offsets[0], target + self._offsets[1]
+        self._kernel.run(ctypes.addressof(table), 2)
 
 
 def _check(job: PlaneJob) -> int:

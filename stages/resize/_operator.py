@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from stages._arguments import MAX_SIDE, integer, one_of
-from stages._color import BLACK
-from stages._frame import Frame, FrameBatch
+from stages._color import BLACK, ColorRange
+from stages._frame import Frame
+from stages._frame_batch import FrameBatch, Subsampling
 from stages._info import Geometry, moved
 from stages.kernels._checks import Plane, chroma_shape
 from stages.kernels._resize import PlaneJob, resize_planes
@@ -38,6 +39,7 @@ class ResizeOperator:
     antialias: bool
     core: int
     channel_id: int | None
+    full_chroma: bool
 
     @classmethod
     def checked(
@@ -50,6 +52,7 @@ class ResizeOperator:
         antialias: bool,
         core: int,
         channel_id: int | None,
+        full_chroma: bool = False,
     ) -> "ResizeOperator":
         return cls(
             integer(owner, "width", width, most=MAX_SIDE),
@@ -59,17 +62,19 @@ class ResizeOperator:
             one_of(owner, "antialias", antialias, (True, False)),
             one_of(owner, "core", core, (1, 4, 8)),
             one_of(owner, "channel_id", channel_id, (None, 0, 1, 2, 3)),
+            one_of(owner, "full_chroma", full_chroma, (True, False)),
         )
 
     async def run(
         self, queue: DeviceQueue, frames: Sequence[Frame], into: Sequence[Plane] = ()
     ) -> FrameBatch:
         """Resize `frames`, which are on the device, in one launch: `into` Y and UV if given."""
-        sizes = [_shape_of(frame) for frame in frames]
-        for size in set(sizes):
-            queue.device.profile.check_resize(size[:2], (self.width, self.height))
-        count, chroma = len(frames), chroma_shape(self.height, self.width)
-        shapes = (count, self.height, self.width), (count, *chroma)
+        subsampling: Subsampling = "4:4:4" if self.full_chroma else "4:2:0"
+        if all(frame._is_resized for frame in frames):
+            return FrameBatch._of_resized(frames, subsampling)
+        for size in {(frame.width, frame.height) for frame in frames}:
+            queue.device.profile.check_resize(size, (self.width, self.height))
+        shapes = (len(frames), self.height, self.width), (len(frames), *self.chroma_shape)
         y, uv = into or await queue.device.empty(*((shape, np.uint8) for shape in shapes))
         await queue.run(
             self._kernel,
@@ -82,29 +87,46 @@ class ResizeOperator:
             channel=self.channel_id,
         )
         infos = [
-            moved(f.info, _geometry(self, *size)) for f, size in zip(frames, sizes, strict=True)
+            f.info if f._is_resized else moved(f.info, geometry(self, *_shape_of(f)))
+            for f in frames
         ]
         matrices, ranges = [f.color_matrix for f in frames], [f.color_range for f in frames]
-        return FrameBatch(y, uv, infos, matrices, ranges)
+        return FrameBatch(y, uv, infos, matrices, ranges, subsampling=subsampling)
+
+    @property
+    def chroma_shape(self) -> tuple[int, int]:
+        return chroma_shape(self.height, self.width, self.full_chroma)
+
+    def jobs(
+        self, planes: Sequence[Plane], aspect: float, levels: ColorRange, y: Plane, uv: Plane
+    ) -> list[PlaneJob]:
+        """Fill in any padding of `y` and `uv`, and return the jobs that put the picture there."""
+        height, width = planes[0].shape
+        across, down = _axes(self, width, height, aspect)
+        if (down.luma.count, across.luma.count) != y.shape:
+            y[:], uv[:] = BLACK[levels], 128
+            pairs = slice(2 * across.chroma_range.start, 2 * across.chroma_range.stop)
+            y, uv = y[down.luma_range, across.luma_range], uv[down.chroma_range, pairs]
+        return [
+            PlaneJob(planes[:1], y, across.luma, down.luma, pairs=False),
+            PlaneJob(planes[1:], uv, across.chroma, down.chroma, pairs=True),
+        ]
 
     def _kernel(self, frames: Sequence[Frame], y: Plane, uv: Plane) -> None:
         jobs = []
         for frame, luma, chroma in zip(frames, y, uv, strict=True):
-            across, down = _axes(self, *_shape_of(frame))
-            if (down.luma.count, across.luma.count) != luma.shape:
-                luma[:], chroma[:] = BLACK[frame.color_range], 128
-                pairs = slice(2 * across.chroma_range.start, 2 * across.chroma_range.stop)
-                luma = luma[down.luma_range, across.luma_range]
-                chroma = chroma[down.chroma_range, pairs]
-            jobs.append(PlaneJob((frame.y,), luma, across.luma, down.luma, pairs=False))
-            jobs.append(PlaneJob(frame._chroma, chroma, across.chroma, down.chroma, pairs=True))
+            if frame._is_resized:
+                luma[:], chroma[:] = frame.y, frame._chroma[0]
+            else:
+                planes = frame.y, *frame._chroma
+                jobs += self.jobs(planes, _shape_of(frame)[2], frame.color_range, luma, chroma)
         resize_planes(jobs)
 
 
 def _shape_of(frame: Frame) -> tuple[int, int, float]:
     """Return the size, and the pixels' aspect. Once resized, pixels are taken to be square."""
-    aspect, geometry = frame.info.pixel_aspect, frame.info.geometry
-    if aspect != 1 and (geometry.scale_x, geometry.scale_y) != (1, 1):
+    aspect, so_far = frame.info.pixel_aspect, frame.info.geometry
+    if aspect != 1 and (so_far.scale_x, so_far.scale_y) != (1, 1):
         aspect = 1.0
     return frame.width, frame.height, aspect
 
@@ -126,7 +148,7 @@ def _offset(scaled: int, target: int) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _geometry(op: ResizeOperator, width: int, height: int, aspect: float) -> Geometry:
+def geometry(op: ResizeOperator, width: int, height: int, aspect: float) -> Geometry:
     across, down = _scaled(op, width, height, aspect)
     offsets = _offset(across, op.width), _offset(down, op.height)
     return Geometry(across / width, down / height, *offsets)
@@ -149,6 +171,10 @@ def _axis(op: ResizeOperator, size: int, scaled: int, target: int) -> _Axis:
     start, stop = max(offset, 0), min(offset + scaled, target)
     step, kind = size / scaled, (op.interpolation, op.antialias)
     luma = make_taps(size, stop - start, step, (start - offset) * step, *kind)
+    if op.full_chroma:
+        edge = (start - offset) * step / 2
+        chroma = make_taps((size + 1) // 2, stop - start, step / 2, edge, *kind)
+        return _Axis(luma, slice(start, stop), chroma, slice(start, stop))
     # A chroma pair that straddles the picture's edge belongs to the picture.
     low, high = start // 2, (stop + 1) // 2
     chroma = make_taps((size + 1) // 2, high - low, step, (low - offset / 2) * step, *kind)

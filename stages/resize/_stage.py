@@ -3,7 +3,8 @@
 from typing import final
 
 from stages._arguments import integer, seconds
-from stages._frame import Frame, FrameBatch
+from stages._frame import Frame
+from stages._frame_batch import FrameBatch
 from stages.kernels._taps import Interpolation
 from stages.resize._operator import Fit, ResizeOperator
 from streamkit import InputError, Stage, StageContext
@@ -14,13 +15,15 @@ class Resize(Stage[Frame, FrameBatch]):
     """Resizes frames of any sizes to one, in batches. A source's last batch may be short.
 
     Args:
-        batch_size: The frames in a batch. It holds that many source frames until it is full.
+        batch_size: The frames in a batch.
         batch_timeout: Emit a short batch this many seconds after its first frame arrived.
         fit: "stretch" fills the target; "letterbox" keeps the aspect and pads with black; "crop"
             keeps the aspect and takes the centre.
         interpolation: "bilinear" or "bicubic", both with half-pixel centres.
         antialias: Widen the filter when shrinking, as Pillow and torchvision do. If false, the
             filter is that of OpenCV and the MLU.
+        full_chroma: Keep chroma for every pixel of the target. It costs a little more, and comes
+            closer to resizing in RGB.
         core: How many of a card's cores share each launch: 1, 4 or 8.
         channel_id: The card's memory channel that launches are pinned to, 0 to 3.
     """
@@ -37,11 +40,12 @@ class Resize(Stage[Frame, FrameBatch]):
         fit: Fit = "stretch",
         interpolation: Interpolation = "bilinear",
         antialias: bool = True,
+        full_chroma: bool = False,
         core: int = 1,
         channel_id: int | None = None,
     ) -> None:
         self._op = ResizeOperator.checked(
-            "Resize", width, height, fit, interpolation, antialias, core, channel_id
+            "Resize", width, height, fit, interpolation, antialias, core, channel_id, full_chroma
         )
         self._batch_size = integer("Resize", "batch_size", batch_size)
         seconds("Resize", "batch_timeout", batch_timeout)

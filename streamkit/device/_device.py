@@ -1,7 +1,6 @@
 """The device: where queues run and buffers live."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from streamkit._arguments import function, whole
 from streamkit._errors import ArgumentError
 from streamkit.device._buffer import DeviceBuffer
+from streamkit.device._cores import usable_cores
 from streamkit.device._executor import Executor, Lane
 from streamkit.device._faults import Faults
 from streamkit.device._host import HostPool
@@ -51,8 +51,8 @@ class Device:
     Args:
         profile: A `Profile`, or the name of one. "host" has one memory, no copies, no checks and
             no added delay. The others have what a card has, and check that stages respect it.
-        threads: How many kernels may run at once on the host profile. The default is the number
-            of cores that the process may use.
+        threads: The budget of cores that decoders, kernels and models share on the host. The
+            default is the number that the process may use, by its affinity and its CPU quota.
         faults: Failures to inject.
         clock: Gives the time in seconds for statistics, events and `FrameInfo.arrived`. It is
             called on any thread. Timeouts follow the event loop's clock.
@@ -70,7 +70,7 @@ class Device:
         if faults is not None and not isinstance(faults, Faults):
             raise ArgumentError(f"Device: faults must be a Faults, not {faults!r}")
         function("Device", "clock", clock)
-        self._threads = _usable_cores() if threads is None else whole("Device", "threads", threads)
+        self._threads = usable_cores() if threads is None else whole("Device", "threads", threads)
         is_host = profile == HOST
         self._profile = replace(profile, cores=self._threads) if is_host else profile
         self._clock = clock
@@ -152,9 +152,3 @@ class Device:
         buffer = await self.allocate(max(end, 1))
         views = [(buffer.view(stored, dtype, offset=at), cut) for stored, dtype, at, cut in plans]
         return [view[cut] if cut else view for view, cut in views]
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -1,7 +1,7 @@
 """What a stage or a source is given for one run."""
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
-from typing import Any, Generic, Literal, Self, TypeVar, final
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, final
 
 from streamkit._arguments import positive, whole
 from streamkit._errors import ArgumentError, UsageError
@@ -9,8 +9,13 @@ from streamkit.device._device import Device
 from streamkit.device._loop import from_any_thread
 from streamkit.device._queue import DeviceQueue
 from streamkit.flow.engine._mapping import map_items
+from streamkit.flow.engine._node import Node
+from streamkit.flow.engine._options import Options
 from streamkit.flow.engine._reading import Reader
 from streamkit.flow.engine._stage_node import StageNode, WorkNode
+
+if TYPE_CHECKING:
+    from streamkit.flow._stage import Stage
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -59,6 +64,20 @@ class StageContext(Generic[In, Out]):
     def stopping(self) -> bool:
         """Whether the stage has been told to stop. Long blocking work can poll this."""
         return self._node.stopping
+
+    @property
+    def next_stage(self) -> "Stage[Out, Any] | None":
+        """The stage that alone will see what this one emits, past any `Merge` or `Buffer`.
+
+        Two stages that know each other can then move work to where it is cheaper. It is None on
+        a simulated card, and if that stage was configured with more than a name.
+        """
+        node: Node = self._node
+        while len(node.outputs) == 1 and self.device._simulator is None:
+            node = node.outputs[0].reader
+            if not node.only_passes_on:
+                return node.stage if node.options == Options(name=node.options.name) else None
+        return None
 
     async def map(
         self,

@@ -105,7 +105,7 @@ class Stage(ABC, Generic[In_contra, Out_co]):
         if self.input_memory == "host":
             before = to_host(graph, before, self._options)
         node = StageNode(graph, self.name, self._options, lambda n: self.work(StageContext(n)))
-        node.input_memory = self.input_memory
+        node.stage, node.input_memory = self, self.input_memory
         node.runs_kernels = self.input_memory == "device"
         node.uploads = node.runs_kernels and graph.memory is not None
         before.feed(node)

@@ -61,3 +61,9 @@ SK_EXPORT SK_AVX2 int sk_concat_avx2(const tensor *rows, int64_t count) {
     return concat_in_chunks(rows, count, 32);
 }
 #endif
+
+#ifdef SK_NEON
+SK_EXPORT int sk_concat_neon(const tensor *rows, int64_t count) {
+    return concat_in_chunks(rows, count, 32); /* a pair of registers */
+}
+#endif

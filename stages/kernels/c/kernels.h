@@ -10,13 +10,16 @@
 #include <string.h>
 
 /* Raise this, and ABI in _library.py, whenever a structure or a signature changes. */
-#define SK_ABI 2
+#define SK_ABI 3
 
 #define SK_EXPORT __attribute__((visibility("default")))
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 #define SK_AVX2 __attribute__((target("avx2,f16c")))
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#define SK_NEON /* which every such processor has */
 #endif
 
 /* Structures arrive as rows of an int64 array, so pointers travel as integers. */

@@ -13,3 +13,7 @@ SK_EXPORT int sk_runs_avx2(void) {
     return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }
 #endif
+
+#ifdef SK_NEON
+SK_EXPORT int sk_runs_neon(void) { return 1; }
+#endif

@@ -190,3 +190,64 @@ SK_EXPORT SK_AVX2 int sk_resize_avx2(const job *jobs, int64_t count) {
 }
 
 #endif
+
+#ifdef SK_NEON
+
+static void down_neon(const uint8_t *top, int64_t stride, const int16_t *weights, int64_t taps,
+                      int64_t width, int64_t advance, int16_t *row) {
+    if (width < 16) {
+        down_portable(top, stride, weights, taps, width, advance, row);
+        return;
+    }
+    for (int64_t left = 0; left < width; left += 16) {
+        if (left > width - 16) left = width - 16; /* the last block overlaps, and reads no more */
+        int32x4_t a = vdupq_n_s32(1 << (DOWN_SHIFT - 1)), b = a, c = a, d = a;
+        for (int64_t t = 0; t < taps; t++) {
+            const uint8x16_t pixels = vld1q_u8(top + t * stride + left);
+            const int16x8_t low = vreinterpretq_s16_u16(vmovl_u8(vget_low_u8(pixels)));
+            const int16x8_t high = vreinterpretq_s16_u16(vmovl_high_u8(pixels));
+            a = vmlal_n_s16(a, vget_low_s16(low), weights[t]);
+            b = vmlal_high_n_s16(b, low, weights[t]);
+            c = vmlal_n_s16(c, vget_low_s16(high), weights[t]);
+            d = vmlal_high_n_s16(d, high, weights[t]);
+        }
+        vst1q_s16(row + left, vshrn_high_n_s32(vshrn_n_s32(a, DOWN_SHIFT), b, DOWN_SHIFT));
+        vst1q_s16(row + left + 8, vshrn_high_n_s32(vshrn_n_s32(c, DOWN_SHIFT), d, DOWN_SHIFT));
+    }
+}
+
+static inline int16x4_t four_outputs(const int16_t *row, const int32_t *starts,
+                                     const int16_t *weights, int64_t pitch) {
+    int32x4_t sums[4];
+    for (int k = 0; k < 4; k++) {
+        sums[k] = vdupq_n_s32(0);
+        for (int64_t t = 0; t < pitch; t += 8) {
+            const int16x8_t values = vld1q_s16(row + starts[k] + t);
+            const int16x8_t w = vld1q_s16(weights + k * pitch + t);
+            sums[k] = vmlal_s16(vmlal_high_s16(sums[k], values, w), vget_low_s16(values), vget_low_s16(w));
+        }
+    }
+    const int32x4_t total = vpaddq_s32(vpaddq_s32(sums[0], sums[1]), vpaddq_s32(sums[2], sums[3]));
+    return vqmovn_s32(vrshrq_n_s32(total, ACROSS_SHIFT));
+}
+
+static void across_neon(const int16_t *row, const axis *x, uint8_t *out) {
+    const int32_t *starts = SK_POINTER(const int32_t, x->starts);
+    const int16_t *weights = SK_POINTER(const int16_t, x->weights);
+    const int64_t count = x->count, pitch = x->pitch;
+    for (int64_t i = 0; i < count; i += 8, starts += 8, weights += 8 * pitch) {
+        uint8_t bytes[8];
+        vst1_u8(count - i >= 8 ? out + i : bytes,
+                vqmovun_s16(vcombine_s16(four_outputs(row, starts, weights, pitch),
+                                         four_outputs(row, starts + 4, weights + 4 * pitch, pitch))));
+        if (count - i < 8) memcpy(out + i, bytes, (size_t)(count - i));
+    }
+}
+
+SK_EXPORT int sk_resize_neon(const job *jobs, int64_t count) {
+    for (int64_t n = 0; n < count; n++)
+        if (resize_one(jobs + n, down_neon, across_neon)) return -1;
+    return 0;
+}
+
+#endif

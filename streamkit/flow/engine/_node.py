@@ -47,6 +47,8 @@ class Node:
 
     runs_kernels = False
     is_consumer = False
+    only_passes_on = False  # it shows its items to nobody, and has one output
+    stage: Any = None
     input_memory = "any"
 
     def __init__(self, graph: "Graph", name: str, options: Options | None = None) -> None:

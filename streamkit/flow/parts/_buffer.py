@@ -110,6 +110,7 @@ class _Store(Channel):
 class _BufferNode(Node):
     # Ends of sources are never dropped, so past this many even a dropping buffer waits.
     _MOST_MARKS = 1024
+    only_passes_on = True
 
     def __init__(
         self, graph: Graph, name: str, size: int, max_bytes: float, overflow: Overflow

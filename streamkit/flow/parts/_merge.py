@@ -105,6 +105,8 @@ class TurnTaker(Node):
 class MergeNode(TurnTaker):
     """Marks the end of each source. With one source, the end of the channel says the same."""
 
+    only_passes_on = True
+
     def __init__(self, graph: Graph, options: Options, keep_open: bool, gives: Any) -> None:
         super().__init__(graph, "Merge", options)
         self._keep_open = keep_open

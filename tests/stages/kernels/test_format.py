@@ -122,18 +122,29 @@ def test_chroma_rows_may_be_one_row_repeated(implementation):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"y": np.zeros((3, 4), np.uint8)}, "the Y plane"),
-        ({"uv": np.zeros((2, 2), np.uint8)}, "the UV plane"),
-        ({"colours": np.zeros((4, 10), np.float32)}, "does not fit 3 lanes"),
-        ({"colours": np.zeros((3, 10))}, "float64"),
-        ({"target": np.zeros((4, 4, 3))}, "must be 3-D, of float32"),
-        ({"target": np.zeros((4, 4, 6), np.float32)[..., ::2]}, "contiguous"),
+        ({"y": [np.zeros((3, 4), np.uint8)]}, "the Y plane"),
+        ({"uv": [np.zeros((2, 2), np.uint8)]}, "the UV plane"),
+        ({"full_chroma": True}, "the UV plane"),
+        ({"colours": [np.zeros((4, 10), np.float32)]}, "does not fit 3 lanes"),
+        ({"colours": [np.zeros((3, 10))]}, "float64"),
+        ({"target": np.zeros((1, 4, 4, 3))}, "must be 4-D, .* of float32"),
+        ({"target": np.zeros((2, 4, 4, 3), np.float32)}, "a row for each frame"),
+        ({"target": np.zeros((1, 4, 4, 6), np.float32)[..., ::2]}, "contiguous"),
     ],
 )
 def test_bad_arrays_never_reach_c(change, message):
-    frame = noise_frame(4, 4)
-    job = FormatJob(
-        frame.y, frame.uv, np.zeros((3, 10), np.float32), np.zeros((4, 4, 3), np.float32)
-    )
+    frame, colours = noise_frame(4, 4), np.zeros((3, 10), np.float32)
+    job = FormatJob([frame.y], [frame.uv], [colours], np.zeros((1, 4, 4, 3), np.float32))
     with pytest.raises(InputError, match=message):
-        format_frames([job._replace(**change)], planar=False)
+        format_frames(job._replace(**change), planar=False)
+
+
+@pytest.mark.parametrize("width", [640, 637])
+def test_a_batch_too_large_for_the_cache_has_the_same_values(width):
+    frames = Source([noise_frame(width, 600)] * 4)
+    large, small = (
+        anyio.run((frames | Resize(width, 600, batch_size=n) | Format(layout="nchw")).collect)[0]
+        for n in (4, 1)
+    )
+    assert large.array.nbytes > 16 << 20 > small.array.nbytes
+    assert (large.array == small.array).all()

@@ -1,0 +1,142 @@
+/* Runs each kernel that this processor has on seeded sizes, strides and crops, and requires the
+ * portable kernel's bits, which the Python tests compare with float64. Every buffer is allocated
+ * at its exact size, for AddressSanitizer. It needs no Python, so it also runs under an emulator.
+ *
+ * The structures are written as rows of integers, as the Python wrappers write them. */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef int kernel(const int64_t *rows, int64_t count);
+
+#if defined(__aarch64__)
+#define FAST(name) sk_##name##_neon
+#define SET "neon"
+#else
+#define FAST(name) sk_##name##_avx2
+#define SET "avx2"
+#endif
+
+kernel sk_resize_portable, sk_format_portable, sk_concat_portable;
+kernel FAST(resize), FAST(format), FAST(concat);
+int FAST(runs)(void);
+
+static uint64_t state = 1;
+static void *blocks[64];
+static int block_count;
+
+static int64_t between(int64_t low, int64_t high) {
+    state = state * 6364136223846793005u + 1442695040888963407u;
+    return low + (int64_t)((state >> 33) % (uint64_t)(high - low + 1));
+}
+
+static int64_t some_size(int64_t most) { return between(1, between(0, 2) ? most / 4 : most); }
+
+static void *noise(int64_t size) {
+    uint8_t *bytes = blocks[block_count++] = malloc((size_t)size);
+    const int extremes = !between(0, 3);
+    for (int64_t i = 0; i < size; i++) bytes[i] = (uint8_t)(extremes ? 255 * between(0, 1) : between(0, 255));
+    return bytes;
+}
+
+/* Sets the address and stride of a plane whose rows may be padded, or stored bottom up. */
+static void plane(int64_t *fields, int64_t rows, int64_t row) {
+    const int64_t stride = row + between(0, 1) * between(0, 70);
+    const int64_t start = (int64_t)(intptr_t)noise((rows - 1) * stride + row), flip = !between(0, 5);
+    fields[0] = start + flip * (rows - 1) * stride;
+    fields[1] = flip ? -stride : stride;
+}
+
+/* Sets the taps that take a crop of `size` inputs to `count` outputs. Some weights are negative. */
+static void axis(int64_t *fields, int64_t size, int64_t count) {
+    const int64_t first = between(0, 1) * between(0, size - 1), span = between(1, size - first);
+    const int64_t taps = between(1, span < 40 ? span : 40), pitch = (taps + 7) / 8 * 8;
+    const int64_t padded = (count + 7) / 8 * 8;
+    int32_t *starts = memset(noise(4 * padded), 0, (size_t)(4 * padded));
+    int16_t *weights = memset(noise(2 * padded * pitch), 0, (size_t)(2 * padded * pitch));
+    for (int64_t i = 0; i < count; i++) {
+        starts[i] = (int32_t)((span - taps) * (i + 1) / count);
+        int64_t left = 1 << 14;
+        for (int64_t t = 1; t < taps; t++)
+            left -= weights[i * pitch + t] = (int16_t)between(-3000 / taps, 16384 / taps);
+        weights[i * pitch] = (int16_t)left;
+    }
+    const int64_t row[] = {(intptr_t)starts, (intptr_t)weights, count, taps, pitch, first, span};
+    memcpy(fields, row, sizeof row);
+}
+
+/* Runs both kernels on the same output bytes, so that a write between its rows shows too. */
+static int differ(kernel *portable, kernel *fast, const int64_t *rows, int64_t count,
+                  int64_t *target, int64_t size) {
+    uint8_t *expected = noise(size), *actual = memcpy(noise(size), expected, (size_t)size);
+    *target = (intptr_t)expected;
+    if (portable(rows, count)) return 1;
+    *target = (intptr_t)actual;
+    return fast(rows, count) || memcmp(expected, actual, (size_t)size);
+}
+
+static int try_resize(void) {
+    const int64_t width = some_size(400), height = some_size(60);
+    const int64_t across = some_size(120), down = some_size(24), kind = between(0, 2);
+    const int64_t row = across * (kind ? 2 : 1);
+    int64_t job[21] = {kind};
+    plane(job + 1, height, kind == 2 ? 2 * width : width);
+    if (kind == 1) plane(job + 3, height, width);
+    job[6] = row + between(0, 9);
+    axis(job + 7, width, across);
+    axis(job + 14, height, down);
+    return differ(sk_resize_portable, FAST(resize), job, 1, job + 5, (down - 1) * job[6] + row);
+}
+
+static int try_format(void) {
+    const int64_t width = some_size(160), height = some_size(12), full = between(0, 1);
+    const int64_t channels = between(0, 3) ? 3 : 1, lanes = channels + between(0, 1) * between(0, 13);
+    const int64_t type = between(0, 3), size = type == 0 ? 4 : type == 2 ? 1 : 2;
+    const int quantised = type == 3 || (type == 2 && between(0, 1));
+    float *colours = noise(40 * channels);
+    for (int64_t c = 0; c < channels; c++) {
+        const float scale = type == 2 && !quantised ? 1 : (float)between(1, 900) / 9999;
+        const float colour[] = {
+            16.0f * between(0, 1), between(900, 1200) / 997.0f, between(-2000, 2000) / 997.0f,
+            between(-2000, 2000) / 997.0f, scale, scale == 1 ? 0 : between(-3000, 0) / 997.0f,
+            quantised * between(1, 64) / 512.0f, between(-9, 9), type == 2 ? -100 : -30000,
+            type == 2 ? 100 : 30000};
+        memcpy(colours + 10 * c, colour, sizeof colour);
+    }
+    int64_t job[13] = {0, 0, 0, 0, (intptr_t)colours, 0, width, height, channels, lanes, between(0, 1), type, full};
+    plane(job, height, width);
+    plane(job + 2, full ? height : (height + 1) / 2, full ? 2 * width : width + width % 2);
+    return differ(sk_format_portable, FAST(format), job, 1, job + 5, width * height * lanes * size);
+}
+
+static int try_concat(void) {
+    const int64_t inputs = between(1, 4), pixels = some_size(90), size = 1 << between(0, 2);
+    int64_t rows[20] = {0, 0, 0, pixels};
+    for (int64_t *in = rows + 4; in < rows + 4 + 4 * inputs; in += 4) {
+        rows[1] += in[1] = size * some_size(20);
+        in[2] = in[1] + size * between(0, 1) * between(0, 13);
+        in[0] = (intptr_t)noise(pixels * in[2]);
+        in[3] = pixels;
+    }
+    rows[2] = rows[1] + size * between(0, 1) * between(0, 26);
+    return differ(sk_concat_portable, FAST(concat), rows, inputs + 1, rows, pixels * rows[2]);
+}
+
+int main(int count, char **arguments) {
+    const long rounds = count > 1 ? atol(arguments[1]) : 3000;
+    const struct {
+        const char *name;
+        int (*attempt)(void);
+    } kinds[] = {{"resize", try_resize}, {"format", try_format}, {"concat", try_concat}};
+    if (!FAST(runs)()) return fprintf(stderr, "this processor has no " SET "\n"), 1;
+    for (long round = 0; round < rounds; round++) {
+        for (int k = 0; k < 3; k++) {
+            if (kinds[k].attempt())
+                return fprintf(stderr, SET " %s differs in round %ld\n", kinds[k].name, round), 1;
+            while (block_count) free(blocks[--block_count]);
+        }
+    }
+    printf(SET " gives the portable kernels' bits in %ld rounds\n", rounds);
+    return 0;
+}

@@ -1,0 +1,53 @@
+"""How many decoders and threads a run uses, and how much it holds."""
+
+import anyio
+import pytest
+
+from stages import Decode, Resize
+from stages.decode._demuxer import Demuxer
+from streamkit import Device, Merge
+from tests.support.clips import digest, read_plainly, write_moving
+from tests.support.media import write_clip
+from tests.support.parts import until
+from tests.support.reference import psnr
+
+
+@pytest.fixture
+def decoders(monkeypatch):
+    """The frame threads of each decoder that is made."""
+    made, make = [], Demuxer.new_decoder
+    monkeypatch.setattr(Demuxer, "new_decoder", lambda s, n: made.append(n) or make(s, n))
+    return made
+
+
+def test_gops_go_to_decoders_of_their_own_and_one_gop_to_frame_threads(tmp_path, decoders):
+    many = write_moving(tmp_path / "open.mp4", frames=600, size=(320, 240))
+    frames = anyio.run(Decode(many).collect, Device(threads=4))
+    assert [digest(frame) for frame in frames] == [f.digest for f in read_plainly(many)]
+    assert decoders.count(1) >= 2
+    one = write_moving(tmp_path / "one-gop.mp4")
+    for threads, expected in [(1, [1]), (4, [5]), (64, [16])]:
+        decoders.clear()
+        anyio.run(Decode(one).run, Device(threads=threads))
+        assert decoders == expected
+
+
+def test_sources_share_the_budget(tmp_path, decoders):
+    one = write_moving(tmp_path / "one-gop.mp4", frames=400)
+    anyio.run(Merge(*[Decode(one)] * 4).run, Device(threads=4))
+    assert decoders == [1] * 4
+
+
+@pytest.mark.parametrize("resized", [False, True])
+async def test_frames_that_wait_their_turn_stay_within_the_byte_budget(tmp_path, resized):
+    path = write_clip(tmp_path / "a.mp4", 400, (1280, 720), g="24", preset="ultrafast")
+    source = Decode(path, name="a")
+    async with (source | Resize(1280, 720) if resized else source).open(Device(threads=2)) as run:
+        await until(lambda: run.stats()["Decode(a)"].blocked > 0.5)
+    assert run.stats()["Decode(a)"].discarded * 1280 * 720 * 1.5 < 64e6 + 12e6
+
+
+def test_no_deblocking_is_close_and_not_exact(tmp_path):
+    path = write_moving(tmp_path / "h264.mp4", frames=20)
+    exact, rough = (anyio.run(Decode(path, deblock=on).collect)[-1].y for on in (True, False))
+    assert 30 < psnr(exact, rough) < 70
