@@ -168,22 +168,26 @@ def _job(
             [item.y], [item.uv], [colours(item.color_matrix, item.color_range)], target
         )
     tables = list(map(colours, item.color_matrices, item.color_ranges))
-    return FormatJob(*item._planes, tables, target, item.subsampling == "4:4:4")
+    y, uv = item._planes  # the addresses are those of the separate planes, until they are stacked
+    addresses = item._addresses if isinstance(y, tuple) else ()
+    return FormatJob(y, uv, tables, target, item.subsampling == "4:4:4", addresses)
 
 
 def _blacken_borders(job: FormatJob, infos: Sequence[FrameInfo], planar: bool) -> None:
     """Where a letterboxed picture ends on an odd line, the padding has taken its chroma."""
+    geometry: Geometry | None = None
+    lines: list[tuple[int, int]] = []
     for n, (y, info, colours) in enumerate(zip(job.y, infos, job.colours, strict=True)):
-        for axis, line in _lines_beside(
-            info.geometry, info.region or (0, 0, info.width, info.height)
-        ):
+        if info.geometry is not geometry or info.region is not None:
+            geometry = info.geometry
+            lines = _lines_beside(geometry, info.region or (0, 0, info.width, info.height))
+        for axis, line in lines:
             if line < y.shape[axis] and (y.take(line, axis) == colours[0, 0]).all():
                 planes = job.target[n] if planar else job.target[n].transpose(2, 0, 1)
                 black = [[finish(np.float32(0), colour)] for colour in colours]
                 planes.swapaxes(1, 1 + axis)[: len(black), line] = black
 
 
-@functools.lru_cache(maxsize=64)
 def _lines_beside(geometry: Geometry, box: Box) -> list[tuple[int, int]]:
     """Return the rows (axis 0) and columns outside the picture that share chroma with it."""
     left, top, right, bottom = box

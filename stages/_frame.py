@@ -27,9 +27,12 @@ class Frame:
     Args:
         y: Luma, uint8 of shape (H, W). It is not copied.
         uv: Interleaved chroma, uint8 of shape (ceil(H/2), 2 * ceil(W/2)). It is not copied.
+
+    Attributes:
+        nbytes: The size of both planes, without row padding.
     """
 
-    __slots__ = ("_chroma", "_is_resized", "_y", "color_matrix", "color_range", "info")
+    __slots__ = ("_chroma", "_resized_at", "_y", "color_matrix", "color_range", "info", "nbytes")
 
     def __init__(
         self,
@@ -45,7 +48,9 @@ class Frame:
         height, width = y.shape
         check_plane("Frame: y", y, (height, width))
         check_plane("Frame: uv", uv, chroma_shape(height, width))
-        self._is_resized = False  # by its decoder, for the `Resize` that comes next
+        # If its decoder did the work of the next `Resize`: the address of its dense Y, then UV.
+        self._resized_at = 0
+        self.nbytes: int = y.size + uv.size
         self._y: Plane = frozen(y)
         self._chroma: tuple[Plane, ...] = (frozen(uv),)
         self.color_matrix = one_of("Frame", "color_matrix", color_matrix, MATRICES)
@@ -58,7 +63,8 @@ class Frame:
     ) -> "Frame":
         """Wrap read-only Y and UV, or Y, U and V, which are interleaved only if someone asks."""
         frame = cls.__new__(cls)
-        frame._y, frame._chroma, frame._is_resized = planes[0], tuple(planes[1:]), False
+        frame._y, frame._chroma, frame._resized_at = planes[0], tuple(planes[1:]), 0
+        frame.nbytes = planes[0].size + planes[1].size * (len(planes) - 1)
         frame.color_matrix, frame.color_range, frame.info = matrix, levels, info
         return frame
 
@@ -83,11 +89,6 @@ class Frame:
     @property
     def height(self) -> int:
         return int(self._y.shape[0])
-
-    @property
-    def nbytes(self) -> int:
-        """The size of both planes, without row padding."""
-        return self._y.size + self._chroma[0].size * len(self._chroma)
 
     def crop(self, box: ArrayLike) -> "Frame":
         """Return a view of (left, top, right, bottom), whose info maps back to the source frame.

@@ -50,6 +50,7 @@ class FrameBatch:
                 f"{len(infos)} {subsampling} frames with a matrix and a range each"
             )
         self._planes: tuple[Planes, Planes] = y, uv
+        self._addresses: tuple[int, ...] = ()
         self._size: tuple[int, ...] = y.shape[1:]
         self.infos = tuple(infos)
         self.color_matrices = tuple(color_matrices)
@@ -61,6 +62,7 @@ class FrameBatch:
         """Keep each frame's own planes, which are stacked only if someone asks."""
         batch = cls.__new__(cls)
         batch._planes = tuple([f._y for f in frames]), tuple([f._chroma[0] for f in frames])
+        batch._addresses = tuple([frame._resized_at for frame in frames])
         batch._size, batch.subsampling = frames[0]._y.shape, subsampling
         batch.infos = tuple([frame.info for frame in frames])
         batch.color_matrices = tuple([frame.color_matrix for frame in frames])
@@ -95,7 +97,7 @@ class FrameBatch:
         """Return the same batch with `fn(array)` for each array. The run moves it by this."""
         twin = copy.copy(self)
         y, uv = (tuple(map(fn, p)) if isinstance(p, tuple) else fn(p) for p in self._planes)
-        twin._planes = y, uv
+        twin._planes, twin._addresses = (y, uv), ()
         return twin
 
     def __len__(self) -> int:
@@ -105,6 +107,7 @@ class FrameBatch:
         check_slice(self, rows)
         twin, (y, uv) = copy.copy(self), self._planes if self.infos[rows] else self._stacked()
         twin._planes, twin.infos = (y[rows], uv[rows]), self.infos[rows]
+        twin._addresses = ()
         twin.color_matrices, twin.color_ranges = self.color_matrices[rows], self.color_ranges[rows]
         return twin
 

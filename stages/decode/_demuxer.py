@@ -30,6 +30,7 @@ _CLOCK_MAY_JUMP = 0x200  # AVFMT_TS_DISCONT
 _INTERLACED = (2, 3, 4, 5)  # of AVFieldOrder
 # FFmpeg compares its limit with the size after rounding the width up for alignment.
 _SIZE_LIMIT = {"max_pixels": str(MAX_PIXELS + 64 * 8192)}
+_NO_DEBLOCKING = {"skip_loop_filter": "all"}
 # PyAV 18 refuses tags that are not UTF-8 unless it is told otherwise. Later ones do not.
 _TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
 
@@ -115,9 +116,7 @@ class Demuxer:
         with av.open(io.BytesIO(), "w", format="null") as holder:
             decoder = holder.add_stream_from_template(self.stream, opaque=True).codec_context
         decoder.codec_tag = self.stream.codec_context.codec_tag
-        decoder.options = _SIZE_LIMIT | (
-            {} if self._settings.deblock else {"skip_loop_filter": "all"}
-        )
+        decoder.options = _SIZE_LIMIT | ({} if self._settings.deblock else _NO_DEBLOCKING)
         decoder.thread_count, decoder.thread_type = threads, "AUTO"
         return decoder
 
@@ -152,7 +151,7 @@ class Demuxer:
                 target.file,
                 "r",
                 format=settings.format or target.format,
-                options=_SIZE_LIMIT,
+                options=_SIZE_LIMIT | _NO_DEBLOCKING,  # for the frames that it probes with
                 container_options={**target.options, **settings.options},
                 timeout=(settings.open_timeout, settings.read_timeout) if self.is_remote else None,
                 **_TAGS,

@@ -86,7 +86,8 @@ class FrameMaker:
         if self._settings.keep_frame:  # a twin, since a frame in its own info would be a cycle
             info = replace(info, frame=Frame._from_planes(planes, look.matrix, look.levels, info))
         frame = Frame._from_planes(planes, look.matrix, look.levels, info)
-        frame._is_resized = self._ahead is not None
+        if self._ahead is not None:
+            frame._resized_at = self._ahead.latest
         return frame
 
     def _resized(self, picture: av.VideoFrame, ahead: ResizeAhead) -> list[Plane]:

@@ -26,9 +26,9 @@ _BYTES_FOR_EACH_CORE = 32_000_000
 _FEW_FRAMES, _FEW_BYTES = 32, 12_000_000
 # A turn gives up its place in the budget after this many seconds. Queueing some ahead keeps the
 # decoder going while the event loop is busy.
-_TURN, _TURNS_AHEAD = 0.012, 3
+_TURN, _TURNS_AHEAD = 0.016, 2
 # The packets for which it pays to start a decoder afresh, and to start frame threads.
-_SEGMENT, _WORTH_THREADS = 24, 8
+_SEGMENT, _WORTH_THREADS = 40, 8
 
 
 class _Output:
@@ -104,8 +104,9 @@ class Lanes:
         while not self._planned_all or outputs:
             done = bool(outputs) and outputs[0].done  # read first: a last frame may come between
             if outputs and (head := outputs[0]).frames:
-                head.bytes_out += head.frames[0].nbytes
-                self._offer_room()
+                head.bytes_out += (nbytes := head.frames[0].nbytes)
+                if len(head.frames) % 4 == 1 or nbytes > _FEW_BYTES / _FEW_FRAMES:
+                    self._offer_room()
                 yield head.frames.popleft()
             elif done:
                 if outputs[0].error is not None:
@@ -135,7 +136,9 @@ class Lanes:
         turns: deque[DeviceEvent[None]] = deque()
         while True:
             while len(turns) < _TURNS_AHEAD and self._may_go(lane, 0.5):
-                turns.append(await queue.launch(self._turn, lane, threads=lane.cores))
+                turns.append(
+                    await queue.launch(self._turn, lane, threads=lane.cores, background=True)
+                )
             if not turns:
                 self._resting.add(lane)
                 await self._room.wait()

@@ -21,6 +21,9 @@ class FormatJob(NamedTuple):
     black, y, u, v: clamp((Y - black) * y + ((U - 128) * u + (V - 128) * v), 0, 255)
     scale, bias: times scale, plus bias
     step, zero, low, high: unless step is 0, round(clamp(that / step, low, high)) + zero
+
+    The first channel's black and y serve all. `addresses` spares the checks on planes that the
+    caller made itself: each is that of a dense Y of the target's size, with its UV right after.
     """
 
     y: Iterable[Plane]
@@ -28,6 +31,7 @@ class FormatJob(NamedTuple):
     colours: Sequence[NDArray[np.float32]]
     target: NDArray[Any]
     full_chroma: bool = False
+    addresses: Sequence[int] = ()
 
 
 def format_frames(job: FormatJob, *, planar: bool) -> None:
@@ -41,7 +45,7 @@ def format_frames(job: FormatJob, *, planar: bool) -> None:
         planes[len(colours) :] = 0
         chroma = uv.astype(np.float32) - np.float32(128)
         for plane, colour in zip(planes, colours, strict=False):
-            black, ky, ku, kv = colour[:4]
+            (black, ky), (ku, kv) = colours[0, :2], colour[2:4]
             shared = chroma[:, 0::2] * ku + chroma[:, 1::2] * kv
             if not job.full_chroma:
                 shared = shared.repeat(2, 0).repeat(2, 1)[: y.shape[0], : y.shape[1]]
@@ -72,7 +76,7 @@ def _checked_fields(job: FormatJob, planar: bool) -> list[tuple[int, ...]]:
     at, step = address(target), target.nbytes // len(target)
     rows: list[tuple[int, ...]] = []
     checked, table = None, 0
-    for y, uv, colours in zip(job.y, job.uv, job.colours, strict=True):
+    for n, (y, uv, colours) in enumerate(zip(job.y, job.uv, job.colours, strict=True)):
         if colours is not checked:
             check_dense("the colour table", colours)
             if (
@@ -84,9 +88,12 @@ def _checked_fields(job: FormatJob, planar: bool) -> list[tuple[int, ...]]:
                     f"a colour table of {describe(colours)} does not fit {lanes} lanes"
                 )
             checked, table = colours, address(colours)
-        check_plane("the Y plane", y, size)
-        check_plane("the UV plane", uv, chroma)
-        planes = address(y), y.strides[0], address(uv), uv.strides[0]
+        if job.addresses:
+            planes = job.addresses[n], width, job.addresses[n] + height * width, chroma[1]
+        else:
+            check_plane("the Y plane", y, size)
+            check_plane("the UV plane", uv, chroma)
+            planes = address(y), y.strides[0], address(uv), uv.strides[0]
         rows.append((*planes, table, at, width, height, len(colours), *kind))
         at += step
     return rows

@@ -37,7 +37,9 @@ class ResizeAhead:
         self.nbytes = self._luma_bytes + self._chroma_shape[0] * self._chroma_shape[1]
         self._spare: deque[_Block] = deque()
         self._loans: dict[_Block, object] = {}
+        self.latest = 0  # the address of the last result
         self._kind: tuple[Any, ...] = ()
+        self._pads = True
         self._repeater: Repeater | None = None
 
     def resize(self, planes: Sequence[Plane], aspect: float, levels: ColorRange) -> list[Plane]:
@@ -46,17 +48,19 @@ class ResizeAhead:
         jobs = self.op.jobs(planes, aspect, levels, *self._split(block.array))
         resize_planes(jobs)
         self._kind = block.padded_for = (planes[0].shape, len(planes), aspect, levels)
+        self._pads = jobs[0].target.size < self._luma_bytes
         self._repeater = Repeater.of(jobs, block.address)
         return self._lend(block)
 
     def repeat(self, planes: Sequence[tuple[int, int]]) -> list[Plane] | None:
         """Resize planes of the last ones' shapes, by their addresses and strides, if it can."""
-        if self._repeater is None or not self._spare:
+        if self._repeater is None:
             return None
-        block = self._spare.pop()
-        if block.padded_for != self._kind:
+        block = self._spare.pop() if self._spare else _Block(self.nbytes)
+        if self._pads and block.padded_for != self._kind:
             self._spare.append(block)
             return None
+        block.padded_for = self._kind
         self._repeater.run(planes, block.address)
         return self._lend(block)
 
@@ -64,6 +68,7 @@ class ResizeAhead:
         # numpy makes every view of `root` refer to it, because its own base is not an array.
         root, spare = np.frombuffer(block.readable, np.uint8), self._spare
         self._loans[block] = weakref.ref(root, lambda _: spare.append(block))
+        self.latest = block.address
         return self._split(root)
 
     def _split(self, flat: Plane) -> list[Plane]:

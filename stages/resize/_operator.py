@@ -70,7 +70,7 @@ class ResizeOperator:
     ) -> FrameBatch:
         """Resize `frames`, which are on the device, in one launch: `into` Y and UV if given."""
         subsampling: Subsampling = "4:4:4" if self.full_chroma else "4:2:0"
-        if all(frame._is_resized for frame in frames):
+        if all(frame._resized_at for frame in frames):
             return FrameBatch._of_resized(frames, subsampling)
         for size in {(frame.width, frame.height) for frame in frames}:
             queue.device.profile.check_resize(size, (self.width, self.height))
@@ -87,7 +87,7 @@ class ResizeOperator:
             channel=self.channel_id,
         )
         infos = [
-            f.info if f._is_resized else moved(f.info, geometry(self, *_shape_of(f)))
+            f.info if f._resized_at else moved(f.info, geometry(self, *_shape_of(f)))
             for f in frames
         ]
         matrices, ranges = [f.color_matrix for f in frames], [f.color_range for f in frames]
@@ -115,7 +115,7 @@ class ResizeOperator:
     def _kernel(self, frames: Sequence[Frame], y: Plane, uv: Plane) -> None:
         jobs = []
         for frame, luma, chroma in zip(frames, y, uv, strict=True):
-            if frame._is_resized:
+            if frame._resized_at:
                 luma[:], chroma[:] = frame.y, frame._chroma[0]
             else:
                 planes = frame.y, *frame._chroma

@@ -38,6 +38,7 @@ class Job:
     __slots__ = (
         "abandoned",
         "after",
+        "background",
         "call",
         "callbacks",
         "done",
@@ -66,6 +67,7 @@ class Job:
         self.after = after
         self.needs: Sequence[tuple[Resource, int]] = ()
         self.threads = int(lane.budgeted)  # its share of the budget
+        self.background = False
         self.op: Op | None = None
         self.seconds = 0.0  # what it would take on the card
         self.callbacks: list[Callable[[], None]] = []
@@ -99,12 +101,18 @@ class Worker:
 
 
 class Executor:
-    """Starts threads as lanes need them. The running jobs' `threads` stay within `budget`."""
+    """Starts threads as lanes need them. The running jobs' `threads` stay within `budget`.
+
+    A background job starts only while some of the budget is idle, and no other job waits for it.
+    So the budget may be exceeded until such a job ends. Otherwise each short kernel would wait for
+    a decoder's long turn, and the kernels would fall behind the decoders that feed them.
+    """
 
     def __init__(self, budget: int, clock: Callable[[], float]) -> None:
         self._lock = threading.Lock()
         self.clock = clock
-        self._budget = budget
+        self._budget = budget  # what is left of it
+        self._in_background = 0
         self._lanes: deque[Lane] = deque()  # those with waiting jobs, longest unserved first
         self._idle: list[Worker] = []
 
@@ -194,9 +202,15 @@ class Executor:
     def _vacate(self, job: Job) -> None:
         del job.unfinished[job]
         job.lane.running -= 1
-        self._budget += job.threads
+        self._charge(job, -job.threads)
         for resource, count in job.needs:
             resource.free += count
+
+    def _charge(self, job: Job, threads: int) -> None:
+        if job.background:
+            self._in_background += threads
+        else:
+            self._budget -= threads
 
     def _claim(self) -> Job | None:
         spare = self._budget
@@ -206,7 +220,10 @@ class Executor:
             job = lane.waiting[0]
             if job.after and not all(earlier.done for earlier in job.after):
                 continue
-            if job.threads > spare:
+            if job.background:
+                if spare <= self._in_background:
+                    continue
+            elif job.threads > spare:
                 spare = 0  # or narrow jobs could keep a wide one waiting for ever
                 continue
             if job.needs and any(resource.free < count for resource, count in job.needs):
@@ -218,7 +235,7 @@ class Executor:
             if lane.waiting:
                 self._lanes.append(lane)
             lane.running += 1
-            self._budget -= job.threads
+            self._charge(job, job.threads)
             job.after = ()
             job.started = self.clock()
             return job

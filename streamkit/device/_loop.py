@@ -21,24 +21,43 @@ class Signal:
     a cancellation between `set` and the waiter's next step cannot lose anything.
     """
 
-    __slots__ = ("_event",)
+    __slots__ = ("_event", "_futures")
 
     def __init__(self) -> None:
         self._event: anyio.Event | None = None
+        self._futures: list[asyncio.Future[None]] = []
 
     def set(self) -> None:
-        if (event := self._event) is not None:
+        if futures := self._futures:
+            self._futures = []
+            for future in futures:
+                if not future.done():
+                    future.set_result(None)
+        elif (event := self._event) is not None:
             self._event = None
             event.set()
 
     async def wait(self, deadline: float = math.inf) -> None:
-        if (event := self._event) is None:
-            event = self._event = anyio.Event()
-        if deadline == math.inf:
-            await event.wait()
-        else:
+        if deadline != math.inf:
             with anyio.CancelScope(deadline=deadline):
-                await event.wait()
+                await self.wait()
+            return
+        try:
+            task = asyncio.current_task()
+        except RuntimeError:
+            task = None
+        if task is None:
+            self._event = self._event or anyio.Event()
+            await self._event.wait()
+            return
+        # Every hand-over between stages comes here, and a bare future costs a third as much.
+        future = task.get_loop().create_future()
+        (futures := self._futures).append(future)
+        try:
+            await future
+        except BaseException:
+            futures.remove(future)
+            raise
 
 
 def from_any_thread(callback: Callable[[], None]) -> Callable[[], None]:

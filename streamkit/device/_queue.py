@@ -46,6 +46,7 @@ class LaunchOptions(TypedDict, total=False):
     channel: int | None
     reformats: bool
     threads: int
+    background: bool
 
 
 @final
@@ -131,8 +132,10 @@ class DeviceQueue:
             reformats: It reads tensors with any number of channels.
             threads: How many of the host's cores it keeps busy. It waits for that much of the
                 thread budget. By default a kernel takes one, and any other call none.
+            background: It starts only while the budget has a thread idle, and no other call waits
+                for it. This is for reading ahead, in turns of some milliseconds.
         """
-        threads = None
+        threads, background = None, how.pop("background", False)
         if "threads" in how:
             threads = min(whole("launch", "threads", how.pop("threads"), 0), self._device.threads)
         details = Launch(**cast(Any, how))
@@ -140,7 +143,7 @@ class DeviceQueue:
             whole("launch", "cores", details.cores)
         events = await self._make_room(after)
         if self._simulator is None:
-            return self._enqueue(fn, args, events, threads=threads)
+            return self._enqueue(fn, args, events, None, threads, background)
         work = self._simulator.launch(fn, args, details, self._name, self._earlier(events))
         return self._enqueue(work.call, (), events, work)
 
@@ -264,9 +267,12 @@ class DeviceQueue:
         events: Sequence[DeviceEvent[Any]],
         work: Work | None = None,
         threads: int | None = None,
+        background: bool = False,
     ) -> DeviceEvent[Any]:
         earlier = [e._job for e in events if e._executor.watch(e._job, self._executor.poke)]
-        return DeviceEvent(self._executor, self._submit(fn, args, earlier, work, threads))
+        return DeviceEvent(
+            self._executor, self._submit(fn, args, earlier, work, threads, background)
+        )
 
     def _submit(
         self,
@@ -275,11 +281,12 @@ class DeviceQueue:
         after: Sequence[Job] = (),
         work: Work | None = None,
         threads: int | None = None,
+        background: bool = False,
     ) -> Job:
         self._check_open()
         job = Job(self._lane, self._unfinished, fn, args, after)
         if threads is not None:
-            job.threads = threads
+            job.threads, job.background = threads, background
         if work is not None:
             job.needs, job.seconds = work.needs, work.seconds
             job.op = self._last_op = self._lane.last_op = work.op

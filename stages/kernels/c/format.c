@@ -3,7 +3,6 @@
 #include "kernels.h"
 
 enum { FLOAT32, FLOAT16, INTEGER8, INTEGER16 }; /* integers are signed or not, as their values are */
-enum { CACHE_BYTES = 16 << 20 };
 
 typedef struct {
     int64_t y, y_stride, uv, uv_stride, colours, target;
@@ -11,14 +10,20 @@ typedef struct {
 } job;
 
 /* clamp((Y - black) * y + ((U - 128) * u + (V - 128) * v), 0, 255) * scale + bias,
- * and unless step is 0, round(clamp(that / step, low, high)) + zero */
+ * and unless step is 0, round(clamp(that / step, low, high)) + zero. The first channel's black and y
+ * serve all. */
 typedef struct {
     float black, y, u, v, scale, bias, step, zero, low, high;
 } colour;
 
-/* With `bypass`, the output is too large to stay in the cache, and need not go through it. */
-typedef void convert_fn(const uint8_t *y, const uint8_t *uv, const colour *c, int64_t width,
-                        int full_chroma, int bypass, float *out);
+/* One row, or two that share their chroma, and where their channels go as floats. */
+typedef struct {
+    const uint8_t *y[2], *uv;
+    float *out[2];
+    int64_t count, channel_pitch;
+} rows;
+
+typedef void convert_fn(const job *j, const rows *r);
 /* Writes the channels of each pixel, and may write zeros to its padding. */
 typedef void interleave_fn(const float *planes, int64_t channels, int64_t lanes, int64_t width,
                            float *out);
@@ -45,19 +50,27 @@ static inline float convert_pixel(float y, float u, float v, const colour *c) {
     return value * c->scale + c->bias;
 }
 
-static inline void convert_from(int64_t left, const uint8_t *y, const uint8_t *uv, colour c,
-                                int64_t width, int full_chroma, float *out) {
-    if (full_chroma)
-        for (int64_t x = left; x < width; x++) out[x] = convert_pixel(y[x], uv[2 * x], uv[2 * x + 1], &c);
-    else
-        for (int64_t x = left; x < width; x++) out[x] = convert_pixel(y[x], uv[x & ~1], uv[x | 1], &c);
+static inline colour colour_of(const job *j, int64_t channel) {
+    const colour *colours = SK_POINTER(const colour, j->colours);
+    colour c = colours[channel];
+    c.black = colours->black, c.y = colours->y;
+    return c;
 }
 
-static void convert_portable(const uint8_t *y, const uint8_t *uv, const colour *c, int64_t width,
-                             int full_chroma, int bypass, float *out) {
-    (void)bypass;
-    convert_from(0, y, uv, *c, width, full_chroma, out);
+static void convert_from(int64_t left, const job *j, const rows *r) {
+    const int64_t width = j->width;
+    for (int64_t n = 0; left < width && n < r->count * j->channels; n++) {
+        const colour c = colour_of(j, n % j->channels);
+        const uint8_t *y = r->y[n / j->channels], *uv = r->uv;
+        float *out = r->out[n / j->channels] + n % j->channels * r->channel_pitch;
+        if (j->full_chroma)
+            for (int64_t x = left; x < width; x++) out[x] = convert_pixel(y[x], uv[2 * x], uv[2 * x + 1], &c);
+        else
+            for (int64_t x = left; x < width; x++) out[x] = convert_pixel(y[x], uv[x & ~1], uv[x | 1], &c);
+    }
 }
+
+static void convert_portable(const job *j, const rows *r) { convert_from(0, j, r); }
 
 static inline void interleave_from(int64_t left, const float *planes, int64_t channels,
                                    int64_t lanes, int64_t width, float *out) {
@@ -94,39 +107,42 @@ static void narrow_portable(const float *values, int64_t count, int64_t type, vo
             ((uint8_t *)out)[i] = (uint8_t)(int32_t)round_even(values[i]);
 }
 
-static int format_one(const job *j, int64_t frames, convert_fn *convert, quantise_fn *quantise,
+static int format_one(const job *j, convert_fn *convert, quantise_fn *quantise,
                       interleave_fn *interleave, narrow_fn *narrow) {
     const int64_t width = j->width, size = j->type == FLOAT32 ? 4 : j->type == INTEGER8 ? 1 : 2;
-    const int planar = j->planar || j->lanes == 1;
-    float *planes = calloc((size_t)(width * (j->channels + j->lanes)), sizeof *planes);
-    if (!planes) return -1;
-    float *pixels = planes + width * j->channels; /* its padding stays zero */
+    const int64_t plane_bytes = j->height * width * size, step = j->full_chroma ? 1 : 2;
     const colour *colours = SK_POINTER(const colour, j->colours);
+    const int planar = j->planar || j->lanes == 1;
+    const int direct = planar && j->type == FLOAT32; /* which is never quantised */
+    float *planes = calloc((size_t)(width * (2 * j->channels + j->lanes)), sizeof *planes);
+    if (!planes) return -1;
+    float *pixels = planes + 2 * width * j->channels; /* its padding stays zero */
     char *target = SK_POINTER(char, j->target);
-    const int64_t plane_bytes = j->height * width * size;
-    const int is_large = frames * j->lanes * plane_bytes > CACHE_BYTES;
+    rows r = {.channel_pitch = direct ? j->height * width : width};
 
-    for (int64_t row = 0; row < j->height; row++) {
-        const uint8_t *y = SK_POINTER(const uint8_t, j->y) + row * j->y_stride;
-        const int64_t uv_row = j->full_chroma ? row : row / 2;
-        const uint8_t *uv = SK_POINTER(const uint8_t, j->uv) + uv_row * j->uv_stride;
-        for (int64_t c = 0; c < j->channels; c++) {
-            void *out = target + c * plane_bytes + row * width * size;
-            const int direct = planar && j->type == FLOAT32;
-            float *values = direct ? out : planes + c * width;
-            const int bypass = is_large && direct && colours[c].step == 0;
-            convert(y, uv, colours + c, width, (int)j->full_chroma, bypass, values);
-            if (colours[c].step != 0) quantise(colours + c, width, values);
-            if (planar && !direct) narrow(values, width, j->type, out);
+    for (int64_t top = 0; top < j->height; top += step) {
+        r.count = top + step > j->height ? 1 : step;
+        r.uv = SK_POINTER(const uint8_t, j->uv) + top / step * j->uv_stride;
+        for (int64_t n = 0; n < r.count; n++) {
+            r.y[n] = SK_POINTER(const uint8_t, j->y) + (top + n) * j->y_stride;
+            r.out[n] = direct ? (float *)target + (top + n) * width : planes + n * j->channels * width;
         }
-        if (planar) continue;
-        void *out = target + row * width * j->lanes * size;
-        const int direct = j->type == FLOAT32 && j->lanes == j->channels;
-        interleave(planes, j->channels, j->lanes, width, direct ? out : pixels);
-        if (j->type != FLOAT32)
-            narrow(pixels, width * j->lanes, j->type, out);
-        else if (!direct)
-            memcpy(out, pixels, (size_t)(width * j->lanes * size));
+        convert(j, &r);
+        for (int64_t n = 0; !direct && n < r.count; n++) {
+            for (int64_t c = 0; c < j->channels; c++) {
+                float *values = r.out[n] + c * width;
+                if (colours[c].step != 0) quantise(colours + c, width, values);
+                if (planar) narrow(values, width, j->type, target + c * plane_bytes + (top + n) * width * size);
+            }
+            if (planar) continue;
+            void *out = target + (top + n) * width * j->lanes * size;
+            const int is_whole = j->type == FLOAT32 && j->lanes == j->channels;
+            interleave(r.out[n], j->channels, j->lanes, width, is_whole ? out : pixels);
+            if (j->type != FLOAT32)
+                narrow(pixels, width * j->lanes, j->type, out);
+            else if (!is_whole)
+                memcpy(out, pixels, (size_t)(width * j->lanes * size));
+        }
     }
     if (planar)
         memset(target + j->channels * plane_bytes, 0,
@@ -137,7 +153,7 @@ static int format_one(const job *j, int64_t frames, convert_fn *convert, quantis
 
 SK_EXPORT int sk_format_portable(const job *jobs, int64_t count) {
     for (int64_t n = 0; n < count; n++)
-        if (format_one(jobs + n, count, convert_portable, quantise_portable, interleave_portable,
+        if (format_one(jobs + n, convert_portable, quantise_portable, interleave_portable,
                        narrow_portable))
             return -1;
     return 0;
@@ -145,50 +161,78 @@ SK_EXPORT int sk_format_portable(const job *jobs, int64_t count) {
 
 #ifdef SK_AVX2
 
-SK_AVX2 static inline __m256 finish(__m128i luma, __m256 chroma, const colour *c) {
-    __m256 value = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(luma));
-    value = _mm256_mul_ps(_mm256_sub_ps(value, _mm256_set1_ps(c->black)), _mm256_set1_ps(c->y));
-    value = _mm256_max_ps(_mm256_add_ps(value, chroma), _mm256_setzero_ps());
+SK_INLINE __m256 luma_term(const uint8_t *y, const colour *c) {
+    const __m256 value = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)y)));
+    return _mm256_mul_ps(_mm256_sub_ps(value, _mm256_set1_ps(c->black)), _mm256_set1_ps(c->y));
+}
+
+/* Loads eight pairs as floats about 0. If `shuffled`, they are in the order 0 1 4 5 2 3 6 7, from
+ * which unpacking doubles each. */
+SK_INLINE void load_chroma(const uint8_t *uv, int shuffled, __m256 *u, __m256 *v) {
+    __m128i bytes = _mm_xor_si128(_mm_loadu_si128((const __m128i *)uv), _mm_set1_epi8(-128));
+    if (shuffled) bytes = _mm_shuffle_epi32(bytes, 0xD8);
+    const __m256i pairs = _mm256_cvtepi16_epi32(bytes);
+    *u = _mm256_cvtepi32_ps(_mm256_srai_epi32(_mm256_slli_epi32(pairs, 24), 24));
+    *v = _mm256_cvtepi32_ps(_mm256_srai_epi32(pairs, 8));
+}
+
+SK_INLINE __m256 chroma_term(__m256 u, __m256 v, const colour *c) {
+    return _mm256_add_ps(_mm256_mul_ps(u, _mm256_set1_ps(c->u)), _mm256_mul_ps(v, _mm256_set1_ps(c->v)));
+}
+
+SK_INLINE void finish(__m256 luma, __m256 chroma, const colour *c, float *out) {
+    __m256 value = _mm256_max_ps(_mm256_add_ps(luma, chroma), _mm256_setzero_ps());
     value = _mm256_min_ps(value, _mm256_set1_ps(255));
-    return _mm256_add_ps(_mm256_mul_ps(value, _mm256_set1_ps(c->scale)), _mm256_set1_ps(c->bias));
+    value = _mm256_add_ps(_mm256_mul_ps(value, _mm256_set1_ps(c->scale)), _mm256_set1_ps(c->bias));
+    _mm256_storeu_ps(out, value); /* stores that bypass the cache measured slower */
 }
 
-SK_AVX2 static inline __m256 chroma_terms(const uint8_t *uv, __m256 gains) {
-    const __m256i pairs = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)uv));
-    return _mm256_mul_ps(_mm256_cvtepi32_ps(_mm256_sub_epi32(pairs, _mm256_set1_epi32(128))), gains);
-}
-
-SK_AVX2 static void convert_avx2(const uint8_t *y, const uint8_t *uv, const colour *given,
-                                 int64_t width, int full_chroma, int bypass, float *out) {
-    const colour c = *given;
-    const __m256 gains = _mm256_setr_ps(c.u, c.v, c.u, c.v, c.u, c.v, c.u, c.v);
-    const int streams = bypass && (uintptr_t)out % 32 == 0;
+/* Sixteen pixels at a time, which fill a cache line of each channel. Returns how many it did. */
+SK_INLINE int64_t convert_blocks(const job *j, const rows *given, int full_chroma) {
+    const colour *colours = SK_POINTER(const colour, j->colours);
+    const rows r = *given;
+    const int64_t width = j->width, channels = j->channels;
+    const int count = full_chroma ? 1 : 2;
     int64_t x = 0;
-    for (; x + 8 <= width; x += 8) {
-        __m256 chroma;
-        if (full_chroma) {
-            chroma = _mm256_hadd_ps(chroma_terms(uv + 2 * x, gains), chroma_terms(uv + 2 * x + 8, gains));
-            chroma = _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(chroma), 0xD8));
-        } else {
-            /* Adding each term to its neighbour gives both pixels of a pair the same sum. */
-            const __m256 terms = chroma_terms(uv + x, gains);
-            chroma = _mm256_add_ps(terms, _mm256_permute_ps(terms, 0xB1));
+    for (; x + 16 <= width; x += 16) {
+        __m256 luma[2][2], u[2], v[2];
+        for (int n = 0; n < count; n++)
+            for (int k = 0; k < 2; k++) luma[n][k] = luma_term(r.y[n] + x + 8 * k, colours);
+        load_chroma(r.uv + (full_chroma ? 2 * x : x), !full_chroma, u, v);
+        if (full_chroma) load_chroma(r.uv + 2 * x + 16, 0, u + 1, v + 1);
+        for (int64_t channel = 0; channel < channels; channel++) {
+            const colour c = colours[channel];
+            const __m256 first = chroma_term(u[0], v[0], &c);
+            const __m256 chroma[2] = {
+                full_chroma ? first : _mm256_unpacklo_ps(first, first),
+                full_chroma ? chroma_term(u[1], v[1], &c) : _mm256_unpackhi_ps(first, first)};
+            for (int n = 0; n < count; n++)
+                for (int k = 0; k < 2; k++)
+                    finish(luma[n][k], chroma[k], &c, r.out[n] + channel * r.channel_pitch + x + 8 * k);
         }
-        const __m256 value = finish(_mm_loadl_epi64((const __m128i *)(y + x)), chroma, &c);
-        if (streams)
-            _mm256_stream_ps(out + x, value);
-        else
-            _mm256_storeu_ps(out + x, value);
     }
-    convert_from(x, y, uv, c, width, full_chroma, out);
+    return x;
+}
+
+SK_AVX2 static void convert_avx2(const job *j, const rows *r) {
+    const int64_t done = j->full_chroma ? convert_blocks(j, r, 1) : r->count == 2 ? convert_blocks(j, r, 0) : 0;
+    _mm256_zeroupper();
+    convert_from(done, j, r);
 }
 
 SK_AVX2 static void interleave_avx2(const float *planes, int64_t channels, int64_t lanes,
                                     int64_t width, float *out) {
     int64_t x = 0;
-    /* A pixel is stored as four floats. With three lanes the fourth lands on the next pixel,
-     * which is stored later, so the row's last pixel is left to the plain loop. */
-    for (; channels == 3 && x + 4 < width; x += 4) {
+    for (; channels == 3 && lanes == 3 && x + 8 <= width; x += 8) {
+        /* Each value moves to the place that it has in its own one of the three vectors. */
+        const __m256 a = _mm256_permutevar8x32_ps(_mm256_loadu_ps(planes + x), _mm256_setr_epi32(0, 3, 6, 1, 4, 7, 2, 5));
+        const __m256 b = _mm256_permutevar8x32_ps(_mm256_loadu_ps(planes + width + x), _mm256_setr_epi32(5, 0, 3, 6, 1, 4, 7, 2));
+        const __m256 c = _mm256_permutevar8x32_ps(_mm256_loadu_ps(planes + 2 * width + x), _mm256_setr_epi32(2, 5, 0, 3, 6, 1, 4, 7));
+        _mm256_storeu_ps(out + 3 * x, _mm256_blend_ps(_mm256_blend_ps(a, b, 0x92), c, 0x24));
+        _mm256_storeu_ps(out + 3 * x + 8, _mm256_blend_ps(_mm256_blend_ps(c, a, 0x92), b, 0x24));
+        _mm256_storeu_ps(out + 3 * x + 16, _mm256_blend_ps(_mm256_blend_ps(b, c, 0x92), a, 0x24));
+    }
+    for (; channels == 3 && lanes > 3 && x + 4 <= width; x += 4) { /* a pixel and a zero */
         __m128 a = _mm_loadu_ps(planes + x), b = _mm_loadu_ps(planes + width + x);
         __m128 c = _mm_loadu_ps(planes + 2 * width + x), d = _mm_setzero_ps();
         _MM_TRANSPOSE4_PS(a, b, c, d);
@@ -209,6 +253,7 @@ SK_AVX2 static void quantise_avx2(const colour *given, int64_t width, float *val
         steps = _mm256_round_ps(steps, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
         _mm256_storeu_ps(values + x, _mm256_add_ps(steps, _mm256_set1_ps(c.zero)));
     }
+    _mm256_zeroupper();
     quantise_portable(&c, width - x, values + x);
 }
 
@@ -216,6 +261,14 @@ SK_AVX2 static void narrow_avx2(const float *values, int64_t count, int64_t type
     const int64_t size = type == INTEGER8 ? 1 : 2;
     const __m256i low_bits = _mm256_set1_epi32(size == 1 ? 0xFF : 0xFFFF);
     int64_t i = 0;
+    for (; size == 1 && i + 32 <= count; i += 32) {
+        __m256i v[4];
+        for (int k = 0; k < 4; k++)
+            v[k] = _mm256_and_si256(_mm256_cvtps_epi32(_mm256_loadu_ps(values + i + 8 * k)), low_bits);
+        const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(v[0], v[1]), _mm256_packus_epi32(v[2], v[3]));
+        _mm256_storeu_si256((__m256i *)((char *)out + i),
+                            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    }
     for (; i + 8 <= count; i += 8) {
         const __m256 wide = _mm256_loadu_ps(values + i);
         __m128i *target = (__m128i *)((char *)out + i * size);
@@ -231,14 +284,14 @@ SK_AVX2 static void narrow_avx2(const float *values, int64_t count, int64_t type
         else
             _mm_storel_epi64(target, _mm_packus_epi16(words, words));
     }
+    _mm256_zeroupper(); /* gcc leaves this out before a tail call, and the plain code then crawls */
     narrow_portable(values + i, count - i, type, (char *)out + i * size);
 }
 
 SK_EXPORT int sk_format_avx2(const job *jobs, int64_t count) {
     for (int64_t n = 0; n < count; n++)
-        if (format_one(jobs + n, count, convert_avx2, quantise_avx2, interleave_avx2, narrow_avx2))
+        if (format_one(jobs + n, convert_avx2, quantise_avx2, interleave_avx2, narrow_avx2))
             return -1;
-    _mm_sfence(); /* for the stores that bypassed the cache */
     return 0;
 }
 
@@ -258,20 +311,22 @@ static inline float32x4_t convert_four(uint16x4_t y, uint16x4_t u, uint16x4_t v,
     return vaddq_f32(vmulq_n_f32(value, c->scale), vdupq_n_f32(c->bias));
 }
 
-static void convert_neon(const uint8_t *y, const uint8_t *uv, const colour *given, int64_t width,
-                         int full_chroma, int bypass, float *out) {
-    (void)bypass;
-    const colour c = *given;
-    int64_t x = 0;
-    for (; x + 8 <= width; x += 8) {
-        const uint8x8x2_t pairs =
-            full_chroma ? vld2_u8(uv + 2 * x) : vtrn_u8(vld1_u8(uv + x), vld1_u8(uv + x));
-        const uint16x8_t luma = vmovl_u8(vld1_u8(y + x));
-        const uint16x8_t u = vmovl_u8(pairs.val[0]), v = vmovl_u8(pairs.val[1]);
-        vst1q_f32(out + x, convert_four(vget_low_u16(luma), vget_low_u16(u), vget_low_u16(v), &c));
-        vst1q_f32(out + x + 4, convert_four(vget_high_u16(luma), vget_high_u16(u), vget_high_u16(v), &c));
+static void convert_neon(const job *j, const rows *r) {
+    const int64_t whole = j->width / 8 * 8;
+    const int full_chroma = (int)j->full_chroma;
+    for (int64_t n = 0; n < r->count * j->channels; n++) {
+        const colour c = colour_of(j, n % j->channels);
+        const uint8_t *y = r->y[n / j->channels], *uv = r->uv;
+        float *out = r->out[n / j->channels] + n % j->channels * r->channel_pitch;
+        for (int64_t x = 0; x < whole; x += 8) {
+            const uint8x8x2_t pairs = full_chroma ? vld2_u8(uv + 2 * x) : vtrn_u8(vld1_u8(uv + x), vld1_u8(uv + x));
+            const uint16x8_t luma = vmovl_u8(vld1_u8(y + x));
+            const uint16x8_t u = vmovl_u8(pairs.val[0]), v = vmovl_u8(pairs.val[1]);
+            vst1q_f32(out + x, convert_four(vget_low_u16(luma), vget_low_u16(u), vget_low_u16(v), &c));
+            vst1q_f32(out + x + 4, convert_four(vget_high_u16(luma), vget_high_u16(u), vget_high_u16(v), &c));
+        }
     }
-    convert_from(x, y, uv, c, width, full_chroma, out);
+    convert_from(whole, j, r);
 }
 
 static void interleave_neon(const float *planes, int64_t channels, int64_t lanes, int64_t width,
@@ -318,7 +373,7 @@ static void narrow_neon(const float *values, int64_t count, int64_t type, void *
 
 SK_EXPORT int sk_format_neon(const job *jobs, int64_t count) {
     for (int64_t n = 0; n < count; n++)
-        if (format_one(jobs + n, count, convert_neon, quantise_neon, interleave_neon, narrow_neon))
+        if (format_one(jobs + n, convert_neon, quantise_neon, interleave_neon, narrow_neon))
             return -1;
     return 0;
 }

@@ -17,6 +17,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 #define SK_AVX2 __attribute__((target("avx2,f16c")))
+#define SK_INLINE SK_AVX2 static inline __attribute__((always_inline))
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #define SK_NEON /* which every such processor has */

@@ -26,6 +26,19 @@ typedef void down_fn(const uint8_t *top, int64_t stride, const int16_t *weights,
                      int64_t width, int64_t advance, int16_t *row);
 typedef void across_fn(const int16_t *row, const axis *x, uint8_t *out);
 
+enum { BAND = 8 }; /* rows that go through the horizontal pass together */
+
+/* What one job works in. Each of `rows` is followed by zeros, which padded taps read. */
+typedef struct {
+    int16_t *rows, *spare, *weights;
+    uint8_t *bytes;
+    int64_t row_size;
+} workspace;
+
+/* Takes the first `count` of a band's rows across, to bytes that are `stride` apart. */
+typedef void band_fn(const int16_t *rows, int64_t count, const axis *x, const workspace *w,
+                     uint8_t *out, int64_t stride);
+
 static void down_portable(const uint8_t *top, int64_t stride, const int16_t *weights, int64_t taps,
                           int64_t width, int64_t advance, int16_t *row) {
     (void)advance;
@@ -55,59 +68,101 @@ static void across_portable(const int16_t *row, const axis *x, uint8_t *out) {
     }
 }
 
-/* Inlined into each entry point, so that its plain loops use that instruction set too. */
-static inline __attribute__((always_inline)) int resize_one(const job *j, down_fn *down,
-                                                            across_fn *across) {
-    const int64_t span = j->x.span, count = j->x.count;
-    const int64_t row_size = span + j->x.pitch; /* padded taps read past the span */
-    int16_t *scratch = calloc((size_t)(2 * row_size + 2 * span + count), sizeof *scratch);
-    if (!scratch) return -1;
-    int16_t *restrict a = scratch, *restrict b = a + row_size, *restrict pairs = b + row_size;
-    uint8_t *restrict out_a = (uint8_t *)(pairs + 2 * span), *restrict out_b = out_a + count;
+static inline void row_by_row(across_fn *across, const int16_t *rows, int64_t count, const axis *x,
+                              const workspace *w, uint8_t *out, int64_t stride) {
+    for (int64_t r = 0; r < count; r++) across(rows + r * w->row_size, x, out + r * stride);
+}
 
-    for (int64_t y = 0; y < j->y.count; y++) {
-        const int32_t *start = SK_POINTER(const int32_t, j->y.starts) + y;
-        const int64_t top = j->y.first + start[0], taps = j->y.taps;
-        const int64_t advance = y + 1 < j->y.count ? start[1] - start[0] : 0;
-        const int16_t *weights = SK_POINTER(const int16_t, j->y.weights) + y * j->y.pitch;
-        const uint8_t *source = SK_POINTER(const uint8_t, j->source) + top * j->source_stride;
-        uint8_t *restrict target = SK_POINTER(uint8_t, j->target) + y * j->target_stride;
-        if (j->kind == INTERLEAVED) {
-            down(source + 2 * j->x.first, j->source_stride, weights, taps, 2 * span, advance, pairs);
-            for (int64_t i = 0; i < span; i++) a[i] = pairs[2 * i], b[i] = pairs[2 * i + 1];
-        } else {
-            down(source + j->x.first, j->source_stride, weights, taps, span, advance, a);
+static void band_portable(const int16_t *rows, int64_t count, const axis *x, const workspace *w,
+                          uint8_t *out, int64_t stride) {
+    row_by_row(across_portable, rows, count, x, w, out, stride);
+}
+
+static inline int64_t pairs_of_taps(const axis *x) { return x->taps / 2 + 1; }
+
+/* Shifts the taps of each output that starts at an odd input, so that all start at even ones. */
+static void pair_weights(const axis *x, int16_t *paired) {
+    const int32_t *starts = SK_POINTER(const int32_t, x->starts);
+    const int16_t *weights = SK_POINTER(const int16_t, x->weights);
+    const int64_t count = x->count, pitch = x->pitch, taps = x->taps, size = 2 * pairs_of_taps(x);
+    for (int64_t i = 0; i < count; i++, weights += pitch, paired += size) {
+        paired[0] = 0;
+        for (int64_t t = 0; t < taps; t += 8) memcpy(paired + (starts[i] & 1) + t, weights + t, 16);
+        if (!(starts[i] & 1)) paired[taps] = 0;
+        paired[taps + 1] = 0;
+    }
+}
+
+/* Inlined into each entry point, so that its plain loops use that instruction set too. A band
+ * holds luma rows, or else U in its first half and V in its second. */
+static inline __attribute__((always_inline)) int resize_one(const job *j, down_fn *down,
+                                                            band_fn *band, int wants_pairs) {
+    const int64_t span = j->x.span, count = j->x.count, height = j->kind == ONE_PLANE ? BAND : BAND / 2;
+    workspace w = {.row_size = (span + j->x.pitch + 15) / 16 * 16};
+    const int64_t weight_count = 2 * pairs_of_taps(&j->x) * count + 16;
+    const size_t nbytes = (size_t)(2 * (2 * BAND * w.row_size + weight_count) + BAND * count);
+    if (!(w.rows = aligned_alloc(64, (nbytes + 63) / 64 * 64))) return -1;
+    memset(w.rows, 0, sizeof *w.rows * (size_t)(BAND * w.row_size));
+    w.spare = w.rows + BAND * w.row_size;
+    w.weights = w.spare + BAND * w.row_size;
+    w.bytes = (uint8_t *)(w.weights + weight_count);
+    if (wants_pairs) pair_weights(&j->x, w.weights);
+
+    for (int64_t first = 0; first < j->y.count; first += height) {
+        const int64_t rows = j->y.count - first < height ? j->y.count - first : height;
+        for (int64_t r = 0, y = first; r < rows; r++, y++) {
+            const int32_t *start = SK_POINTER(const int32_t, j->y.starts) + y;
+            const int64_t top = j->y.first + start[0], taps = j->y.taps;
+            const int64_t advance = y + 1 < j->y.count ? start[1] - start[0] : 0;
+            const int16_t *weights = SK_POINTER(const int16_t, j->y.weights) + y * j->y.pitch;
+            const uint8_t *source = SK_POINTER(const uint8_t, j->source) + top * j->source_stride;
+            int16_t *restrict a = w.rows + r * w.row_size;
+            if (j->kind == ONE_PLANE) {
+                down(source + j->x.first, j->source_stride, weights, taps, span, advance, a);
+                continue;
+            }
+            int16_t *restrict b = a + height * w.row_size, *restrict pairs = w.spare;
+            if (j->kind == TWO_PLANES) {
+                const uint8_t *second = SK_POINTER(const uint8_t, j->second) + top * j->second_stride;
+                down(source + j->x.first, j->source_stride, weights, taps, span, advance, a);
+                down(second + j->x.first, j->second_stride, weights, taps, span, advance, b);
+            } else {
+                down(source + 2 * j->x.first, j->source_stride, weights, taps, 2 * span, advance, pairs);
+                for (int64_t i = 0; i < span; i++) a[i] = pairs[2 * i], b[i] = pairs[2 * i + 1];
+            }
         }
+        uint8_t *target = SK_POINTER(uint8_t, j->target) + first * j->target_stride;
         if (j->kind == ONE_PLANE) {
-            across(a, &j->x, target);
+            band(w.rows, rows, &j->x, &w, target, j->target_stride);
             continue;
         }
-        if (j->kind == TWO_PLANES) {
-            const uint8_t *second = SK_POINTER(const uint8_t, j->second) + top * j->second_stride;
-            down(second + j->x.first, j->second_stride, weights, taps, span, advance, b);
+        band(w.rows, BAND, &j->x, &w, w.bytes, count);
+        for (int64_t r = 0; r < rows; r++) {
+            const uint8_t *restrict u = w.bytes + r * count, *restrict v = u + height * count;
+            uint8_t *restrict out = target + r * j->target_stride;
+            for (int64_t i = 0; i < count; i++) out[2 * i] = u[i], out[2 * i + 1] = v[i];
         }
-        across(a, &j->x, out_a);
-        across(b, &j->x, out_b);
-        for (int64_t i = 0; i < count; i++) target[2 * i] = out_a[i], target[2 * i + 1] = out_b[i];
     }
-    free(scratch);
+    free(w.rows);
     return 0;
 }
 
 SK_EXPORT int sk_resize_portable(const job *jobs, int64_t count) {
     for (int64_t n = 0; n < count; n++)
-        if (resize_one(jobs + n, down_portable, across_portable)) return -1;
+        if (resize_one(jobs + n, down_portable, band_portable, 0)) return -1;
     return 0;
 }
 
 #ifdef SK_AVX2
 
-SK_AVX2 static inline void add_rows(const uint8_t *upper, const uint8_t *lower,
-                                    const int16_t *weights, __m256i sums[4]) {
+SK_INLINE __m256i two_weights(const int16_t *weights) {
     int32_t both;
     memcpy(&both, weights, sizeof both);
-    const __m256i w = _mm256_set1_epi32(both), zero = _mm256_setzero_si256();
-    const __m256i p = _mm256_loadu_si256((const __m256i *)upper);
+    return _mm256_set1_epi32(both);
+}
+
+SK_INLINE void add_rows(const uint8_t *upper, const uint8_t *lower, __m256i w, __m256i sums[4]) {
+    const __m256i p = _mm256_loadu_si256((const __m256i *)upper), zero = _mm256_setzero_si256();
     const __m256i q = _mm256_loadu_si256((const __m256i *)lower);
     const __m256i low = _mm256_unpacklo_epi8(p, q), high = _mm256_unpackhi_epi8(p, q);
     sums[0] = _mm256_add_epi32(sums[0], _mm256_madd_epi16(_mm256_unpacklo_epi8(low, zero), w));
@@ -116,76 +171,128 @@ SK_AVX2 static inline void add_rows(const uint8_t *upper, const uint8_t *lower,
     sums[3] = _mm256_add_epi32(sums[3], _mm256_madd_epi16(_mm256_unpackhi_epi8(high, zero), w));
 }
 
-SK_AVX2 static void down_avx2(const uint8_t *top, int64_t stride, const int16_t *weights,
-                              int64_t taps, int64_t width, int64_t advance, int16_t *row) {
-    if (width < 32) {
-        down_portable(top, stride, weights, taps, width, advance, row);
-        return;
-    }
+SK_INLINE void down_blocks(const uint8_t *top, int64_t stride, const int16_t *weights, int64_t taps,
+                           int64_t pairs, int64_t width, int64_t advance, int16_t *row) {
     /* The rows that the next call adds are fetched meanwhile, in address order: the processor's
      * own prefetcher loses track of ten short rows read side by side. */
     const int64_t fresh = advance < taps ? advance : taps;
-    const uint8_t *ahead = top + (advance + taps - fresh) * stride;
-    const int64_t per_block = (fresh + 1) / 2;
-    int64_t rows_left = fresh, column = 0;
+    const int64_t each = (fresh + 1) / 2;
+    uintptr_t ahead = (uintptr_t)top + (uintptr_t)((advance + taps - fresh) * stride);
+    const int64_t last = taps % 2 ? 0 : stride; /* an odd tap's partner has the weight 0 */
 
     for (int64_t left = 0; left < width; left += 32) {
         if (left > width - 32) left = width - 32; /* the last block overlaps, and reads no more */
-        for (int64_t n = 0; n < per_block && rows_left; n++) {
-            __builtin_prefetch(ahead + column, 0, 2);
-            if ((column += 64) >= width) column = 0, ahead += stride, rows_left--;
-        }
+        for (int64_t n = 0; n < each; n++, ahead += 64) __builtin_prefetch((void *)ahead, 0, 2);
         const __m256i half = _mm256_set1_epi32(1 << (DOWN_SHIFT - 1));
         __m256i sums[4] = {half, half, half, half};
         const uint8_t *upper = top + left;
-        int64_t t = 0;
-        for (; t + 1 < taps; t += 2, upper += 2 * stride)
-            add_rows(upper, upper + stride, weights + t, sums);
-        if (t < taps) add_rows(upper, upper, weights + t, sums); /* the second weight is 0 */
+#pragma GCC unroll 5
+        for (int64_t t = 0; t < pairs - 1; t++, upper += 2 * stride)
+            add_rows(upper, upper + stride, two_weights(weights + 2 * t), sums);
+        add_rows(upper, upper + last, two_weights(weights + 2 * pairs - 2), sums);
         for (int k = 0; k < 4; k++) sums[k] = _mm256_srai_epi32(sums[k], DOWN_SHIFT);
         const __m256i low = _mm256_packs_epi32(sums[0], sums[1]);
         const __m256i high = _mm256_packs_epi32(sums[2], sums[3]);
-        __m256i *out = (__m256i *)(row + left);
-        _mm256_storeu_si256(out, _mm256_permute2x128_si256(low, high, 0x20));
-        _mm256_storeu_si256(out + 1, _mm256_permute2x128_si256(low, high, 0x31));
+        __m128i *out = (__m128i *)(row + left);
+        _mm256_storeu2_m128i(out + 2, out, low);
+        _mm256_storeu2_m128i(out + 3, out + 1, high);
     }
 }
 
-SK_AVX2 static inline __m256i load_halves(const int16_t *low, const int16_t *high) {
+SK_AVX2 static void down_avx2(const uint8_t *top, int64_t stride, const int16_t *weights,
+                              int64_t taps, int64_t width, int64_t advance, int16_t *row) {
+    const int64_t pairs = (taps + 1) / 2;
+    switch (width < 32 ? 0 : pairs) { /* a known number of taps lets the loop over them go */
+    case 0: down_portable(top, stride, weights, taps, width, advance, row); break;
+    case 1: down_blocks(top, stride, weights, taps, 1, width, advance, row); break;
+    case 2: down_blocks(top, stride, weights, taps, 2, width, advance, row); break;
+    case 3: down_blocks(top, stride, weights, taps, 3, width, advance, row); break;
+    case 4: down_blocks(top, stride, weights, taps, 4, width, advance, row); break;
+    case 5: down_blocks(top, stride, weights, taps, 5, width, advance, row); break;
+    default: down_blocks(top, stride, weights, taps, pairs, width, advance, row);
+    }
+}
+
+SK_INLINE __m256i load_halves(const int16_t *low, const int16_t *high) {
     return _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)low)),
                                    _mm_loadu_si128((const __m128i *)high), 1);
 }
 
-SK_AVX2 static void across_avx2(const int16_t *row, const axis *x, uint8_t *out) {
-    const int32_t *starts = SK_POINTER(const int32_t, x->starts);
-    const int16_t *weights = SK_POINTER(const int16_t, x->weights);
-    const int64_t count = x->count, pitch = x->pitch;
-    for (int64_t i = 0; i < count; i += 8, starts += 8, weights += 8 * pitch) {
-        __m256i sums[4] = {0}; /* sums[k] has outputs k and k + 4 in its halves */
-        for (int64_t t = 0; t < pitch; t += 8) {
-            for (int k = 0; k < 4; k++) {
-                const __m256i values = load_halves(row + starts[k] + t, row + starts[k + 4] + t);
-                const __m256i w = load_halves(weights + k * pitch + t, weights + (k + 4) * pitch + t);
-                sums[k] = _mm256_add_epi32(sums[k], _mm256_madd_epi16(values, w));
-            }
+SK_INLINE void transpose_words(__m256i v[4]) {
+    const __m256i a = _mm256_unpacklo_epi32(v[0], v[1]), b = _mm256_unpackhi_epi32(v[0], v[1]);
+    const __m256i c = _mm256_unpacklo_epi32(v[2], v[3]), d = _mm256_unpackhi_epi32(v[2], v[3]);
+    v[0] = _mm256_unpacklo_epi64(a, c), v[1] = _mm256_unpackhi_epi64(a, c);
+    v[2] = _mm256_unpacklo_epi64(b, d), v[3] = _mm256_unpackhi_epi64(b, d);
+}
+
+/* Returns four outputs of each of the eight rows, row after row. */
+SK_INLINE __m256i four_columns(
+    const int16_t *columns, const int32_t *starts, const int16_t *weights, int64_t pairs) {
+    const __m256i half = _mm256_set1_epi32(1 << (ACROSS_SHIFT - 1));
+    __m256i sums[4] = {half, half, half, half};
+    const __m256i *inputs[4];
+    for (int k = 0; k < 4; k++) inputs[k] = (const __m256i *)columns + (starts[k] >> 1);
+#pragma GCC unroll 4
+    for (int64_t t = 0; t < pairs; t++) {
+        for (int k = 0; k < 4; k++) {
+            const __m256i w = two_weights(weights + 2 * (k * pairs + t));
+            sums[k] = _mm256_add_epi32(sums[k], _mm256_madd_epi16(_mm256_loadu_si256(inputs[k] + t), w));
         }
-        __m256i total = _mm256_hadd_epi32(_mm256_hadd_epi32(sums[0], sums[1]),
-                                          _mm256_hadd_epi32(sums[2], sums[3]));
-        total = _mm256_add_epi32(total, _mm256_set1_epi32(1 << (ACROSS_SHIFT - 1)));
-        total = _mm256_srai_epi32(total, ACROSS_SHIFT);
-        const __m128i words =
-            _mm_packs_epi32(_mm256_castsi256_si128(total), _mm256_extracti128_si256(total, 1));
-        const int64_t bytes = _mm_cvtsi128_si64(_mm_packus_epi16(words, words));
-        if (count - i >= 8)
-            memcpy(out + i, &bytes, 8);
-        else
-            for (int64_t k = 0; k < count - i; k++) out[i + k] = (uint8_t)(bytes >> 8 * k);
     }
+    for (int k = 0; k < 4; k++) sums[k] = _mm256_srai_epi32(sums[k], ACROSS_SHIFT);
+    const __m256i by_row = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+    return _mm256_shuffle_epi8(_mm256_packus_epi16(_mm256_packs_epi32(sums[0], sums[1]),
+                                                   _mm256_packs_epi32(sums[2], sums[3])), by_row);
+}
+
+SK_INLINE void all_columns(
+    int64_t count, const axis *x, const workspace *w, uint8_t *out, int64_t stride, int64_t pairs) {
+    const int32_t *starts = SK_POINTER(const int32_t, x->starts);
+    const int16_t *columns = w->spare, *weights = w->weights;
+    const int64_t width = x->count;
+    for (int64_t i = 0; i < width; i += 16) {
+        if (i > width - 16) i = width - 16; /* the last block overlaps */
+        __m256i v[4];
+        for (int k = 0; k < 4; k++)
+            v[k] = four_columns(columns, starts + i + 4 * k, weights + 2 * pairs * (i + 4 * k), pairs);
+        transpose_words(v);
+        for (int k = 0; k < 4; k++) {
+            if (k < count) _mm_storeu_si128((__m128i *)(out + k * stride + i), _mm256_castsi256_si128(v[k]));
+            if (k + 4 < count)
+                _mm_storeu_si128((__m128i *)(out + (k + 4) * stride + i), _mm256_extracti128_si256(v[k], 1));
+        }
+    }
+}
+
+/* The band is turned, so that a vector holds two adjacent inputs of each of the eight rows. One
+ * multiply-add then applies two taps to all the rows, and no sum runs across a vector. */
+SK_AVX2 static void band_avx2(const int16_t *rows, int64_t count, const axis *x, const workspace *w,
+                              uint8_t *out, int64_t stride) {
+    if (x->count < 16) {
+        band_portable(rows, count, x, w, out, stride);
+        return;
+    }
+    const int64_t size = w->row_size, pairs = pairs_of_taps(x);
+    __m256i *columns = (__m256i *)w->spare;
+    for (int64_t i = 0, end = x->span + 2; i < end; i += 8, columns += 4) {
+        __m256i v[4];
+        for (int k = 0; k < 4; k++) v[k] = load_halves(rows + k * size + i, rows + (k + 4) * size + i);
+        transpose_words(v);
+        for (int k = 0; k < 4; k++) _mm256_storeu_si256(columns + k, v[k]);
+    }
+    /* With few taps, a loop over them would cost as much as they do. */
+    if (pairs == 2)
+        all_columns(count, x, w, out, stride, 2);
+    else if (pairs == 4)
+        all_columns(count, x, w, out, stride, 4);
+    else
+        all_columns(count, x, w, out, stride, pairs);
 }
 
 SK_EXPORT SK_AVX2 int sk_resize_avx2(const job *jobs, int64_t count) {
     for (int64_t n = 0; n < count; n++)
-        if (resize_one(jobs + n, down_avx2, across_avx2)) return -1;
+        if (resize_one(jobs + n, down_avx2, band_avx2, 1)) return -1;
     return 0;
 }
 
@@ -244,9 +351,14 @@ static void across_neon(const int16_t *row, const axis *x, uint8_t *out) {
     }
 }
 
+static void band_neon(const int16_t *rows, int64_t count, const axis *x, const workspace *w,
+                      uint8_t *out, int64_t stride) {
+    row_by_row(across_neon, rows, count, x, w, out, stride);
+}
+
 SK_EXPORT int sk_resize_neon(const job *jobs, int64_t count) {
     for (int64_t n = 0; n < count; n++)
-        if (resize_one(jobs + n, down_neon, across_neon)) return -1;
+        if (resize_one(jobs + n, down_neon, band_neon, 0)) return -1;
     return 0;
 }
 

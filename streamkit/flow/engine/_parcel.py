@@ -100,7 +100,9 @@ class Parcel:
     @staticmethod
     def gather(parcels: Sequence["Parcel"]) -> "Parcel":
         """Make one batch, a list, of single items."""
-        return Parcel([p.item for p in parcels], tuple(p.origins[0] for p in parcels), True)
+        batch = Parcel(None, tuple([p.origins[0] for p in parcels]), True)
+        batch.item, batch.nbytes = [p.item for p in parcels], sum([p.nbytes for p in parcels])
+        return batch
 
     def derive(self, item: Any) -> "Parcel":
         """Wrap a result that was made from this parcel."""

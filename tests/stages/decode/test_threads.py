@@ -40,7 +40,7 @@ def test_sources_share_the_budget(tmp_path, decoders):
 
 @pytest.mark.parametrize("resized", [False, True])
 async def test_frames_that_wait_their_turn_stay_within_the_byte_budget(tmp_path, resized):
-    path = write_clip(tmp_path / "a.mp4", 400, (1280, 720), g="24", preset="ultrafast")
+    path = write_clip(tmp_path / "a.mp4", 150, (1280, 720), g="24", preset="ultrafast", bf="0")
     source = Decode(path, name="a")
     async with (source | Resize(1280, 720) if resized else source).open(Device(threads=2)) as run:
         await until(lambda: run.stats()["Decode(a)"].blocked > 0.5)

@@ -137,14 +137,3 @@ def test_bad_arrays_never_reach_c(change, message):
     job = FormatJob([frame.y], [frame.uv], [colours], np.zeros((1, 4, 4, 3), np.float32))
     with pytest.raises(InputError, match=message):
         format_frames(job._replace(**change), planar=False)
-
-
-@pytest.mark.parametrize("width", [640, 637])
-def test_a_batch_too_large_for_the_cache_has_the_same_values(width):
-    frames = Source([noise_frame(width, 600)] * 4)
-    large, small = (
-        anyio.run((frames | Resize(width, 600, batch_size=n) | Format(layout="nchw")).collect)[0]
-        for n in (4, 1)
-    )
-    assert large.array.nbytes > 16 << 20 > small.array.nbytes
-    assert (large.array == small.array).all()
