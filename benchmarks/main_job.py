@@ -1,4 +1,4 @@
-"""Video to normalised float32 NCHW batches of 8: rate, peak memory and event-loop delay."""
+"""Video to normalised float32 NCHW batches of 8: peak memory, and the event loop's delay."""
 
 import argparse
 import asyncio
@@ -11,39 +11,12 @@ from pathlib import Path
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
-from harness import machine, peak_megabytes, race, ratio, verdict
+from harness import machine, peak_megabytes, verdict
 
 from stages import Decode, Format, Resize, kernels
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SIDE, BATCH = 224, 8
-
-
-def decoded(video):
-    with av.open(video) as container:
-        stream = container.streams.video[0]
-        stream.codec_context.thread_type = "AUTO"
-        yield from container.decode(stream)
-
-
-def decode_only(video):
-    return sum(1 for _ in decoded(video))
-
-
-def tuned_pyav(video):
-    """Frame threads, one scaler straight to small RGB, and numpy into a reused batch."""
-    scaler = VideoReformatter()
-    batch = np.empty((BATCH, 3, SIDE, SIDE), np.float32)
-    scale = (1 / (255 * np.array(STD))).astype(np.float32)[:, None, None]
-    bias = (np.array(MEAN) / STD).astype(np.float32)[:, None, None]
-    count = 0
-    for count, frame in enumerate(decoded(video), 1):
-        rgb = scaler.reformat(frame, SIDE, SIDE, "rgb24", threads=1).to_ndarray()
-        row = batch[count % BATCH]
-        np.multiply(rgb.transpose(2, 0, 1), scale, out=row)
-        row -= bias
-    return count
 
 
 async def consume(video, stall=0.0):
@@ -55,24 +28,6 @@ async def consume(video, stall=0.0):
             if stall and count % (20 * BATCH) == 0:
                 await asyncio.sleep(stall)
     return count
-
-
-def report_rate(video, rounds):
-    rates = race(
-        {
-            "decode-only": lambda: decode_only(video),
-            "tuned PyAV": lambda: tuned_pyav(video),
-            "streamkit": lambda: asyncio.run(consume(video)),
-        },
-        rounds,
-    )
-    for name, values in rates.items():
-        share = ratio(values, rates["decode-only"])[1]
-        print(f"{name:12} {statistics.median(values):7.0f} frames/s  {share} of decode-only")
-    share = ratio(rates["streamkit"], rates["decode-only"])[0]
-    lead, text = ratio(rates["streamkit"], rates["tuned PyAV"])
-    print(f"streamkit against tuned PyAV: {text}")
-    print(f"at least 0.80 of decode-only, and ahead: {verdict(share >= 0.8 and lead > 1)}")
 
 
 def repeat(video, times, target):
@@ -131,7 +86,7 @@ def report_loop(video, rounds):
 
 
 def main():
-    reports = {"rate": report_rate, "memory": report_memory, "loop": report_loop}
+    reports = {"memory": report_memory, "loop": report_loop}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("video", help="an MP4 file")
     parser.add_argument("--rounds", type=int, default=9)

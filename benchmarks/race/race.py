@@ -1,7 +1,7 @@
 """Races streamkit against its peers, each in its own process, in turn.
 
-A heat finds each peer's best settings for a job, and checks its frames. Then all run in turn for
-three rounds, and the two fastest peers stay in for the rest.
+A heat finds each peer's best settings for a job, and checks its frames. Then all run in turn. After
+two rounds the two fastest peers stay in, and after four the fastest.
 """
 
 import argparse
@@ -107,22 +107,31 @@ def check_frames(name, job, ours, theirs):
         sys.exit(f"{name} gave other frames on {job['name']}: off by {error:.1f}, {misfits}")
 
 
+def timer(worker, job):
+    """Return a function that times some settings. Of eight files, it takes each second one."""
+    clips = job["clips"][::2]
+    if len(clips) > 1:
+        job = job | {"clips": clips, "frames": sum(len(clip["stamps"]) for clip in clips)}
+
+    def seconds(settings):
+        if "pool" in settings:  # start it
+            worker.run(
+                job | {"clips": clips[-1:] * 2, "frames": 2 * len(clips[-1]["stamps"])}, settings
+            )
+        times = [worker.run(job, settings)["seconds"]]
+        while sum(times) < 0.4 and len(times) < 3:
+            times.append(worker.run(job, settings)["seconds"])
+        return min(times)
+
+    return seconds
+
+
 def race(job, workers, rounds):
     names = [name for name in workers if name != "decode-only" or job["kind"] == "one file"]
     best, pictures = {}, {}
     for name in names:
         worker, choices = workers[name], settings_of(name, job)
-        if len(job["clips"]) > 1:  # start the pools
-            few = job | {"clips": job["clips"][-2:]}
-            few["frames"] = sum(len(clip["stamps"]) for clip in few["clips"])
-            for settings in choices:
-                worker.run(few, settings)
-        tries = 3 if job["wanted"] else 1
-        best[name] = choices[0]
-        if len(choices) > 1:
-            best[name] = min(
-                choices, key=lambda s: min(worker.run(job, s)["seconds"] for _ in range(tries))
-            )
+        best[name] = choices[0] if len(choices) == 1 else min(choices, key=timer(worker, job))
         if len(job["clips"]) == 1 and name != "decode-only":
             with tempfile.NamedTemporaryFile(suffix=".npy") as file:
                 worker.run(job, best[name], file.name)
@@ -130,9 +139,9 @@ def race(job, workers, rounds):
             check_frames(name, job, pictures["streamkit"], pictures[name])
     runs = {name: [] for name in names}
     for turn in range(rounds):
-        if turn == 3:
+        if turn in (2, 4):
             peers = sorted(set(names) & set(PEERS), key=lambda n: median(runs[n], "seconds"))
-            names = [name for name in names if name not in peers[2:]]
+            names = [name for name in names if name not in peers[4 // turn :]]
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             runs[name].append(workers[name].run(job, best[name]))
     return {"settings": best, "runs": runs}

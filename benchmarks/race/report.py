@@ -22,7 +22,8 @@ def leads(job, other):
 
 
 def fastest(job):
-    return min(set(PEERS) & set(job["runs"]), key=lambda name: statistics.median(leads(job, name)))
+    """Return the peer that stayed in to the end."""
+    return max(set(PEERS) & set(job["runs"]), key=lambda name: len(job["runs"][name]))
 
 
 def rates(runs):

@@ -82,6 +82,7 @@ class Lanes:
         self._lanes: list[_Lane] = []
         self._resting: set[_Lane] = set()
         self._outputs: deque[_Output] = deque()  # lanes append, and the loop pops
+        self._turn_seconds = _TURN / 16  # at first, so that the first frames come soon
         self._allowed = 1
         self._budget = 0
         self._planned_all = self._halted = False
@@ -176,7 +177,8 @@ class Lanes:
         )
 
     def _turn(self, lane: _Lane) -> None:
-        until = time.monotonic() + _TURN
+        self._turn_seconds = min(2 * self._turn_seconds, _TURN)
+        until = time.monotonic() + self._turn_seconds
         while (room := self._room_for(lane, 1.0)) > 0 and time.monotonic() < until:
             if (output := lane.output) is None:
                 cores = lane.cores
