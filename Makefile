@@ -5,7 +5,7 @@ PEERS ?= $(CURDIR)/build/peers
 PY := $(VENV)/bin/python
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard stages/kernels/c/*.[ch])
 
-.PHONY: run test lint asan fuzz fuzz-neon soak soak-cameras bench race clean
+.PHONY: run test test-models lint asan fuzz fuzz-neon soak soak-cameras bench bench-models race clean
 .PRECIOUS: $(VENV)/.has-%
 
 run: $(VENV)/.has-examples
@@ -13,6 +13,10 @@ run: $(VENV)/.has-examples
 
 test: $(VENV)/.has-test
 	$(PY) -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+# Fetches real models from Hugging Face, and exports them once.
+test-models: $(VENV)/.has-test $(VENV)/.has-export
+	$(PY) -m pytest -q tests/test_real_models.py --real-models --timeout=900
 
 lint: $(VENV)/.has-test $(VENV)/.has-dev
 	$(PY) -m ruff check .
@@ -52,7 +56,11 @@ bench: $(VENV)/.has-bench
 	$(PY) benchmarks/main_job.py "$${VIDEO:?give an MP4 file as VIDEO=...}"
 	$(PY) benchmarks/kernels.py "$$VIDEO"
 	$(PY) benchmarks/engine.py
+	$(PY) benchmarks/statistics_cost.py "$$VIDEO"
 	$(PY) benchmarks/planning.py "$$VIDEO"
+
+bench-models: $(VENV)/.has-bench $(VENV)/.has-test $(VENV)/.has-export
+	PYTHONPATH=.:examples $(PY) benchmarks/models.py $${VIDEOS:?give MP4 files as VIDEOS=...}
 
 race: $(VENV)/.has-bench $(PEERS)/.complete
 	mkdir -p out

@@ -5,17 +5,16 @@ two short clips are generated.
 """
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 
 import anyio
 import av
 import numpy as np
-from tqdm import tqdm
+from export_model import plain_errors
 
 from stages import Concat, Decode, Format, NpySink, Resize, kernels
-from streamkit import Fork, StreamkitError, Zip
+from streamkit import Fork, Zip
 
 
 def build(videos, args):
@@ -32,18 +31,6 @@ def build(videos, args):
         pairs = Zip(*(source | prepare("stretch") for source in sources))
     concat = Concat(align="fpga" if args.fpga else 1)
     return pairs | concat | NpySink(args.output, overwrite=args.overwrite)
-
-
-async def run_with_progress(pipeline, total):
-    with tqdm(total=total, unit=" frames") as bar:
-        async with pipeline.open() as run:
-            finished = False
-            while not finished:
-                with anyio.move_on_after(0.1):
-                    await run.wait()
-                    finished = True
-                bar.update(run.stats()["NpySink"].consumed - bar.n)
-    return run.stats()
 
 
 def declared_frames(video):
@@ -81,14 +68,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         clips = {"left.mp4": 0, "right.mp4": 16}
         videos = args.videos or [generate(Path(folder, name), n) for name, n in clips.items()]
-        total = None if args.fps else min(map(declared_frames, videos)) or None
-        try:
+        total = 0 if args.fps else min(map(declared_frames, videos))
+        with plain_errors():
             args.output.parent.mkdir(parents=True, exist_ok=True)
-            stats = anyio.run(run_with_progress, build(videos, args), total)
-        except (StreamkitError, OSError) as error:
-            sys.exit("\n  ".join([f"error: {error}", *getattr(error, "__notes__", ())]))
-        except KeyboardInterrupt:
-            sys.exit(130)
+            stats = anyio.run(lambda: build(videos, args).run(progress=total or True))
     tensors = np.load(args.output, mmap_mode="r")
     print(stats)
     print(f"kernels: {kernels.implementations()}")

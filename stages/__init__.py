@@ -1,7 +1,8 @@
-"""Video stages for streamkit: sources, resize, format, tensor stages and sinks."""
+"""Video stages for streamkit: sources, resize, format, tensor stages, models and sinks."""
 
 from stages._errors import (
     DecodeError,
+    ModelError,
     OutputExistsError,
     SourceNotFoundError,
     SourceTimeoutError,
@@ -16,10 +17,16 @@ from stages._synthetic import Synthetic
 from stages._tensor_batch import TensorBatch
 from stages._tile import Tile
 from stages.decode._stage import Decode
+from stages.infer._preprocessing import preprocessing
+from stages.infer._results import Result, ResultBatch
+from stages.infer._stage import Infer
 from stages.resize._mlu import MluResize, ResizeAttr
 from stages.resize._stage import Resize
 from stages.sinks._callback import CallbackSink
+from stages.sinks._images import ImageSink
+from stages.sinks._json_lines import JsonLinesSink
 from stages.sinks._npy import NpySink
+from stages.sinks._video import VideoSink
 from stages.tensors._arranging import Pad, Reorder, Split
 from stages.tensors._concat import Concat
 from stages.tensors._values import Activation, Dequantize, Quantize, TopK
@@ -36,7 +43,11 @@ __all__ = [
     "FrameBatch",
     "FrameInfo",
     "Geometry",
+    "ImageSink",
+    "Infer",
+    "JsonLinesSink",
     "MluResize",
+    "ModelError",
     "NpySink",
     "OutputExistsError",
     "Pad",
@@ -46,6 +57,8 @@ __all__ = [
     "Reorder",
     "Resize",
     "ResizeAttr",
+    "Result",
+    "ResultBatch",
     "SourceNotFoundError",
     "SourceTimeoutError",
     "Split",
@@ -54,4 +67,6 @@ __all__ = [
     "Tile",
     "TopK",
     "TruncatedError",
+    "VideoSink",
+    "preprocessing",
 ]

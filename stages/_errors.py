@@ -19,5 +19,9 @@ class TruncatedError(DecodeError):
     """A recording ends before it should. The frames that it has were emitted first."""
 
 
+class ModelError(StreamkitError):
+    """A model or its config cannot be loaded, or does not fit the tensors that it is given."""
+
+
 class OutputExistsError(StreamkitError, FileExistsError):
     """A sink will not replace this file, or another run is writing it."""

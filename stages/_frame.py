@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from stages._arguments import one_of
 from stages._color import BLACK, MATRICES, ColorMatrix, ColorRange
 from stages._info import FrameInfo, Geometry, moved
+from stages._rgb import from_rgb, to_rgb
 from stages.kernels._checks import Plane, check_plane, chroma_shape, describe
 from streamkit import ArgumentError, InputError
 
@@ -89,6 +90,18 @@ class Frame:
     @property
     def height(self) -> int:
         return int(self._y.shape[0])
+
+    def to_rgb(self) -> Plane:
+        """Return a new (H, W, 3) uint8 array. This and `with_rgb` block, so use them in a `Map`."""
+        return to_rgb(self._y, self.uv, self.color_matrix, self.color_range)
+
+    def with_rgb(self, rgb: ArrayLike) -> "Frame":
+        """Return a frame with this one's info, colour tags and size, and another picture."""
+        picture, shape = np.asarray(rgb), (self.height, self.width, 3)
+        if picture.dtype != np.uint8 or picture.shape != shape:
+            raise InputError(f"with_rgb: needs uint8 of shape {shape}, not {describe(picture)}")
+        planes = [frozen(p) for p in from_rgb(picture, self.color_matrix, self.color_range)]
+        return Frame._from_planes(planes, self.color_matrix, self.color_range, self.info)
 
     def crop(self, box: ArrayLike) -> "Frame":
         """Return a view of (left, top, right, bottom), whose info maps back to the source frame.

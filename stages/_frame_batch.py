@@ -1,7 +1,7 @@
 """Pictures of equal size."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, Self, final
 
 import numpy as np
@@ -135,6 +135,12 @@ def _halved(uv: Plane) -> Plane:
     sums = pairs[0::2, 0::2] + pairs[0::2, 1::2] + pairs[1::2, 0::2] + pairs[1::2, 1::2]
     halved: Plane = ((sums + 2) // 4).astype(np.uint8).reshape(len(sums), -1)
     return halved
+
+
+def frames_of(stage: str, item: object) -> Iterable[Frame]:
+    if not isinstance(item, Frame | FrameBatch):
+        raise InputError(f"{stage} takes a Frame or a FrameBatch, not {type(item).__name__}")
+    return [item] if isinstance(item, Frame) else item
 
 
 def check_slice(batch: object, rows: object) -> None:

@@ -23,6 +23,8 @@ Layout = Literal["nhwc", "nchw"]
 class TensorBatch:
     """N tensors in one array. Iterating it gives batches of one.
 
+    `numpy.asarray` and `torch.from_dlpack` take it as its array, with no copy.
+
     Attributes:
         array: (N, H, W, C) or (N, C, H, W), where C includes any padding.
         infos: Each frame's info.
@@ -93,6 +95,17 @@ class TensorBatch:
         twin = copy.copy(self)
         twin.array = fn(self.array)
         return twin
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False and dtype not in (None, self.array.dtype):
+            raise ValueError(f"{self.array.dtype} cannot become {dtype} without a copy")
+        return self.array.astype(self.array.dtype if dtype is None else dtype, copy=bool(copy))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.array.__dlpack_device__()
 
     def __len__(self) -> int:
         return len(self.infos)

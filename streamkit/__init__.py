@@ -46,6 +46,7 @@ from streamkit.flow.parts._source import Source
 from streamkit.flow.parts._zip import Zip
 from streamkit.observe._events import RunEvent
 from streamkit.observe._stats import StageStats, Stats
+from streamkit.observe._trace import Trace
 
 __all__ = [
     "ArgumentError",
@@ -95,6 +96,7 @@ __all__ = [
     "StreamkitError",
     "Take",
     "Throttle",
+    "Trace",
     "Transform",
     "Unbatch",
     "UsageError",

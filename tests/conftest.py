@@ -14,6 +14,7 @@ pytest.register_assert_rewrite("tests.support", "tests.flow.random_graphs")
 
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, default=400, help="how many random graphs to run")
+    parser.addoption("--real-models", action="store_true", help="fetch and run real models")
     parser.addoption("--kernel-library", type=Path, help="test this build of the C kernels")
 
 

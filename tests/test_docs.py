@@ -6,7 +6,7 @@ import pytest
 
 import stages
 import streamkit
-from streamkit import planning, tensor, testing
+from streamkit import planning, prometheus, tensor, testing
 from tests.support.docs import code_blocks, write_example_clips
 from tests.support.media import ROOT
 
@@ -27,6 +27,8 @@ def test_every_code_block_runs_and_prints_what_it_says(block, tmp_path):
 
 
 def test_every_public_name_is_in_the_docs():
-    names = [n for m in (streamkit, tensor, planning, testing, stages) for n in m.__all__]
+    names = [
+        n for m in (streamkit, tensor, planning, prometheus, testing, stages) for n in m.__all__
+    ]
     text = "".join((ROOT / page).read_text() for page in PAGES)
     assert [n for n in names if not re.search(rf"`{n}\b", text)] == []

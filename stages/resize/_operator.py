@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from stages._arguments import MAX_SIDE, integer, one_of
+from stages._arguments import MAX_SIDE, integer, is_number, one_of
 from stages._color import BLACK, ColorRange
 from stages._frame import Frame
 from stages._frame_batch import FrameBatch, Subsampling
@@ -16,7 +16,7 @@ from stages._info import Geometry, moved
 from stages.kernels._checks import Plane, chroma_shape
 from stages.kernels._resize import PlaneJob, resize_planes
 from stages.kernels._taps import Interpolation, Taps, make_taps
-from streamkit import DeviceQueue
+from streamkit import ArgumentError, DeviceQueue
 
 Fit = Literal["stretch", "letterbox", "crop"]
 
@@ -40,6 +40,7 @@ class ResizeOperator:
     core: int
     channel_id: int | None
     full_chroma: bool
+    crop_fraction: float
 
     @classmethod
     def checked(
@@ -53,7 +54,14 @@ class ResizeOperator:
         core: int,
         channel_id: int | None,
         full_chroma: bool = False,
+        crop_fraction: float = 1.0,
     ) -> "ResizeOperator":
+        if not (is_number(crop_fraction) and 0.01 <= crop_fraction <= 1):
+            raise ArgumentError(
+                f"{owner}: crop_fraction must be from 0.01 to 1, not {crop_fraction!r}"
+            )
+        if fit == "letterbox" and crop_fraction != 1:
+            raise ArgumentError(f"{owner}: crop_fraction does not go with fit='letterbox'")
         return cls(
             integer(owner, "width", width, most=MAX_SIDE),
             integer(owner, "height", height, most=MAX_SIDE),
@@ -63,6 +71,7 @@ class ResizeOperator:
             one_of(owner, "core", core, (1, 4, 8)),
             one_of(owner, "channel_id", channel_id, (None, 0, 1, 2, 3)),
             one_of(owner, "full_chroma", full_chroma, (True, False)),
+            float(crop_fraction),
         )
 
     async def run(
@@ -133,14 +142,21 @@ def _shape_of(frame: Frame) -> tuple[int, int, float]:
 
 def _scaled(op: ResizeOperator, width: int, height: int, aspect: float) -> tuple[int, int]:
     """Return the size of the whole picture on the target, before any padding or cropping."""
+    across, down = round(op.width / op.crop_fraction), round(op.height / op.crop_fraction)
     if op.fit == "stretch":
-        return op.width, op.height
+        return across, down
     ratio = Fraction(aspect).limit_denominator(1 << 20) or Fraction(1)
     width, height = width * ratio.numerator, height * ratio.denominator
-    width_is_tighter = op.width * height <= op.height * width
-    if width_is_tighter == (op.fit == "letterbox"):
-        return op.width, _scale(height, op.width, width)
-    return _scale(width, op.height, height), op.height
+    width_is_tighter = across * height <= down * width
+    if op.fit == "crop":  # rounded down, as by torchvision and Hugging Face
+        return (
+            (width * down // height, down)
+            if width_is_tighter
+            else (across, height * across // width)
+        )
+    if width_is_tighter:
+        return across, _scale(height, across, width)
+    return _scale(width, down, height), down
 
 
 def _offset(scaled: int, target: int) -> int:

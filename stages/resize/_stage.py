@@ -19,6 +19,8 @@ class Resize(Stage[Frame, FrameBatch]):
         batch_timeout: Emit a short batch this many seconds after its first frame arrived.
         fit: "stretch" fills the target; "letterbox" keeps the aspect and pads with black; "crop"
             keeps the aspect and takes the centre.
+        crop_fraction: Scale as if to a target larger by 1 / this, and take its centre. 224 / 256
+            with "crop" is the usual rule for ImageNet.
         interpolation: "bilinear" or "bicubic", both with half-pixel centres.
         antialias: Widen the filter when shrinking, as Pillow and torchvision do. If false, the
             filter is that of OpenCV and the MLU.
@@ -38,6 +40,7 @@ class Resize(Stage[Frame, FrameBatch]):
         batch_size: int = 1,
         batch_timeout: float | None = None,
         fit: Fit = "stretch",
+        crop_fraction: float = 1.0,
         interpolation: Interpolation = "bilinear",
         antialias: bool = True,
         full_chroma: bool = False,
@@ -45,7 +48,16 @@ class Resize(Stage[Frame, FrameBatch]):
         channel_id: int | None = None,
     ) -> None:
         self._op = ResizeOperator.checked(
-            "Resize", width, height, fit, interpolation, antialias, core, channel_id, full_chroma
+            "Resize",
+            width,
+            height,
+            fit,
+            interpolation,
+            antialias,
+            core,
+            channel_id,
+            full_chroma,
+            crop_fraction,
         )
         self._batch_size = integer("Resize", "batch_size", batch_size)
         seconds("Resize", "batch_timeout", batch_timeout)

@@ -9,11 +9,13 @@ import numpy as np
 from numpy.lib import format as npy
 
 from stages._tensor_batch import TensorBatch
+from stages.infer._results import ResultBatch
 from stages.kernels._checks import describe
-from stages.sinks._partial_file import PartialFile
-from streamkit import ArgumentError, InputError, Sink, StageContext
+from stages.sinks._json_lines import lines_of
+from stages.sinks._partial_file import PartialFile, checked_path
+from streamkit import InputError, Sink, StageContext
 
-Rows = TensorBatch | np.ndarray[Any, Any]
+Rows = TensorBatch | ResultBatch | np.ndarray[Any, Any]
 
 
 @final
@@ -25,25 +27,41 @@ class NpySink(Sink[Rows]):
 
     Args:
         overwrite: Replace `path` if it exists. Otherwise the run fails at its start.
+        infos: Also write each row's source, index and time, to `path` + ".jsonl".
+        output: Which output of a `ResultBatch` to write, if it has several.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise ArgumentError(f"NpySink: path must be a file's path, not {path!r}")
-        self._path = Path(path)
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        infos: bool = False,
+        output: str | None = None,
+    ) -> None:
+        self._path = checked_path("NpySink", path)
         self._overwrite = overwrite
+        self._infos = infos
+        self._output = output
 
     async def work(self, context: StageContext[Rows, Never]) -> None:
-        file = PartialFile(self._path.absolute(), overwrite=self._overwrite)
-        writer = _Writer(file)
-        context.queue.defer(file.close)
-        await context.queue.run(file.open)
+        path = self._path.absolute()
+        paths = [path, Path(f"{path}.jsonl")] if self._infos else [path]
+        files = [PartialFile(each, overwrite=self._overwrite) for each in paths]
+        for file in files:
+            context.queue.defer(file.close)
+            await context.queue.run(file.open)
+        writer = _Writer(self._output, *files)
         await context.map(writer.append)
         await context.queue.run(writer.finish)
 
 
 class _Writer:
-    def __init__(self, file: PartialFile) -> None:
+    def __init__(
+        self, output: str | None, file: PartialFile, index: PartialFile | None = None
+    ) -> None:
+        self._output = output
+        self._index = index
         self._file = file
         self._dtype: np.dtype[Any] = np.dtype(np.float32)
         self._row_shape: tuple[int, ...] = ()
@@ -51,7 +69,7 @@ class _Writer:
         self._size = 0
 
     def append(self, item: Rows) -> Any:
-        array = item.array if isinstance(item, TensorBatch) else item
+        array = self._array_of(item)
         if not isinstance(array, np.ndarray) or not array.ndim or array.dtype.hasobject:
             raise InputError(f"NpySink takes a TensorBatch or an array of rows: {describe(array)}")
         if not self._size:
@@ -64,17 +82,35 @@ class _Writer:
         # numpy leaves room in the header for the first axis to grow, so its length is fixed.
         header = self._header(self._rows + len(array))
         start = self._size or len(header)
+        indexed = 0 if self._index is None else self._index.appended
         try:
+            if self._index is not None:  # first, so that every row has its line
+                if isinstance(item, np.ndarray):
+                    raise InputError("NpySink: infos=True needs batches, not bare arrays")
+                self._index.append(lines_of(item.infos))
             self._file.write_at(start, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
             self._file.write_at(0, header)  # last, so that it never promises rows that are missing
         except OSError:
             self._file.truncate(self._size)
+            if self._index is not None:
+                self._index.truncate(indexed)
             raise
         self._rows, self._size = self._rows + len(array), start + array.nbytes
 
     def finish(self) -> None:
         self._file.write_at(0, self._header(self._rows))
+        if self._index is not None:
+            self._file.make_way()  # so that an old array never stands beside the new index
+            self._index.commit()
         self._file.commit()
+
+    def _array_of(self, item: Rows) -> Any:
+        if not isinstance(item, ResultBatch):
+            return item.array if isinstance(item, TensorBatch) else item
+        names = [name for name in item.outputs if self._output in (None, name)]
+        if len(names) != 1:
+            raise InputError(f"NpySink: output= must name one of {list(item.outputs)}")
+        return item.outputs[names[0]]
 
     def _header(self, rows: int) -> bytes:
         header = io.BytesIO()

@@ -8,6 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stages._errors import OutputExistsError
+from streamkit import ArgumentError
+
+
+def checked_path(sink: str, path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise ArgumentError(f"{sink}: path must be a file's path, not {path!r}")
+    return Path(path)
 
 
 class PartialFile:
@@ -20,6 +27,7 @@ class PartialFile:
         self._path = path
         self._partial = Path(f"{path}.partial")
         self._overwrite = overwrite
+        self.appended = 0
         self._descriptor = -1
         self._committed = False
 
@@ -44,16 +52,31 @@ class PartialFile:
                 written = os.pwrite(self._descriptor, rest, offset)
                 rest, offset = rest[written:], offset + written
 
+    def append(self, data: bytes) -> None:
+        """Add all of `data` after what was appended before, or after an error none of it."""
+        try:
+            self.write_at(self.appended, data)
+        except OSError:
+            self.truncate(self.appended)
+            raise
+        self.appended += len(data)
+
     def truncate(self, size: int) -> None:
         with self._naming_the_file():
             os.ftruncate(self._descriptor, size)
+        self.appended = min(self.appended, size)
 
-    def commit(self) -> None:
-        with self._naming_the_file():
-            os.fsync(self._descriptor)  # or a crash could leave the name on missing data
+    def commit(self, durably: bool = True) -> None:
+        if durably:  # or a loss of power could leave the name on missing data
+            with self._naming_the_file():
+                os.fsync(self._descriptor)
         self._refuse_to_replace()
         os.replace(self._partial, self._path)
         self._committed = True
+
+    def make_way(self) -> None:
+        self._refuse_to_replace()
+        self._path.unlink(missing_ok=True)
 
     def close(self) -> None:
         if self._descriptor < 0:

@@ -18,7 +18,7 @@ from streamkit.device._faults import Faults
 from streamkit.device._host import HostPool
 from streamkit.device._profile import HOST, Profile
 from streamkit.device._queue import DeviceQueue
-from streamkit.device.simulated._owner import by
+from streamkit.device.simulated._owner import OWNER, Owner, by
 from streamkit.device.simulated._simulator import Simulator
 from streamkit.tensor import align_up
 
@@ -129,12 +129,17 @@ class Device:
             DeviceMemoryError: It can never fit, or nothing in the run can free enough.
         """
         nbytes = whole("Device.allocate", "nbytes", nbytes)
+        owner, memory = OWNER.get(), None
         if (simulator := self._simulator) is not None:
             simulator.request("allocate", by(f"the allocation of {nbytes:,} bytes"))
-            if simulator.memory is not None:
-                block = await simulator.memory.allocate(nbytes, name)
-                return DeviceBuffer(block.data, block, self._profile.alignment)
-        return DeviceBuffer(self._pool.allocate(nbytes))
+            memory = simulator.memory
+        if memory is None:
+            buffer = DeviceBuffer(self._pool.allocate(nbytes, owner.number))
+        else:
+            block = await memory.allocate(nbytes, name)
+            buffer = DeviceBuffer(block.data, block, self._profile.alignment)
+        owner.peak = max(owner.peak, self._held_by(owner))
+        return buffer
 
     async def empty(self, *arrays: tuple[Sequence[int], DTypeLike]) -> list[NDArray[Any]]:
         """Allocate an array for each (shape, dtype), in one buffer, by the profile's rules."""
@@ -152,3 +157,8 @@ class Device:
         buffer = await self.allocate(max(end, 1))
         views = [(buffer.view(stored, dtype, offset=at), cut) for stored, dtype, at, cut in plans]
         return [view[cut] if cut else view for view, cut in views]
+
+    def _held_by(self, owner: Owner) -> int:
+        if self._simulator is None or (memory := self._simulator.memory) is None:
+            return self._pool.held_by(owner.number)
+        return sum(lease.size for lease in memory.leases() if lease.owner is owner)

@@ -1,6 +1,7 @@
 """Threads that run the jobs of ordered lanes. Nothing here knows of an event loop."""
 
 import contextvars
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from streamkit.device.simulated._block import Op
 
 # A queue that is never closed must not hold a thread for ever.
 _IDLE_SECONDS = 30.0
+_lane_numbers = itertools.count()
 
 
 class Resource:
@@ -25,6 +27,7 @@ class Lane:
 
     def __init__(self, *, budgeted: bool) -> None:
         self.budgeted = budgeted
+        self.number = next(_lane_numbers)
         self.width = 1
         self.running = 0
         self.channel = 0

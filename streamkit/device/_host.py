@@ -21,14 +21,17 @@ class HostPool:
 
     def __init__(self) -> None:
         self._spare: deque[memoryview] = deque(maxlen=_SPARE_BLOCKS)
-        self._leases: dict[object, int] = {}
+        self._leases: dict[tuple[object, int], int] = {}
         self.peak = 0
 
     @property
     def allocated(self) -> int:
         return sum(self._leases.copy().values())
 
-    def allocate(self, nbytes: int) -> Bytes:
+    def held_by(self, owner: int) -> int:
+        return sum([size for (_, held), size in self._leases.copy().items() if held == owner])
+
+    def allocate(self, nbytes: int, owner: int = 0) -> Bytes:
         block = self._reuse(nbytes)
         if block is None:
             raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
@@ -36,7 +39,7 @@ class HostPool:
             block = raw[start : start + nbytes].data
         # numpy makes every view of `root` refer to it, because its own base is not an array.
         root = np.frombuffer(block, np.uint8)
-        lease = object()
+        lease = object(), owner
         self._leases[lease] = nbytes
         self.peak = max(self.peak, self.allocated)
         pool = weakref.ref(self._spare)
@@ -59,8 +62,8 @@ class HostPool:
 
 
 def _release(
-    leases: dict[object, int],
-    lease: object,
+    leases: dict[tuple[object, int], int],
+    lease: tuple[object, int],
     pool: "weakref.ref[deque[memoryview]]",
     block: memoryview,
 ) -> None:

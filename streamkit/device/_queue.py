@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack
 from typing import (
@@ -28,6 +29,7 @@ from streamkit.device._loop import Signal, from_any_thread, wait_until
 from streamkit.device._profile import Cost
 from streamkit.device.simulated._array import on_device
 from streamkit.device.simulated._block import Op
+from streamkit.device.simulated._owner import OWNER
 from streamkit.device.simulated._simulator import Launch, Simulator, Work
 
 if TYPE_CHECKING:
@@ -284,6 +286,8 @@ class DeviceQueue:
         background: bool = False,
     ) -> Job:
         self._check_open()
+        if (owner := OWNER.get()).spans is not None:
+            fn = _recorded(fn, owner.spans, owner.name, self._lane.number, self._executor.clock)
         job = Job(self._lane, self._unfinished, fn, args, after)
         if threads is not None:
             job.threads, job.background = threads, background
@@ -354,6 +358,21 @@ class DeviceQueue:
         job = Job(Lane(budgeted=False), self._unfinished, self._cleanup.close, (), ())
         self._executor.submit(job)
         return job
+
+
+def _recorded(
+    fn: Callable[..., object], spans: deque[Any], stage: str, lane: int, clock: Callable[[], float]
+) -> Callable[..., object]:
+    label = getattr(fn, "__name__", "call").strip("_")
+
+    def call(*args: object) -> object:
+        started = clock()
+        try:
+            return fn(*args)
+        finally:
+            spans.append((stage, lane, label, started, clock()))
+
+    return call
 
 
 def _observe(op: Op | None) -> None:

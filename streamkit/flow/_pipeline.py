@@ -1,10 +1,14 @@
 """Pipelines: descriptions that can be run, and the sources that they start at."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any, Generic, Never, Self, TypeVar
 
+import anyio
+
+from streamkit._arguments import whole
 from streamkit._errors import ArgumentError
 from streamkit.device._device import Device
 from streamkit.device._queue import DeviceQueue
@@ -15,7 +19,9 @@ from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._options import OnError, Options
 from streamkit.flow.engine._source_node import SourceNode
+from streamkit.observe._progress import progress_bar
 from streamkit.observe._stats import Stats
+from streamkit.observe._trace import Trace
 
 if TYPE_CHECKING:
     from streamkit.flow._blocking import BlockingRun
@@ -33,7 +39,11 @@ class Pipeline(ABC, Generic[T_co]):
         return _Extended(self, stage)
 
     def open(
-        self, device: Device | None = None, *, keep_on_device: bool = False
+        self,
+        device: Device | None = None,
+        *,
+        keep_on_device: bool = False,
+        trace: Trace | None = None,
     ) -> AbstractAsyncContextManager["Run[T_co]"]:
         """Run the pipeline for the length of an `async with` block.
 
@@ -43,32 +53,59 @@ class Pipeline(ABC, Generic[T_co]):
         Args:
             device: By default, a new one with the host profile.
             keep_on_device: Leave results in device memory, where they count against it.
+            trace: Records what each stage and queue does.
         """
         from streamkit.flow._run import Opening  # a run adds pipelines, so it imports this module
 
         if device is not None and not isinstance(device, Device):
             raise ArgumentError(f"open: device must be a Device, not {device!r}")
-        return Opening(self, device, keep_on_device)
+        if trace is not None and not isinstance(trace, Trace):
+            raise ArgumentError(f"open: trace must be a Trace, not {trace!r}")
+        return Opening(self, device, keep_on_device, trace)
 
     def open_blocking(
-        self, device: Device | None = None
+        self, device: Device | None = None, *, trace: Trace | None = None
     ) -> AbstractContextManager["BlockingRun[T_co]"]:
         """Like `open`, for a plain `with` and `for`. It runs an event loop on its own thread."""
         from streamkit.flow._blocking import open_blocking
 
-        return open_blocking(self.open(device))
+        return open_blocking(self.open(device, trace=trace))
 
-    async def run(self, device: Device | None = None) -> Stats:
-        """Run to the end, throwing any results away, and return the statistics."""
-        async with self.open(device) as run:
-            run._require_no_feeding("run")
-            async for item in run:
-                del item
+    async def run(
+        self,
+        device: Device | None = None,
+        *,
+        trace: Trace | None = None,
+        progress: bool | int = False,
+    ) -> Stats:
+        """Run to the end, throwing any results away, and return the statistics.
+
+        Args:
+            progress: Show a bar of the frames that reach the end. A number is how many will.
+        """
+        with ExitStack() as stack:
+            show = None
+            if progress is not False:
+                total = None if progress is True else whole("run", "progress", progress, least=0)
+                show = stack.enter_context(progress_bar(total))
+            async with self.open(device, trace=trace) as run:
+                run._require_no_feeding("run")
+                ended = False
+                while not ended:
+                    due = anyio.current_time() + 0.1 if show else math.inf
+                    with anyio.CancelScope(deadline=due):
+                        async for item in run:
+                            del item
+                        ended = True
+                    if show is not None:
+                        show(run.stats())
         return run.stats()
 
-    async def collect(self, device: Device | None = None) -> list[T_co]:
+    async def collect(
+        self, device: Device | None = None, *, trace: Trace | None = None
+    ) -> list[T_co]:
         """Run to the end and return all the results."""
-        async with self.open(device) as run:
+        async with self.open(device, trace=trace) as run:
             run._require_no_feeding("collect")
             return [item async for item in run]
 
@@ -92,7 +129,7 @@ class Pipeline(ABC, Generic[T_co]):
 class Producer(Pipeline[T_co]):
     """The start of a pipeline. Subclass it and write `work`, as for a `Stage` with no input."""
 
-    _options = Options()
+    _stage_options = Options()
 
     @abstractmethod
     async def work(self, context: StageContext[Never, T_co]) -> None:
@@ -101,7 +138,7 @@ class Producer(Pipeline[T_co]):
     @property
     def name(self) -> str:
         """The source's name. A run adds "#2" and so on to repeats."""
-        return self._options.name or self.default_name()
+        return self._stage_options.name or self.default_name()
 
     def default_name(self) -> str:
         """Return the name to use unless one is configured. Override it to say more."""
@@ -125,7 +162,7 @@ class Producer(Pipeline[T_co]):
             timeout: The seconds that the source may take to give its next item.
         """
         clone = copy.copy(self)
-        clone._options = self._options.changed(
+        clone._stage_options = self._stage_options.changed(
             self._label(), name=name, queue=queue, on_error=on_error, timeout=timeout
         )
         return clone
@@ -135,7 +172,7 @@ class Producer(Pipeline[T_co]):
         return kind if self.name == kind else f"{kind}({self.name})"
 
     def _build(self, graph: Graph) -> Node:
-        options = self._options.changed(self._label(), name=self._label())
+        options = self._stage_options.changed(self._label(), name=self._label())
         return SourceNode(graph, "", options, lambda n: self.work(StageContext(n)), self.name)
 
 

@@ -16,6 +16,7 @@ from streamkit.flow.parts._inlet import InletNode
 from streamkit.flow.parts._merge import MergeNode, drain
 from streamkit.observe._events import RunEvent, Watcher
 from streamkit.observe._stats import Stats
+from streamkit.observe._trace import Trace
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -29,8 +30,10 @@ class Run(Generic[T_co]):
     first of iteration, `send`, `wait`, `drain` and the end of the `async with` block.
     """
 
-    def __init__(self, pipeline: Pipeline[T_co], device: Device, keep_on_device: bool) -> None:
-        graph = self._graph = Graph(device)
+    def __init__(
+        self, pipeline: Pipeline[T_co], device: Device, keep_on_device: bool, trace: Trace | None
+    ) -> None:
+        graph = self._graph = Graph(device, trace)
         last = pipeline._build(graph)
         self._inlets = [node for node in graph.nodes if isinstance(node, InletNode)]
         merges = [node for node in graph.nodes if isinstance(node, MergeNode)]
@@ -190,9 +193,14 @@ class Opening(Generic[T_co]):
     """What `Pipeline.open` returns. It holds no cancel scope, so any task may leave it."""
 
     def __init__(
-        self, pipeline: Pipeline[T_co], device: Device | None, keep_on_device: bool
+        self,
+        pipeline: Pipeline[T_co],
+        device: Device | None,
+        keep_on_device: bool,
+        trace: Trace | None,
     ) -> None:
         self._keep_on_device = keep_on_device
+        self._trace = trace
         self._pipeline = pipeline
         self._device = device
         self._run: Run[T_co] | None = None
@@ -200,7 +208,7 @@ class Opening(Generic[T_co]):
     async def __aenter__(self) -> Run[T_co]:
         if self._run is not None:
             raise UsageError("open: call it again for each run")
-        self._run = Run(self._pipeline, self._device or Device(), self._keep_on_device)
+        self._run = Run(self._pipeline, self._device or Device(), self._keep_on_device, self._trace)
         return self._run
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -31,7 +31,7 @@ class Stage(ABC, Generic[In_contra, Out_co]):
     """
 
     input_memory: ClassVar[Literal["host", "device", "any"]] = "host"
-    _options = Options()
+    _stage_options = Options()
 
     @abstractmethod
     async def work(self, context: StageContext[In_contra, Out_co]) -> None:
@@ -40,7 +40,7 @@ class Stage(ABC, Generic[In_contra, Out_co]):
     @property
     def name(self) -> str:
         """The name in statistics and errors. A run adds "#2" and so on to repeats."""
-        return self._options.name or self.default_name()
+        return self._stage_options.name or self.default_name()
 
     def default_name(self) -> str:
         """Return the name to use unless one is configured. Override it to say more."""
@@ -85,7 +85,7 @@ class Stage(ABC, Generic[In_contra, Out_co]):
 
     def _configured(self, **given: Any) -> Self:
         clone = copy.copy(self)
-        clone._options = self._options.changed(self.name, **given)
+        clone._stage_options = self._stage_options.changed(self.name, **given)
         return clone
 
     def _is_sink(self) -> bool:
@@ -103,8 +103,10 @@ class Stage(ABC, Generic[In_contra, Out_co]):
     def _attach(self, graph: Graph, before: Node) -> Node:
         """Add the nodes of one run after `before`, and return the last."""
         if self.input_memory == "host":
-            before = to_host(graph, before, self._options)
-        node = StageNode(graph, self.name, self._options, lambda n: self.work(StageContext(n)))
+            before = to_host(graph, before, self._stage_options)
+        node = StageNode(
+            graph, self.name, self._stage_options, lambda n: self.work(StageContext(n))
+        )
         node.stage, node.input_memory = self, self.input_memory
         node.runs_kernels = self.input_memory == "device"
         node.uploads = node.runs_kernels and graph.memory is not None

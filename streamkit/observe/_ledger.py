@@ -1,9 +1,12 @@
 """The live counters behind `StageStats`."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Literal
 
+from streamkit.observe._latency import Latencies
 from streamkit.observe._stats import StageStats
+from streamkit.observe._tracks import Span
 
 Outcome = Literal["consumed", "filtered", "dropped", "failed", "discarded"]
 Wait = Literal["starved", "blocked"]
@@ -12,8 +15,14 @@ Wait = Literal["starved", "blocked"]
 class Ledger:
     """One stage's frames and time. Only the event loop's thread writes to it."""
 
-    def __init__(self, name: str, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, name: str, clock: Callable[[], float], spans: deque[Span] | None = None
+    ) -> None:
         self.name = name
+        self.inputs: tuple[str, ...] = ()
+        self.queue_depth = self.peak_queue_depth = self.memory = self.peak_memory = 0
+        self.latencies = Latencies()
+        self._spans = spans
         self.entered = 0
         self.emitted = 0
         self.abandoned = 0
@@ -31,10 +40,20 @@ class Ledger:
     def in_flight(self) -> int:
         return self.entered - sum(self.outcomes.values())
 
+    def time_arrival(self) -> None:
+        self.latencies.entered(self.entered, self._clock())
+
+    def time_outcomes(self) -> None:
+        if (settled := sum(self.outcomes.values())) >= self.latencies.timed[0][0]:
+            self.latencies.left(settled, self._clock())
+
     def switch(self, load: float, wait: Wait = "starved") -> None:
         """From now on, count the share `load` of the time as busy and the rest as `wait`."""
         if self._since is not None:
             now = self._clock()
+            if self._spans is not None and now > self._since:
+                state = "busy" if self._load else self._wait
+                self._spans.append((self.name, None, state, self._since, now))
             passed, self._since = now - self._since, now
             self._busy += passed * self._load
             self._waits[self._wait] += passed * (1 - self._load)
@@ -49,6 +68,9 @@ class Ledger:
         self.emitted += other.emitted
         self.abandoned += other.abandoned
         self._busy += other._busy
+        self.latencies.buckets += other.latencies.buckets
+        self.peak_queue_depth = max(self.peak_queue_depth, other.peak_queue_depth)
+        self.peak_memory = max(self.peak_memory, other.peak_memory)
         for outcome, frames in other.outcomes.items():
             self.outcomes[outcome] += frames
         for wait, seconds in other._waits.items():
@@ -72,4 +94,12 @@ class Ledger:
             starved=waits["starved"],
             blocked=waits["blocked"],
             abandoned=self.abandoned,
+            queue_depth=self.queue_depth,
+            peak_queue_depth=self.peak_queue_depth,
+            latency_p50=self.latencies.percentile(0.5),
+            latency_p95=self.latencies.percentile(0.95),
+            latency_p99=self.latencies.percentile(0.99),
+            memory=self.memory,
+            peak_memory=self.peak_memory,
+            inputs=self.inputs,
         )

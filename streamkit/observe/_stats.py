@@ -1,5 +1,6 @@
 """Snapshots of a run's counters, and the table that shows them."""
 
+import html
 from dataclasses import dataclass
 
 
@@ -20,6 +21,12 @@ class StageStats:
         starved: Seconds waiting for input. High when something before it is slow.
         blocked: Seconds waiting for room in its output. High when something after it is slow.
         abandoned: Blocking calls that did not return in time and were left to a daemon thread.
+        queue_depth: Frames waiting on its inputs now. `peak_queue_depth` is the most on any one.
+        latency_p50: The median seconds from a frame's coming onto its input to its outcome, within
+            5%; likewise `latency_p95` and `latency_p99`. None for a source, and before any frame.
+        memory: The bytes of device memory that it allocated and that are still in use, here or
+            further on. `peak_memory` is the most that there have been.
+        inputs: The names of the stages that feed it.
     """
 
     name: str
@@ -35,6 +42,14 @@ class StageStats:
     starved: float
     blocked: float
     abandoned: int
+    queue_depth: int
+    peak_queue_depth: int
+    latency_p50: float | None
+    latency_p95: float | None
+    latency_p99: float | None
+    memory: int
+    peak_memory: int
+    inputs: tuple[str, ...]
 
     @property
     def in_flight(self) -> int:
@@ -64,22 +79,46 @@ class Stats:
         raise KeyError(f"no stage is named {name!r}; there are {[s.name for s in self.stages]}")
 
     def __str__(self) -> str:
-        rare = ("filtered", "dropped", "failed", "discarded", "in_flight", "abandoned")
-        shown = [column for column in rare if any(getattr(s, column) for s in self.stages)]
-        rows = [["stage", "in", "out", *shown, "frames/s", "busy s", "starved s", "blocked s"]]
-        for s in self.stages:
-            counts = [s.entered, s.emitted, *(getattr(s, column) for column in shown)]
-            times = [f"{seconds:.2f}" for seconds in (s.busy, s.starved, s.blocked)]
-            rows.append([_printable(s.name), *map(str, counts), f"{s.rate:.1f}", *times])
+        rows = [[printable(cell) for cell in row] for row in self._rows()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
             for row in rows
         ]
-        bottleneck = _printable(self.bottleneck or "none")
-        return "\n".join([*lines, f"{self.elapsed:.2f} s; bottleneck: {bottleneck}"])
+        return "\n".join([*lines, printable(self._summary())])
+
+    def _repr_html_(self) -> str:
+        lines = []
+        for number, (name, *rest) in enumerate(self._rows()):
+            tag = "td" if number else "th"
+            cells = "".join(f'<{tag} style="text-align: right">{cell}</{tag}>' for cell in rest)
+            # In a notebook, text between dollar signs would be set as mathematics.
+            first = f'<{tag} style="text-align: left"><code>{as_html(name)}</code></{tag}>'
+            lines.append(f"<tr>{first}{cells}</tr>")
+        return f"<table>{''.join(lines)}</table><p><code>{as_html(self._summary())}</code></p>"
+
+    def _summary(self) -> str:
+        return f"{self.elapsed:.2f} s; bottleneck: {self.bottleneck or 'none'}"
+
+    def _rows(self) -> list[list[str]]:
+        rare = ("filtered", "dropped", "failed", "discarded", "in_flight", "abandoned")
+        shown = [column for column in rare if any(getattr(s, column) for s in self.stages)]
+        heads = "frames/s", "busy s", "starved s", "blocked s", "queue/peak", "p50 ms", "p99 ms"
+        rows = [["stage", "in", "out", *shown, *heads, "MB/peak"]]
+        for s in self.stages:
+            counts = [s.entered, s.emitted, *(getattr(s, column) for column in shown)]
+            times = [f"{seconds:.2f}" for seconds in (s.busy, s.starved, s.blocked)]
+            queue = f"{s.queue_depth}/{s.peak_queue_depth}" if s.inputs else "-"
+            waits = ["-" if t is None else f"{1e3 * t:.1f}" for t in (s.latency_p50, s.latency_p99)]
+            memory = f"{s.memory / 1e6:.1f}/{s.peak_memory / 1e6:.1f}" if s.peak_memory else "-"
+            rows.append([s.name, *map(str, counts), f"{s.rate:.1f}", *times, queue, *waits, memory])
+        return rows
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Escape control characters, so that a file's name cannot drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def as_html(text: str) -> str:
+    return html.escape(printable(text))

@@ -1,6 +1,7 @@
 import re
 
 from tests.support.media import ROOT, write_clip
+from tests.support.models import write_folder
 
 
 def code_blocks(page):
@@ -15,6 +16,7 @@ def definitions_of(page, containing):
 
 
 def write_example_clips(folder):
-    """Make the videos that the docs' examples name."""
+    """Make the videos and the model that the docs' examples name."""
     for name in ("street", "left", "right"):
         write_clip(folder / f"{name}.mp4", frames=20, size=(320, 180))
+    write_folder(folder / "model")

@@ -70,3 +70,14 @@ def write_clip(path, frames=20, size=(64, 48), rate=10, times=None, codec="libx2
 
 def number_of(frame):
     return round((frame.y.mean() - 16) / 4)
+
+
+def write_colours(path, colours, size=(96, 48), rate=10):
+    """Write a clip with a flat frame for each (red, green, blue)."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate=rate, width=size[0], height=size[1])
+        for colour in colours:
+            picture = np.full((*size[::-1], 3), colour, np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
+        container.mux(stream.encode())
+    return path

@@ -1,8 +1,13 @@
 """Who is using the device."""
 
+import itertools
+from collections import deque
 from contextvars import ContextVar
+from typing import Any
 
 from streamkit.device._errors import DeviceCheckError
+
+_numbers = itertools.count(1)
 
 
 class Owner:
@@ -12,13 +17,17 @@ class Owner:
         run: The same object for all the stages of a run.
         finding: The first thing that a check found, in case the stage never looks.
         largest: The most memory that it has asked for at once.
+        peak: The most that it has held.
+        spans: Where its queues' calls are recorded, if the run is traced.
     """
 
     def __init__(self, name: str, run: object) -> None:
         self.name = name
         self.run = run
+        self.number = next(_numbers)
         self.finding: DeviceCheckError | None = None
-        self.largest = 0
+        self.largest = self.peak = 0
+        self.spans: deque[Any] | None = None
 
     def waits(self, waiting: bool) -> None:
         """Called with True and then False around each wait for memory."""

@@ -47,10 +47,14 @@ class Channel:
     def exhausted(self) -> bool:
         return self.ended and not self.entries
 
+    @property
+    def depth(self) -> int:
+        return sum([entry.frames for entry in self.entries if type(entry) is Parcel])
+
     def push(self, parcel: Parcel) -> None:
         reader, frames = self.reader, parcel.frames
         self.writer.ledger.emitted += frames
-        reader.ledger.entered += frames
+        (ledger := reader.ledger).entered += frames
         if reader.graph.has_calls:
             for call in parcel.calls():
                 call.copies += 1
@@ -59,7 +63,11 @@ class Channel:
             return
         if self.stamped:
             parcel.queued = anyio.current_time()
+        if ledger.entered >= ledger.latencies.due:
+            ledger.time_arrival()
         self._append(parcel)
+        if self.frames > ledger.peak_queue_depth:
+            ledger.peak_queue_depth = max(ledger.peak_queue_depth, self.depth)
 
     def push_mark(self, mark: Mark) -> None:
         if not self.closed:

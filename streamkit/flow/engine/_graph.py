@@ -14,6 +14,7 @@ from streamkit.flow.engine._residence import let_go, review_waiters
 from streamkit.observe._events import EventLog
 from streamkit.observe._ledger import Ledger
 from streamkit.observe._stats import Stats
+from streamkit.observe._trace import Trace
 
 _log = logging.getLogger("streamkit")
 
@@ -38,7 +39,8 @@ class Names:
 
 
 class Graph:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, trace: Trace | None) -> None:
+        self.spans = None if trace is None else trace._start(self.stats)
         self.device = device
         self.context = contextvars.copy_context()
         self.nodes: list[Node] = []
@@ -129,6 +131,7 @@ class Graph:
         self.log_errors(nodes)
         for node in nodes:
             self.nodes.remove(node)
+            node.ledger.memory = 0  # what it left is no longer followed
             self._retired.append(node.ledger)
             node.dismantle()
         while len(self._retired) > _RETIRED_ROWS:

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 # Seconds after a stop: until the task is cancelled, and until its blocking call is abandoned.
 GRACE = 0.5
 _ABANDON_AFTER = 0.75
+# Sources may come and go for ever.
+_MOST_NAMED_INPUTS = 255
 
 
 class Stopped(BaseException):
@@ -55,7 +57,7 @@ class Node:
         self.graph = graph
         self.options = options or Options()
         self.name = graph.stage_names.claim(self.options.name or name)
-        self.ledger = Ledger(self.name, graph.device.now)
+        self.ledger = Ledger(self.name, graph.device.now, graph.spans)
         self.inputs: list[Channel] = []
         self.outputs: list[Channel] = []
         self.source: SourceState | None = None
@@ -108,6 +110,7 @@ class Node:
         channel = self.new_channel(reader)
         self.outputs.append(channel)
         reader.inputs.append(channel)
+        reader.ledger.inputs = (*reader.ledger.inputs[-_MOST_NAMED_INPUTS:], self.name)
 
     def new_channel(self, reader: "Node") -> Channel:
         return Channel(self, reader)
@@ -120,11 +123,16 @@ class Node:
 
     def settle(self, parcel: Parcel, outcome: Outcome) -> None:
         self.ledger.outcomes[outcome] += parcel.frames
+        if self.ledger.latencies.timed:
+            self.ledger.time_outcomes()
         if self.graph.has_calls:
             for call in parcel.calls():
                 call.release(outcome, self.name)
 
     def update_ledger(self) -> None:
+        self.ledger.queue_depth = sum(channel.depth for channel in self.inputs)
+        self.ledger.memory = self.graph.device._held_by(self.owner)
+        self.ledger.peak_memory = self.owner.peak
         if self._queue is not None:
             while self.ledger.abandoned < self._queue._abandoned:
                 self.ledger.abandoned += 1

@@ -26,6 +26,7 @@ class MemoryUser(Owner):
 
     def __init__(self, node: "Node") -> None:
         super().__init__(node.name, node.graph)
+        self.spans = node.graph.spans
         self._node = node
         self._waits = 0
 

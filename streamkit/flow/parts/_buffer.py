@@ -55,7 +55,7 @@ class _Store(Channel):
     def __init__(self, writer: Node, reader: Node, size: int, max_bytes: float) -> None:
         super().__init__(writer, reader)
         self.max_frames, self.max_bytes = size, max_bytes
-        self.items = 0
+        self.items = self._most_items = 0
 
     def carry_live(self) -> None:
         for later in self.reader.outputs:  # its own size is the user's choice
@@ -74,6 +74,8 @@ class _Store(Channel):
         self.items += 1
         self.nbytes += parcel.nbytes
         self._append(parcel)
+        if self.items > self._most_items:
+            self._most_items, self.reader.ledger.peak_queue_depth = self.items, self.depth
 
     def pop(self) -> Entry | None:
         if not self.entries:
@@ -83,7 +85,11 @@ class _Store(Channel):
             self._forget(entry)
             self.writer.ledger.outcomes["consumed"] += entry.frames
             self.writer.ledger.emitted += entry.frames
-            self.reader.ledger.entered += entry.frames
+            if self.writer.ledger.latencies.timed:
+                self.writer.ledger.time_outcomes()
+            (ledger := self.reader.ledger).entered += entry.frames
+            if ledger.entered >= ledger.latencies.due:
+                ledger.time_arrival()
         self.writer.wake()
         return entry
 

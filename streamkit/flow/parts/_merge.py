@@ -42,7 +42,7 @@ class Merge(Pipeline[T]):
         self._at_once = len(inputs)
         if concurrency is not None:
             self._at_once = whole("Merge", "concurrency", concurrency)
-        self._options = Options().changed("Merge", on_error=on_error)
+        self._stage_options = Options().changed("Merge", on_error=on_error)
         self._keep_open = not inputs if keep_open is None else keep_open
 
     def _gives(self) -> Any:
@@ -51,7 +51,7 @@ class Merge(Pipeline[T]):
 
     def _build(self, graph: Graph) -> Node:
         built = [_build_input(graph, pipeline) for pipeline in self._inputs[: self._at_once]]
-        node = MergeNode(graph, self._options, self._keep_open, self._gives())
+        node = MergeNode(graph, self._stage_options, self._keep_open, self._gives())
         for last, nodes in built:
             node.adopt(last, nodes)
         node.take_turns(self._inputs[self._at_once :])

@@ -1,0 +1,132 @@
+"""The kinds of model. Every call blocks."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages._errors import ModelError
+from stages.infer._fit import Input
+
+Outputs = dict[str, NDArray[Any]]
+_ONNX_TYPES = {"float": "float32", "double": "float64"}
+
+
+@dataclass(frozen=True)
+class Model:
+    run: Callable[[NDArray[Any]], Outputs]
+    takes: Input
+    threads: int
+
+
+def is_model(model: object) -> bool:
+    return isinstance(model, str | os.PathLike | bytes) or callable(model) or _is_session(model)
+
+
+def load(
+    model: Any, threads: int | None, cores: int, providers: Sequence[str], sessions: list[Any]
+) -> Model:
+    """`threads` is what the user says that it takes, and `cores` is what it may have.
+
+    A session's threads live as long as it does, so only the empty list `sessions` is given it.
+    """
+    if isinstance(model, str | os.PathLike | bytes):
+        sessions.append(_open_session(model, threads or cores, providers))
+        return _of_session(sessions, threads or cores)
+    if _is_session(model):
+        sessions.append(model)
+        own = model.get_session_options().intra_op_num_threads
+        return _of_session(sessions, threads or own or cores)
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(model, torch.nn.Module):
+        return Model(lambda array: _named(model(array)), Input(), threads or 1)
+
+    def run(array: NDArray[Any]) -> Outputs:
+        # torch has no read-only tensors, and such an array is shared with another branch.
+        tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
+        with torch.inference_mode():
+            return _named(model(tensor.to(place)))
+
+    weight = next(model.parameters(), None)
+    place = "cpu" if weight is None else weight.device
+    return Model(run, _torch_input(torch, model), threads or torch.get_num_threads())
+
+
+def _is_session(model: object) -> bool:
+    runtime = sys.modules.get("onnxruntime")
+    return runtime is not None and isinstance(model, runtime.InferenceSession)
+
+
+def _open_session(model: Any, threads: int, providers: Sequence[str]) -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise ImportError(
+            "Infer needs onnxruntime for ONNX models: install streamkit-video's extra 'onnx'"
+        ) from error
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    # Between calls its threads would spin on the cores that decoders need.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    source = model if isinstance(model, bytes) else os.fsdecode(model)
+    shown = "the model's bytes" if isinstance(source, bytes) else repr(source)
+    if isinstance(source, str) and not os.path.isfile(source):
+        raise ModelError(f"cannot load {shown}: there is no such file")
+    try:
+        return onnxruntime.InferenceSession(source, options, providers=list(providers))
+    except Exception as error:  # its errors have no common base
+        raise ModelError(f"cannot load {shown}: {error}") from error
+
+
+def _of_session(sessions: list[Any], threads: int) -> Model:
+    inputs = [(each.name, each.type, each.shape) for each in sessions[0].get_inputs()]
+    if len(inputs) != 1 or len(inputs[0][2]) not in (0, 4):
+        has = ", ".join(f"{name} {shape}" for name, _, shape in inputs)
+        raise ModelError(
+            f"the model must have one input of four axes, and has {has}; "
+            "for others, give Infer a function that calls the session"
+        )
+    name, kind, sizes = inputs[0]
+    kind = kind.removeprefix("tensor(").removesuffix(")")
+    shape = tuple(size if isinstance(size, int) and size > 0 else None for size in sizes)
+    names = [output.name for output in sessions[0].get_outputs()]
+
+    def run(array: NDArray[Any]) -> Outputs:
+        values = sessions[0].run(names, {name: np.ascontiguousarray(array)})
+        return _named(dict(zip(names, values, strict=True)))
+
+    return Model(run, Input(shape or Input().shape, _ONNX_TYPES.get(kind, kind)), threads)
+
+
+def _torch_input(torch: Any, model: Any) -> Input:
+    """A module declares no input. One that is a plain sequence is known by its first layer."""
+    while isinstance(model, torch.nn.Sequential) and len(model):
+        model = model[0]
+    if not isinstance(model, torch.nn.Conv2d):
+        return Input()
+    return Input((None, model.in_channels, None, None), str(model.weight.dtype).split(".")[-1])
+
+
+def _named(value: Any) -> Outputs:
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif isinstance(value, tuple):
+        value = {f"output_{n}": each for n, each in enumerate(value)}
+    elif not isinstance(value, Mapping):
+        value = {"output": value}
+    return {str(name): _array(each) for name, each in value.items() if each is not None}
+
+
+def _array(value: Any) -> NDArray[Any]:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+    elif isinstance(value, list) and not all(isinstance(row, int | float | str) for row in value):
+        rows = np.empty(len(value), object)  # such as a different number of boxes for each frame
+        for n, row in enumerate(value):
+            rows[n] = row
+        return rows
+    return np.asarray(value)

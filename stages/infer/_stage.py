@@ -1,0 +1,115 @@
+"""A model as a stage."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages._arguments import integer
+from stages._errors import ModelError
+from stages._tensor_batch import TensorBatch
+from stages.infer._models import Model, Outputs, is_model, load
+from stages.infer._results import ResultBatch
+from stages.tensors._base import checked_batch
+from streamkit import ArgumentError, Stage, StageContext
+
+
+@final
+class Infer(Stage[TensorBatch, ResultBatch]):
+    """Runs a model on each batch, off the event loop and within the thread budget.
+
+    The first batch is checked against the model's input before the model runs. A model with a
+    fixed batch size gets longer batches in parts and shorter ones padded, and its results trimmed.
+
+    Args:
+        model: An ONNX file's path or bytes, which each run loads anew; an ONNX Runtime
+            session; a torch module; or a function of a numpy array. It may return an array, which
+            is named "output"; a list with an entry for each frame; or a tuple or dict of those.
+        input_shape: What it takes, where it does not say so itself. None is an axis of any length.
+        input_dtype: Likewise, such as "float32".
+        concurrency: How many batches may be in the model at once.
+        threads: The cores that each call keeps busy. An ONNX file is given that many, by default
+            its part of the whole budget. For the others it only says what they take: by default
+            what the session or torch is set to, and 1 for a function.
+        providers: ONNX Runtime's execution providers for an ONNX file.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | bytes | Callable[[Any], Any] | Any,
+        *,
+        input_shape: Sequence[int | None] | None = None,
+        input_dtype: str | None = None,
+        concurrency: int = 1,
+        threads: int | None = None,
+        providers: Sequence[str] = ("CPUExecutionProvider",),
+    ) -> None:
+        if not is_model(model):
+            raise ArgumentError(
+                f"Infer: model must be an ONNX file, a session or a callable, not {model!r:.80}"
+            )
+        self._declared: dict[str, Any] = {}
+        if input_shape is not None:
+            if not isinstance(input_shape, Sequence) or len(input_shape) != 4:
+                raise ArgumentError(f"Infer: input_shape must have four axes, not {input_shape!r}")
+            sizes = (n if n is None else integer("Infer", "input_shape", n) for n in input_shape)
+            self._declared["shape"] = tuple(sizes)
+        if input_dtype is not None:
+            try:
+                self._declared["dtype"] = np.dtype(input_dtype).name
+            except TypeError:
+                raise ArgumentError(f"Infer: input_dtype {input_dtype!r} is no dtype") from None
+        self._model = model
+        self._concurrency = integer("Infer", "concurrency", concurrency)
+        self._threads = None if threads is None else integer("Infer", "threads", threads)
+        self._providers = (providers,) if isinstance(providers, str) else tuple(providers)
+
+    async def work(self, context: StageContext[TensorBatch, ResultBatch]) -> None:
+        cores = max(1, context.device.threads // self._concurrency)
+        sessions: list[Any] = []
+        context.queue.defer(sessions.clear)
+        model = await context.queue.run(self._load, cores, sessions)
+        async with AsyncExitStack() as stack:
+            idle = [context.queue]
+            for _ in range(self._concurrency - 1):
+                queue = context.device.queue(context.name, kernels=False)
+                idle.append(await stack.enter_async_context(queue))
+
+            async def infer(item: TensorBatch) -> ResultBatch:
+                model.takes.check(batch := checked_batch("Infer", item))
+                queue = idle.pop()
+                try:
+                    outputs = await queue.run(_infer, model, batch.array, threads=model.threads)
+                finally:
+                    idle.append(queue)
+                return ResultBatch(outputs, batch.infos)
+
+            await context.map(infer, concurrency=self._concurrency)
+
+    def _load(self, cores: int, sessions: list[Any]) -> Model:
+        model = load(self._model, self._threads, cores, self._providers, sessions)
+        return replace(model, takes=replace(model.takes, **self._declared))
+
+
+def _infer(model: Model, array: NDArray[Any]) -> Outputs:
+    size, parts = model.takes.shape[0] or len(array), []
+    for start in range(0, len(array), size):
+        part = array[start : start + size]
+        count = len(part)
+        if count < size:
+            part = np.concatenate([part, np.zeros((size - count, *part.shape[1:]), part.dtype)])
+        outputs = model.run(part)
+        for name, value in outputs.items():
+            if value.shape[:1] != (size,):
+                raise ModelError(
+                    f"the model's output {name!r} has shape {value.shape} for a batch of {size}; "
+                    "give Infer a function that returns a row, or a list entry, for each frame"
+                )
+        parts.append({name: value[:count] for name, value in outputs.items()})
+    if len(parts) == 1:
+        return parts[0]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

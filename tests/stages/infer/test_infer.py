@@ -1,0 +1,166 @@
+import sys
+import threading
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import TensorProto
+
+from stages import Format, Infer, ModelError, Resize, ResultBatch
+from streamkit import ArgumentError, Batcher, Device, Fork, Inlet, InputError, Map, Source, Unbatch
+from streamkit.tensor import Quant
+from tests.support.media import noise_frame, tensors
+from tests.support.models import means
+from tests.support.parts import Boom, Gate, until
+
+FRAMES = Source([noise_frame(24, 16, seed) for seed in range(7)])
+KEPT = []  # the leak check must pass while these are alive
+
+
+def prepared(batch_size=3, size=(8, 6), **keywords):
+    return FRAMES | Resize(*size, batch_size=batch_size) | Format(**{"layout": "nchw"} | keywords)
+
+
+async def expected():
+    return np.concatenate([b.array for b in await prepared().collect()]).mean((2, 3), np.float64)
+
+
+@pytest.mark.parametrize("fixed", ["n", 1, 2, 5])
+@pytest.mark.parametrize("concurrency", [1, 3])
+async def test_any_batch_fits_a_model_of_any_batch_size(tmp_path, fixed, concurrency):
+    (tmp_path / "m.onnx").write_bytes(means((fixed, 3, 6, 8)))
+    batches = await (prepared() | Infer(tmp_path / "m.onnx", concurrency=concurrency)).collect()
+    assert [len(batch) for batch in batches] == [3, 3, 1]
+    results = [result for batch in batches for result in batch]
+    assert np.allclose([r.outputs["logits"] for r in results], await expected(), atol=1e-6)
+    assert [r.outputs["peak"] for r in results] == [r.outputs["logits"].max() for r in results]
+    assert (len(batches[0][1:]), batches[0][1:].infos) == (2, batches[0].infos[1:])
+
+
+async def test_a_session_and_a_card_give_the_same():
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(means(), options)
+    for device in (None, Device("mlu")):
+        batches = await (prepared() | Infer(session)).collect(device)
+        assert np.allclose(np.concatenate([b.outputs["logits"] for b in batches]), await expected())
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "advice"),
+    [
+        (("n", 6, 8, 3), "FLOAT", 'Format(layout="nhwc", dtype="float32")'),
+        (("n", "h", "w", 3), "UINT8", 'Format(layout="nhwc", dtype="uint8")'),
+        ((1, 3, 32, 48), "FLOAT", 'Resize(48, 32) | Format(layout="nchw", dtype="float32")'),
+        ((1, 1, 6, 8), "FLOAT16", 'Format(color="gray", layout="nchw", dtype="float16")'),
+        (
+            (1, 20, 20, 16),
+            "FLOAT",
+            'Resize(20, 20) | Format(layout="nhwc", align=16, dtype="float32")',
+        ),
+        ((1, 3, 6, 8), "INT8", 'Format(layout="nchw", quant=Quant.symmetric("int8", scale))'),
+    ],
+)
+async def test_a_misfit_names_the_stages_that_fit_and_they_do(shape, kind, advice):
+    infer = Infer(means(shape, kind=getattr(TensorProto, kind)), threads=1)
+    with pytest.raises(ModelError, match=r"given float32 nchw of shape \(3, 3, 6, 8\)") as caught:
+        await (prepared() | infer).run()
+    assert str(caught.value).endswith(f"; {advice} would fit")
+    assert "in stage 'Infer'" in caught.value.__notes__[0]
+    fitting = eval(advice, {"Resize": Resize, "Format": Format, "Quant": Quant, "scale": 0.01})
+    source = FRAMES if advice.startswith("Resize") else FRAMES | Resize(8, 6)
+    assert len(await (source | fitting | infer).collect()) == 7
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("absent.onnx", "'absent.onnx': there is no such file"),
+        (b"junk", "cannot load the model's bytes"),
+        (means(inputs=("pixels", "mask")), "one input of four axes, and has pixels .*, mask"),
+        (means(kind=TensorProto.INT64), "no Format gives that"),
+        (lambda array: array.sum(), r"output 'output' has shape \(\) for a batch of 3"),
+    ],
+    ids=range(5),
+)
+async def test_models_that_cannot_serve(model, message):
+    with pytest.raises(ModelError, match=message):
+        await (prepared() | Infer(model, threads=1)).run()
+
+
+async def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(ImportError, match="extra 'onnx'"):
+        await (prepared() | Infer(means())).run()
+
+
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        (lambda a: a[:, 0], ["output"]),
+        (lambda a: (a[:, 0], a[:, 1]), ["output_0", "output_1"]),
+        (lambda a: {"x": a[:, 0], "unset": None}, ["x"]),
+        (lambda a: [np.zeros((n, 4)) for n in range(len(a))], ["output"]),
+    ],
+)
+async def test_a_function_is_padded_for_and_its_outputs_are_named(model, names):
+    seen = []
+    infer = Infer(lambda a: seen.append(a.shape) or model(a), input_shape=(2, 3, None, None))
+    batches = await (prepared() | infer).collect()
+    assert set(seen) == {(2, 3, 6, 8)}
+    assert [[(n, len(a)) for n, a in b.outputs.items()] for b in batches] == [
+        [(name, count) for name in names] for count in (3, 3, 1)
+    ]
+
+
+async def test_tensors_reach_a_model_and_other_libraries_with_no_copy():
+    batch = tensors(np.ones((2, 4, 4, 3), np.float32))
+    (results,) = await (Source([batch]) | Infer(lambda array: array)).collect()
+    for array in (results.outputs["output"], np.asarray(batch), np.from_dlpack(batch)):
+        assert np.shares_memory(array, batch.array)
+    assert not np.shares_memory(np.array(batch), batch.array)
+    assert np.asarray(batch, np.float64).dtype == np.float64
+
+
+async def test_it_overlaps_with_what_comes_before_and_keeps_to_the_budget():
+    gate, before = Gate(), []
+    pipeline = prepared(1) | Map(lambda batch: before.append(1) or batch) | Infer(gate, threads=1)
+    async with pipeline.open(Device(threads=2)) as run:
+        await until(lambda: len(before) == 7)
+        gate.opened.set()
+        assert len([batch async for batch in run]) == 7
+    lock = threading.Lock()
+
+    def alone(array):
+        assert lock.acquire(blocking=False)
+        threading.Event().wait(0.002)
+        lock.release()
+        return array
+
+    await (prepared(1) | Fork(Infer(alone, threads=2), Infer(alone))).run(Device(threads=2))
+
+
+async def test_callers_get_their_own_results_and_a_run_keeps_none_of_the_models_threads():
+    KEPT.append(infer := Infer(means(), threads=2))
+    stages = Resize(8, 6, batch_size=4, batch_timeout=0) | Format(layout="nchw") | infer
+    async with (Inlet() | stages | Unbatch()).open() as run:
+        result = await run.call(noise_frame(24, 16, 1))
+    assert np.allclose(result.outputs["logits"], (await expected())[1])
+    with pytest.raises(ModelError) as caught:
+        await (prepared(layout="nhwc") | infer).run()
+    KEPT.append(caught.value)
+
+
+async def test_a_models_own_error_arrives_as_itself_and_bad_input_is_named():
+    def failing(array):
+        raise Boom
+
+    with pytest.raises(Boom):
+        await (prepared() | Infer(failing)).run()
+    with pytest.raises(InputError, match="Infer takes a TensorBatch, not list"):
+        await (Source([1]) | Batcher(1) | Map(lambda x: x) | Infer(failing)).run()
+    with pytest.raises(InputError, match="for 0 frames"):
+        ResultBatch({"x": np.zeros(1)}, [])
+    for bad in ({"model": 5}, {"input_shape": (1, 2)}, {"input_dtype": "x"}, {"threads": 0}):
+        with pytest.raises(ArgumentError, match=f"Infer: {next(iter(bad))} "):
+            Infer(**{"model": failing} | bad)

@@ -1,0 +1,85 @@
+"""With torch, transformers and models from Hugging Face: `make test-models`."""
+
+import warnings
+
+import anyio
+import av
+import numpy as np
+import pytest
+from export_model import model_folder
+
+from stages import Decode, Format, Infer, ModelError, Resize, preprocessing
+from stages.infer._preprocessing import _KINDS
+from streamkit import Source
+from tests.examples.test_programs import example, records
+from tests.support.media import noise_frame, real_video, tensors
+
+pytestmark = pytest.mark.filterwarnings("default")
+
+
+@pytest.fixture(autouse=True)
+def only_on_request(request):
+    if not request.config.getoption("--real-models"):
+        pytest.skip("real models run with `make test-models`")
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("kind", _KINDS)
+def test_preprocessing_matches_each_real_processor(kind, sparse):
+    import transformers
+
+    made = getattr(transformers, f"{kind}ImageProcessorPil", None)
+    processor = (made or getattr(transformers, f"{kind}ImageProcessor"))()
+    config, path = processor.to_dict(), real_video("bench/cars-432p.mp4")
+    if sparse:  # the rest must follow from its kind
+        kept = ("image_processor_type", "size", "crop_size", "image_mean", "image_std")
+        config = {key: value for key, value in config.items() if key in kept}
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        (batch,) = anyio.run((Decode(path, times=[6.4]) | preprocessing(config)).collect)
+    with av.open(str(path)) as container:
+        picture = next(frame for frame in container.decode(video=0) if frame.time >= 6.4).to_image()
+    theirs = processor(picture, return_tensors="np")["pixel_values"]
+    assert batch.array.shape == theirs.shape
+    assert np.abs(batch.array - theirs).mean() < 0.008 * np.ptp(theirs)
+
+
+def test_torch_takes_batches_with_no_copy_and_its_modules_are_checked():
+    import torch
+
+    batch = tensors(np.ones((2, 3, 4, 4), np.float32), layout="nchw")
+    assert torch.from_dlpack(batch).data_ptr() == batch.array.ctypes.data
+    (results,) = anyio.run((Source([batch]) | Infer(torch.nn.Identity())).collect)
+    assert np.shares_memory(results.outputs["output"], batch.array)
+    module = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 3))
+    (results,) = anyio.run((Source([batch]) | Infer(module)).collect)
+    assert np.array_equal(results.outputs["output"], module(torch.ones(2, 3, 4, 4)).detach())
+    with pytest.raises(ModelError, match=r'Format\(layout="nchw", dtype="float32"\) would fit'):
+        anyio.run((Source([noise_frame(8, 8)]) | Resize(8, 8) | Format() | Infer(module)).run)
+
+
+def test_resnet_classifies_and_fuses(tmp_path):
+    import torch
+    import transformers
+
+    video = real_video("bench/desk-1080p.mp4")
+    assert example("classify_video.py", video, "--fps", 1, cwd=tmp_path).returncode == 0
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    prepared = Decode(video, fps=1) | preprocessing(model_folder("microsoft/resnet-50"))
+    with torch.inference_mode():
+        tops = [
+            int(b.outputs["logits"].argmax()) for b in anyio.run((prepared | Infer(model)).collect)
+        ]
+    labels = [row["labels"][0]["label"] for row in records(tmp_path / "labels.jsonl")]
+    assert labels == [model.config.id2label[top] for top in tops]
+    assert example("fuse_views.py", video, video, cwd=tmp_path).returncode == 0
+    assert len(records(tmp_path / "fused.jsonl")) == 8
+
+
+def test_detr_draws_boxes_where_the_cars_are(tmp_path):
+    video = real_video("bench/cars-432p.mp4")
+    result = example("detect_objects.py", video, "--fps", 1 / 6.4, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    frames = anyio.run(Decode(tmp_path / "boxes.mp4").collect)
+    assert [frame.info.time for frame in frames] == pytest.approx([6.4 * n for n in range(5)])
+    lime = [(np.abs(f.to_rgb() - np.array([0, 255, 0])).sum(2) < 150).sum() for f in frames]
+    assert (lime[0], lime[1] > 300) == (0, True)  # an empty road, and then a car
