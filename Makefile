@@ -54,7 +54,7 @@ soak-cameras: $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench
 	$(PY) benchmarks/main_job.py "$${VIDEO:?give an MP4 file as VIDEO=...}"
-	$(PY) benchmarks/kernels.py "$$VIDEO"
+	$(PY) benchmarks/kernel_speed.py "$$VIDEO"
 	$(PY) benchmarks/engine.py
 	$(PY) benchmarks/statistics_cost.py "$$VIDEO"
 	$(PY) benchmarks/planning.py "$$VIDEO"

@@ -1,7 +1,7 @@
 """What keeping statistics costs a video pipeline.
 
-That is far less than a run's noise. So the ledgers' methods are timed where they are called, with
-the timer's own cost left in, and their sum is compared with the process's CPU time.
+That is far less than a run's noise. So the ledgers' methods are timed where they are called, less
+the timer's own cost, and their sum is compared with the process's CPU time.
 """
 
 import argparse
@@ -20,9 +20,9 @@ spent = 0.0
 def timed(method):
     def call(*arguments):
         global spent
-        started = time.thread_time()
+        before, started = time.thread_time(), time.thread_time()
         method(*arguments)
-        spent += time.thread_time() - started
+        spent += time.thread_time() - started - (started - before)
 
     return call
 
@@ -38,7 +38,7 @@ def main():
     parser.add_argument("video", help="small frames show the most")
     video = parser.parse_args().video
     print(machine())
-    for name in ("switch", "time_arrival", "time_outcomes"):
+    for name in ("switch", "time_arrival", "time_outcomes", "count_as_blocked"):
         setattr(Ledger, name, timed(getattr(Ledger, name)))
     for batch_size in (8, 1):
         cost = statistics.median(share(video, batch_size) for _ in range(5))

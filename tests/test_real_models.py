@@ -75,11 +75,28 @@ def test_resnet_classifies_and_fuses(tmp_path):
     assert len(records(tmp_path / "fused.jsonl")) == 8
 
 
-def test_detr_draws_boxes_where_the_cars_are(tmp_path):
-    video = real_video("bench/cars-432p.mp4")
-    result = example("detect_objects.py", video, "--fps", 1 / 6.4, cwd=tmp_path)
+def test_detr_draws_the_boxes_that_transformers_finds(tmp_path):
+    import torch
+    import transformers
+
+    video, name = real_video("bench/street-1080p.mp4"), "facebook/detr-resnet-50"
+    result = example("detect_objects.py", video, "--fps", 0.01, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    frames = anyio.run(Decode(tmp_path / "boxes.mp4").collect)
-    assert [frame.info.time for frame in frames] == pytest.approx([6.4 * n for n in range(5)])
-    lime = [(np.abs(f.to_rgb() - np.array([0, 255, 0])).sum(2) < 150).sum() for f in frames]
-    assert (lime[0], lime[1] > 300) == (0, True)  # an empty road, and then a car
+    (drawn,), (frame,) = (
+        anyio.run(Decode(v, end=0.01).collect) for v in (tmp_path / "boxes.mp4", video)
+    )
+    processor = transformers.AutoImageProcessor.from_pretrained(name)
+    with torch.inference_mode():
+        model = transformers.AutoModelForObjectDetection.from_pretrained(name)
+        outputs = model(**processor(frame.to_rgb(), return_tensors="pt"))
+    (found,) = processor.post_process_object_detection(outputs, 0.98, [(1080, 1920)])
+    is_lime = np.abs(drawn.to_rgb() - np.array([0, 255, 0])).sum(2) < 150
+    assert len(found["boxes"]) >= 3
+    assert is_lime.mean() < 0.1
+    boxes = found["boxes"].clamp(min=0).int().tolist()
+    sides = [
+        (x, top, low) for left, top, right, low in boxes for x in (left, right) if 8 < x < 1912
+    ]
+    assert len(sides) >= 3
+    for x, top, bottom in sides:
+        assert is_lime[top:bottom, x - 8 : x + 8].any(axis=1).mean() > 0.9

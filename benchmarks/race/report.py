@@ -22,8 +22,8 @@ def leads(job, other):
 
 
 def fastest(job):
-    """Return the peer that stayed in to the end."""
-    return max(set(PEERS) & set(job["runs"]), key=lambda name: len(job["runs"][name]))
+    """Any peer counts, even one that left after two rounds, so noise is in the peers' favour."""
+    return min(set(PEERS) & set(job["runs"]), key=lambda name: statistics.median(leads(job, name)))
 
 
 def rates(runs):

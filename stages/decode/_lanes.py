@@ -16,7 +16,7 @@ from stages._background import Start, background
 from stages._frame import Frame
 from stages.decode._planner import Rest, Segment
 from stages.decode._reader import THREADED_SEGMENT, Decoder, Reader
-from stages.decode._threads import frame_threads, share_of
+from stages.decode._threads import frame_threads, is_crowded, share_of
 from stages.resize._stage import Resize
 from streamkit import DeviceEvent, DeviceQueue
 
@@ -27,6 +27,8 @@ _FEW_FRAMES, _FEW_BYTES = 32, 12_000_000
 # A turn gives up its place in the budget after this many seconds. Queueing some ahead keeps the
 # decoder going while the event loop is busy.
 _TURN, _TURNS_AHEAD = 0.016, 2
+# Where sources outnumber cores, each turn first has to fetch its reference frames into the cache.
+_CROWDED_TURN, _CROWDED_FRAMES = 0.1, 128
 # The packets for which it pays to start a decoder afresh, and to start frame threads.
 _SEGMENT, _WORTH_THREADS = 40, 8
 
@@ -69,7 +71,7 @@ class _Bell:
 
 
 class Lanes:
-    """Methods that are not async run on the lanes' threads, but for those that only read."""
+    """`_turn` and what it calls run on the lanes' threads, and the rest on the event loop."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
@@ -83,6 +85,7 @@ class Lanes:
         self._resting: set[_Lane] = set()
         self._outputs: deque[_Output] = deque()  # lanes append, and the loop pops
         self._turn_seconds = _TURN / 16  # at first, so that the first frames come soon
+        self._few_frames = _FEW_FRAMES
         self._allowed = 1
         self._budget = 0
         self._planned_all = self._halted = False
@@ -172,12 +175,14 @@ class Lanes:
         if outputs[:1] == (output,):  # all the others are waiting for it
             outputs = outputs[:1]
         return min(
-            _FEW_FRAMES * share - sum([len(each.frames) for each in outputs]),
+            self._few_frames * share - sum([len(each.frames) for each in outputs]),
             (_FEW_BYTES * share - sum([each.bytes_in - each.bytes_out for each in outputs])) / size,
         )
 
     def _turn(self, lane: _Lane) -> None:
-        self._turn_seconds = min(2 * self._turn_seconds, _TURN)
+        crowded = is_crowded(self._context.device)
+        self._few_frames = _CROWDED_FRAMES if crowded else _FEW_FRAMES
+        self._turn_seconds = min(2 * self._turn_seconds, _CROWDED_TURN if crowded else _TURN)
         until = time.monotonic() + self._turn_seconds
         while (room := self._room_for(lane, 1.0)) > 0 and time.monotonic() < until:
             if (output := lane.output) is None:

@@ -27,6 +27,10 @@ def share_of(device: Device) -> int:
     return max(1, device.threads // max(1, len(_sources.get(device, ()))))
 
 
+def is_crowded(device: Device) -> bool:
+    return len(_sources.get(device, ())) > device.threads
+
+
 def frame_threads(cores: int) -> int:
     """Frame threads often wait for each other, so it takes one more to keep the cores busy."""
     return min(cores + 1, _MOST_FRAME_THREADS) if cores > 1 else 1

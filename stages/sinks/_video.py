@@ -157,7 +157,15 @@ class _Writer:
         try:
             stream: Any = container.add_stream(sink._codec, options=dict(sink._options))
             encoder = stream.codec_context
-            encoder.width, encoder.height = (n + n % 2 for n in (frame.width, frame.height))
+            width = frame.width
+            aspect = (
+                info.pixel_aspect if (info.geometry.scale_x, info.geometry.scale_y) == (1, 1) else 1
+            )
+            # PyAV cannot tell Matroska the aspect, so there only the codec could carry it.
+            if sink._format != "mp4" and encoder.codec.canonical_name not in ("h264", "hevc"):
+                width, aspect = max(1, round(width * aspect)), 1
+            encoder.width, encoder.height = (n + n % 2 for n in (width, frame.height))
+            encoder.sample_aspect_ratio = Fraction(aspect).limit_denominator(9999)
             encoder.pix_fmt, encoder.thread_count, encoder.thread_type = (
                 "yuv420p",
                 self._threads,
@@ -170,8 +178,6 @@ class _Writer:
             encoder.color_primaries = ColorPrimaries[
                 (info.color_primaries or "unspecified").upper()
             ]
-            if (info.geometry.scale_x, info.geometry.scale_y) == (1, 1):
-                encoder.sample_aspect_ratio = Fraction(info.pixel_aspect).limit_denominator(9999)
             container.start_encoding()
         except (av.FFmpegError, ValueError) as error:
             container.close()

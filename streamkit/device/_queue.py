@@ -304,11 +304,14 @@ class DeviceQueue:
 
     async def _result(self, event: DeviceEvent[Any]) -> Any:
         job = event._job
+        held_up = self._executor.clock() if job.threads and job.started is None else None
         try:
             await _finished(self._executor, job)
         except BaseException:
             self._executor.withdraw(job)
             raise
+        if held_up is not None and job.started is not None:
+            OWNER.get().was_held_up(job.started - held_up)
         _observe(job.op)
         return take_result(job)
 

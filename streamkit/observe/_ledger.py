@@ -59,6 +59,13 @@ class Ledger:
             self._waits[self._wait] += passed * (1 - self._load)
             self._load, self._wait = load, wait
 
+    def count_as_blocked(self, seconds: float) -> None:
+        """Correct time that has passed as busy. Or a stage would be blamed for another's work."""
+        self.switch(self._load, self._wait)
+        seconds = max(0.0, min(seconds, self._busy))
+        self._busy -= seconds
+        self._waits["blocked"] += seconds
+
     def stop_clock(self) -> None:
         self.switch(0.0)
         self._since = None

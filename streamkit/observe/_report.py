@@ -61,7 +61,7 @@ def _graph(stats: Stats) -> str:
         shapes += [
             f'<rect x="{x}" y="{y}" width="{_BOX_WIDTH}" height="{_BOX_HEIGHT}" rx="5" '
             f'fill="{fill}" stroke="#555"/>',
-            _label(stage.name, 22, x + 7, y + 18),
+            _label(stage.name, 19, x + 7, y + 18),
             _label(f"{stage.rate:.0f}/s, busy {share:.0%}", 24, x + 7, y + 35),
         ]
     size = f'width="{max(filled) + _ACROSS}" height="{max(filled.values())}"'
@@ -79,7 +79,7 @@ def _timeline(tracks: Sequence[Track]) -> str:
             low, high = (start - first) * scale, (end - first) * scale
             for n in range(int(low), min(int(high) + 1, _COLUMNS)):
                 columns[n]["call" if track.is_queue else label] += min(high, n + 1) - max(low, n)
-        shapes.append(_label(track.name, 38, 0, row * _ROW + 12))
+        shapes.append(_label(track.name, 35, 0, row * _ROW + 12))
         x = _LABELS
         winners = (max(c, key=c.__getitem__) if sum(c.values()) > 0.05 else "" for c in columns)
         for label, run in itertools.groupby(winners):

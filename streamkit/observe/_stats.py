@@ -19,7 +19,8 @@ class StageStats:
         rate: Frames consumed for each second that the stage was alive.
         busy: Seconds at work. With `concurrency=n`, a second of one call counts as 1/n.
         starved: Seconds waiting for input. High when something before it is slow.
-        blocked: Seconds waiting for room in its output. High when something after it is slow.
+        blocked: Seconds waiting for room in its output, or for the thread budget. High when
+            something after it is slow.
         abandoned: Blocking calls that did not return in time and were left to a daemon thread.
         queue_depth: Frames waiting on its inputs now. `peak_queue_depth` is the most on any one.
         latency_p50: The median seconds from a frame's coming onto its input to its outcome, within

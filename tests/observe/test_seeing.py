@@ -79,6 +79,14 @@ async def test_a_slow_blocking_stage_is_named_among_the_real_ones(slow):
     assert stats.bottleneck == slow
 
 
+async def test_a_stage_that_waits_for_the_models_cores_is_not_blamed():
+    model = Infer(lambda array: threading.Event().wait(0.03) or array, threads=2)
+    pipeline = Source([noise_frame(16, 16)] * 20) | Resize(512, 512) | Format() | model
+    stats = await pipeline.run(Device(threads=2))
+    assert stats.bottleneck == "Infer"
+    assert stats["Format"].busy < stats["Format"].blocked
+
+
 async def test_an_endless_run_keeps_bounded_records():
     trace = Trace(limit=50)
     async with (Source(range(30_000)) | Map(same)).open(trace=trace) as run:

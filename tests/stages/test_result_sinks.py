@@ -156,7 +156,9 @@ async def test_json_lines_are_strict_json_with_names_as_text(tmp_path):
 
 
 async def test_npy_takes_one_output_and_infos_only_from_batches(tmp_path):
-    two = Source(frames(2)) | Resize(4, 4) | Format() | Infer(lambda a: (a[:, 0], a[:, 0, 0]))
+    two = (
+        Source(lambda: frames(2)) | Resize(4, 4) | Format() | Infer(lambda a: (a[:, 0], a[:, 0, 0]))
+    )
     await (two | NpySink(tmp_path / "a.npy", output="output_1")).run()
     assert np.load(tmp_path / "a.npy").shape == (2, 3)
     with pytest.raises(InputError, match=r"output= must name one of \['output_0', 'output_1'\]"):
@@ -192,13 +194,13 @@ async def test_a_video_keeps_its_timing_and_tags(tmp_path, name):
     def facts(frame):
         info = frame.info
         colours = frame.color_matrix, frame.color_range, info.color_transfer, info.color_primaries
-        return number_of(frame), info.time, info.pixel_aspect, *colours
+        return number_of(frame), info.time, info.pixel_aspect * frame.width, *colours
 
     before, after = [list(map(facts, await Decode(p).collect())) for p in (source, tmp_path / name)]
     assert after == before
-    assert before[4][1:] == (2.8, 2, "bt709", "full", "smpte2084", "bt2020")
+    assert before[4][1:] == (2.8, 128, "bt709", "full", "smpte2084", "bt2020")
     raw = ffmpeg("-i", tmp_path / name, "-vsync", 0, "-f", "rawvideo", "-pix_fmt", "gray", "-")
-    assert len(raw) == 6 * 64 * 48
+    assert len(raw) == 6 * (128 if name == "a.webm" else 64) * 48
 
 
 async def test_later_frames_take_the_first_ones_size_and_colours(tmp_path):

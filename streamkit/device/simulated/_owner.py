@@ -32,6 +32,9 @@ class Owner:
     def waits(self, waiting: bool) -> None:
         """Called with True and then False around each wait for memory."""
 
+    def was_held_up(self, seconds: float) -> None:
+        """A call of its own has waited this long to start."""
+
     def yields(self, spare: int) -> bool:
         """Whether to hold back an allocation that fits, and would leave `spare` bytes."""
         return False

@@ -40,6 +40,9 @@ class MemoryUser(Owner):
         if waiting:
             self._node.graph.check_memory()
 
+    def was_held_up(self, seconds: float) -> None:
+        self._node.ledger.count_as_blocked(seconds / max(1, self._node.calls_under_way))
+
     def yields(self, spare: int) -> bool:
         at_work = [node for node in self._later if node.ledger.in_flight and not node.starved]
         if any(n.input_memory == "device" and not any(n.ledger.outcomes.values()) for n in at_work):
