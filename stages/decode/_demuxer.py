@@ -1,5 +1,6 @@
 """The packets of one video stream. Every call blocks, and only one thread may call at a time."""
 
+import errno
 import io
 import math
 import time
@@ -91,7 +92,9 @@ class Demuxer:
                 found: Packet = packet
                 return found
         except av.FFmpegError as caught:
-            error = _without_url(caught)
+            # With no length to go by, a server ends by closing, which FFmpeg calls an I/O error.
+            is_end = caught.errno == errno.EIO and self._ends_by_closing
+            error = None if is_end else _without_url(caught)
         self.ended = True
         self.failure = self._explain(error, "read", started, self._settings.read_timeout)
         return None
@@ -187,9 +190,12 @@ class Demuxer:
         aspect = _ratio(stream.sample_aspect_ratio)
         self.pixel_aspect = None if aspect == _ratio(codec.sample_aspect_ratio) else float(aspect)
         self.duration = (container.duration or 0) / av.time_base
-        endless = self.format in ("hls", "dash") or (self.format == "mpjpeg" and self._is_unsized())
+        is_playlist = self.format in ("hls", "dash")
+        self._ends_by_closing = target.kind == "web" and not is_playlist and self._is_unsized()
+        endless = is_playlist or (self.format == "mpjpeg" and self._ends_by_closing)
         self.is_camera = not self.duration and (
-            target.kind == "camera" or (target.kind == "web" and endless)
+            target.kind == "camera"
+            or (target.kind == "web" and (endless or bool(self._settings.live)))
         )
         self.can_seek = isinstance(target.file, Window)
         self._index = stream.index

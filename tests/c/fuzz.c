@@ -36,14 +36,16 @@ static int64_t some_size(int64_t most) { return between(1, between(0, 2) ? most 
 static void *noise(int64_t size) {
     uint8_t *bytes = blocks[block_count++] = malloc((size_t)size);
     const int extremes = !between(0, 3);
-    for (int64_t i = 0; i < size; i++) bytes[i] = (uint8_t)(extremes ? 255 * between(0, 1) : between(0, 255));
+    for (int64_t i = 0; i < size; i++)
+        bytes[i] = (uint8_t)(extremes ? 255 * between(0, 1) : between(0, 255));
     return bytes;
 }
 
 /* Sets the address and stride of a plane whose rows may be padded, or stored bottom up. */
 static void plane(int64_t *fields, int64_t rows, int64_t row) {
     const int64_t stride = row + between(0, 1) * between(0, 70);
-    const int64_t start = (int64_t)(intptr_t)noise((rows - 1) * stride + row), flip = !between(0, 5);
+    const int64_t start = (int64_t)(intptr_t)noise((rows - 1) * stride + row),
+                  flip = !between(0, 5);
     fields[0] = start + flip * (rows - 1) * stride;
     fields[1] = flip ? -stride : stride;
 }
@@ -91,20 +93,28 @@ static int try_resize(void) {
 
 static int try_format(void) {
     const int64_t width = some_size(160), height = some_size(12), full = between(0, 1);
-    const int64_t channels = between(0, 3) ? 3 : 1, lanes = channels + between(0, 1) * between(0, 13);
+    const int64_t channels = between(0, 3) ? 3 : 1,
+                  lanes = channels + between(0, 1) * between(0, 13);
     const int64_t type = between(0, 3), size = type == 0 ? 4 : type == 2 ? 1 : 2;
     const int quantised = type == 3 || (type == 2 && between(0, 1));
     float *colours = noise(40 * channels);
     for (int64_t c = 0; c < channels; c++) {
         const float scale = type == 2 && !quantised ? 1 : (float)between(1, 900) / 9999;
-        const float colour[] = {
-            16.0f * between(0, 1), between(900, 1200) / 997.0f, between(-2000, 2000) / 997.0f,
-            between(-2000, 2000) / 997.0f, scale, scale == 1 ? 0 : between(-3000, 0) / 997.0f,
-            quantised * between(1, 64) / 512.0f, between(-9, 9), type == 2 ? -100 : -30000,
-            type == 2 ? 100 : 30000};
+        const float colour[] = {16.0f * between(0, 1),
+                                between(900, 1200) / 997.0f,
+                                between(-2000, 2000) / 997.0f,
+                                between(-2000, 2000) / 997.0f,
+                                scale,
+                                scale == 1 ? 0 : between(-3000, 0) / 997.0f,
+                                quantised * between(1, 64) / 512.0f,
+                                between(-9, 9),
+                                type == 2 ? -100 : -30000,
+                                type == 2 ? 100 : 30000};
         memcpy(colours + 10 * c, colour, sizeof colour);
     }
-    int64_t job[13] = {0, 0, 0, 0, (intptr_t)colours, 0, width, height, channels, lanes, between(0, 1), type, full};
+    int64_t job[13] = {0,     0,      0,        0,     (intptr_t)colours, 0,
+                       width, height, channels, lanes, between(0, 1),     type,
+                       full};
     plane(job, height, width);
     plane(job + 2, full ? height : (height + 1) / 2, full ? 2 * width : width + width % 2);
     return differ(sk_format_portable, FAST(format), job, 1, job + 5, width * height * lanes * size);

@@ -33,6 +33,10 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             if kind == "mjpeg":
                 self.send_pictures()
+            elif kind == "unsized":
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(Path(self.directory, name).read_bytes())
             elif kind in ("half", "stall"):
                 data = Path(self.directory, name).read_bytes()
                 self.send_response(200)

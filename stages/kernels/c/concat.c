@@ -35,7 +35,8 @@ static inline __attribute__((always_inline)) int concat_in_chunks(const tensor *
             char *target = SK_POINTER(char, out.data) + p * out.pitch;
             memcpy(target, SK_POINTER(const char, a.data) + p * a.pitch, chunk);
             memcpy(target + a.used, SK_POINTER(const char, b.data) + p * b.pitch, chunk);
-            for (int64_t i = out.used; i < out.pitch; i += (int64_t)chunk) memset(target + i, 0, chunk);
+            for (int64_t i = out.used; i < out.pitch; i += (int64_t)chunk)
+                memset(target + i, 0, chunk);
         }
     }
     for (; p < safe; p++) {
@@ -43,10 +44,12 @@ static inline __attribute__((always_inline)) int concat_in_chunks(const tensor *
         for (int64_t n = 1; n < count; n++) {
             const tensor in = rows[n];
             const char *source = SK_POINTER(const char, in.data) + p * in.pitch;
-            for (int64_t i = 0; i < in.used; i += (int64_t)chunk) memcpy(target + i, source + i, chunk);
+            for (int64_t i = 0; i < in.used; i += (int64_t)chunk)
+                memcpy(target + i, source + i, chunk);
             target += in.used;
         }
-        for (int64_t i = 0; i < out.pitch - out.used; i += (int64_t)chunk) memset(target + i, 0, chunk);
+        for (int64_t i = 0; i < out.pitch - out.used; i += (int64_t)chunk)
+            memset(target + i, 0, chunk);
     }
     concat_exactly(rows, count, safe);
     return 0;

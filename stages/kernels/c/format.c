@@ -1,8 +1,14 @@
 /* NV12 to normalised tensors. Each row is converted to float planes, and then, as far as the output
- * asks for it, quantised, interleaved and narrowed. Unless chroma is full, each 2x2 block shares it. */
+ * asks for it, quantised, interleaved and narrowed. Unless chroma is full, each 2x2 block shares
+ * it. */
 #include "kernels.h"
 
-enum { FLOAT32, FLOAT16, INTEGER8, INTEGER16 }; /* integers are signed or not, as their values are */
+enum {
+    FLOAT32,
+    FLOAT16,
+    INTEGER8,
+    INTEGER16
+}; /* integers are signed or not, as their values are */
 
 typedef struct {
     int64_t y, y_stride, uv, uv_stride, colours, target;
@@ -10,8 +16,8 @@ typedef struct {
 } job;
 
 /* clamp((Y - black) * y + ((U - 128) * u + (V - 128) * v), 0, 255) * scale + bias,
- * and unless step is 0, round(clamp(that / step, low, high)) + zero. The first channel's black and y
- * serve all. */
+ * and unless step is 0, round(clamp(that / step, low, high)) + zero. The first channel's black and
+ * y serve all. */
 typedef struct {
     float black, y, u, v, scale, bias, step, zero, low, high;
 } colour;
@@ -64,9 +70,11 @@ static void convert_from(int64_t left, const job *j, const rows *r) {
         const uint8_t *y = r->y[n / j->channels], *uv = r->uv;
         float *out = r->out[n / j->channels] + n % j->channels * r->channel_pitch;
         if (j->full_chroma)
-            for (int64_t x = left; x < width; x++) out[x] = convert_pixel(y[x], uv[2 * x], uv[2 * x + 1], &c);
+            for (int64_t x = left; x < width; x++)
+                out[x] = convert_pixel(y[x], uv[2 * x], uv[2 * x + 1], &c);
         else
-            for (int64_t x = left; x < width; x++) out[x] = convert_pixel(y[x], uv[x & ~1], uv[x | 1], &c);
+            for (int64_t x = left; x < width; x++)
+                out[x] = convert_pixel(y[x], uv[x & ~1], uv[x | 1], &c);
     }
 }
 
@@ -125,14 +133,17 @@ static int format_one(const job *j, convert_fn *convert, quantise_fn *quantise,
         r.uv = SK_POINTER(const uint8_t, j->uv) + top / step * j->uv_stride;
         for (int64_t n = 0; n < r.count; n++) {
             r.y[n] = SK_POINTER(const uint8_t, j->y) + (top + n) * j->y_stride;
-            r.out[n] = direct ? (float *)target + (top + n) * width : planes + n * j->channels * width;
+            r.out[n] =
+                direct ? (float *)target + (top + n) * width : planes + n * j->channels * width;
         }
         convert(j, &r);
         for (int64_t n = 0; !direct && n < r.count; n++) {
             for (int64_t c = 0; c < j->channels; c++) {
                 float *values = r.out[n] + c * width;
                 if (colours[c].step != 0) quantise(colours + c, width, values);
-                if (planar) narrow(values, width, j->type, target + c * plane_bytes + (top + n) * width * size);
+                if (planar)
+                    narrow(values, width, j->type,
+                           target + c * plane_bytes + (top + n) * width * size);
             }
             if (planar) continue;
             void *out = target + (top + n) * width * j->lanes * size;
@@ -162,7 +173,8 @@ SK_EXPORT int sk_format_portable(const job *jobs, int64_t count) {
 #ifdef SK_AVX2
 
 SK_INLINE __m256 luma_term(const uint8_t *y, const colour *c) {
-    const __m256 value = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)y)));
+    const __m256 value =
+        _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)y)));
     return _mm256_mul_ps(_mm256_sub_ps(value, _mm256_set1_ps(c->black)), _mm256_set1_ps(c->y));
 }
 
@@ -177,7 +189,8 @@ SK_INLINE void load_chroma(const uint8_t *uv, int shuffled, __m256 *u, __m256 *v
 }
 
 SK_INLINE __m256 chroma_term(__m256 u, __m256 v, const colour *c) {
-    return _mm256_add_ps(_mm256_mul_ps(u, _mm256_set1_ps(c->u)), _mm256_mul_ps(v, _mm256_set1_ps(c->v)));
+    return _mm256_add_ps(_mm256_mul_ps(u, _mm256_set1_ps(c->u)),
+                         _mm256_mul_ps(v, _mm256_set1_ps(c->v)));
 }
 
 SK_INLINE void finish(__m256 luma, __m256 chroma, const colour *c, float *out) {
@@ -203,19 +216,22 @@ SK_INLINE int64_t convert_blocks(const job *j, const rows *given, int full_chrom
         for (int64_t channel = 0; channel < channels; channel++) {
             const colour c = colours[channel];
             const __m256 first = chroma_term(u[0], v[0], &c);
-            const __m256 chroma[2] = {
-                full_chroma ? first : _mm256_unpacklo_ps(first, first),
-                full_chroma ? chroma_term(u[1], v[1], &c) : _mm256_unpackhi_ps(first, first)};
+            const __m256 chroma[2] = {full_chroma ? first : _mm256_unpacklo_ps(first, first),
+                                      full_chroma ? chroma_term(u[1], v[1], &c)
+                                                  : _mm256_unpackhi_ps(first, first)};
             for (int n = 0; n < count; n++)
                 for (int k = 0; k < 2; k++)
-                    finish(luma[n][k], chroma[k], &c, r.out[n] + channel * r.channel_pitch + x + 8 * k);
+                    finish(luma[n][k], chroma[k], &c,
+                           r.out[n] + channel * r.channel_pitch + x + 8 * k);
         }
     }
     return x;
 }
 
 SK_AVX2 static void convert_avx2(const job *j, const rows *r) {
-    const int64_t done = j->full_chroma ? convert_blocks(j, r, 1) : r->count == 2 ? convert_blocks(j, r, 0) : 0;
+    const int64_t done = j->full_chroma  ? convert_blocks(j, r, 1)
+                         : r->count == 2 ? convert_blocks(j, r, 0)
+                                         : 0;
     _mm256_zeroupper();
     convert_from(done, j, r);
 }
@@ -225,9 +241,12 @@ SK_AVX2 static void interleave_avx2(const float *planes, int64_t channels, int64
     int64_t x = 0;
     for (; channels == 3 && lanes == 3 && x + 8 <= width; x += 8) {
         /* Each value moves to the place that it has in its own one of the three vectors. */
-        const __m256 a = _mm256_permutevar8x32_ps(_mm256_loadu_ps(planes + x), _mm256_setr_epi32(0, 3, 6, 1, 4, 7, 2, 5));
-        const __m256 b = _mm256_permutevar8x32_ps(_mm256_loadu_ps(planes + width + x), _mm256_setr_epi32(5, 0, 3, 6, 1, 4, 7, 2));
-        const __m256 c = _mm256_permutevar8x32_ps(_mm256_loadu_ps(planes + 2 * width + x), _mm256_setr_epi32(2, 5, 0, 3, 6, 1, 4, 7));
+        const __m256 a = _mm256_permutevar8x32_ps(_mm256_loadu_ps(planes + x),
+                                                  _mm256_setr_epi32(0, 3, 6, 1, 4, 7, 2, 5));
+        const __m256 b = _mm256_permutevar8x32_ps(_mm256_loadu_ps(planes + width + x),
+                                                  _mm256_setr_epi32(5, 0, 3, 6, 1, 4, 7, 2));
+        const __m256 c = _mm256_permutevar8x32_ps(_mm256_loadu_ps(planes + 2 * width + x),
+                                                  _mm256_setr_epi32(2, 5, 0, 3, 6, 1, 4, 7));
         _mm256_storeu_ps(out + 3 * x, _mm256_blend_ps(_mm256_blend_ps(a, b, 0x92), c, 0x24));
         _mm256_storeu_ps(out + 3 * x + 8, _mm256_blend_ps(_mm256_blend_ps(c, a, 0x92), b, 0x24));
         _mm256_storeu_ps(out + 3 * x + 16, _mm256_blend_ps(_mm256_blend_ps(b, c, 0x92), a, 0x24));
@@ -264,10 +283,13 @@ SK_AVX2 static void narrow_avx2(const float *values, int64_t count, int64_t type
     for (; size == 1 && i + 32 <= count; i += 32) {
         __m256i v[4];
         for (int k = 0; k < 4; k++)
-            v[k] = _mm256_and_si256(_mm256_cvtps_epi32(_mm256_loadu_ps(values + i + 8 * k)), low_bits);
-        const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(v[0], v[1]), _mm256_packus_epi32(v[2], v[3]));
-        _mm256_storeu_si256((__m256i *)((char *)out + i),
-                            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+            v[k] =
+                _mm256_and_si256(_mm256_cvtps_epi32(_mm256_loadu_ps(values + i + 8 * k)), low_bits);
+        const __m256i bytes =
+            _mm256_packus_epi16(_mm256_packus_epi32(v[0], v[1]), _mm256_packus_epi32(v[2], v[3]));
+        _mm256_storeu_si256(
+            (__m256i *)((char *)out + i),
+            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
     }
     for (; i + 8 <= count; i += 8) {
         const __m256 wide = _mm256_loadu_ps(values + i);
@@ -319,11 +341,14 @@ static void convert_neon(const job *j, const rows *r) {
         const uint8_t *y = r->y[n / j->channels], *uv = r->uv;
         float *out = r->out[n / j->channels] + n % j->channels * r->channel_pitch;
         for (int64_t x = 0; x < whole; x += 8) {
-            const uint8x8x2_t pairs = full_chroma ? vld2_u8(uv + 2 * x) : vtrn_u8(vld1_u8(uv + x), vld1_u8(uv + x));
+            const uint8x8x2_t pairs =
+                full_chroma ? vld2_u8(uv + 2 * x) : vtrn_u8(vld1_u8(uv + x), vld1_u8(uv + x));
             const uint16x8_t luma = vmovl_u8(vld1_u8(y + x));
             const uint16x8_t u = vmovl_u8(pairs.val[0]), v = vmovl_u8(pairs.val[1]);
-            vst1q_f32(out + x, convert_four(vget_low_u16(luma), vget_low_u16(u), vget_low_u16(v), &c));
-            vst1q_f32(out + x + 4, convert_four(vget_high_u16(luma), vget_high_u16(u), vget_high_u16(v), &c));
+            vst1q_f32(out + x,
+                      convert_four(vget_low_u16(luma), vget_low_u16(u), vget_low_u16(v), &c));
+            vst1q_f32(out + x + 4,
+                      convert_four(vget_high_u16(luma), vget_high_u16(u), vget_high_u16(v), &c));
         }
     }
     convert_from(whole, j, r);

@@ -97,7 +97,8 @@ static void pair_weights(const axis *x, int16_t *paired) {
  * holds luma rows, or else U in its first half and V in its second. */
 static inline __attribute__((always_inline)) int resize_one(const job *j, down_fn *down,
                                                             band_fn *band, int wants_pairs) {
-    const int64_t span = j->x.span, count = j->x.count, height = j->kind == ONE_PLANE ? BAND : BAND / 2;
+    const int64_t span = j->x.span, count = j->x.count,
+                  height = j->kind == ONE_PLANE ? BAND : BAND / 2;
     workspace w = {.row_size = (span + j->x.pitch + 15) / 16 * 16};
     const int64_t weight_count = 2 * pairs_of_taps(&j->x) * count + 16;
     const size_t nbytes = (size_t)(2 * (2 * BAND * w.row_size + weight_count) + BAND * count);
@@ -123,11 +124,13 @@ static inline __attribute__((always_inline)) int resize_one(const job *j, down_f
             }
             int16_t *restrict b = a + height * w.row_size, *restrict pairs = w.spare;
             if (j->kind == TWO_PLANES) {
-                const uint8_t *second = SK_POINTER(const uint8_t, j->second) + top * j->second_stride;
+                const uint8_t *second =
+                    SK_POINTER(const uint8_t, j->second) + top * j->second_stride;
                 down(source + j->x.first, j->source_stride, weights, taps, span, advance, a);
                 down(second + j->x.first, j->second_stride, weights, taps, span, advance, b);
             } else {
-                down(source + 2 * j->x.first, j->source_stride, weights, taps, 2 * span, advance, pairs);
+                down(source + 2 * j->x.first, j->source_stride, weights, taps, 2 * span, advance,
+                     pairs);
                 for (int64_t i = 0; i < span; i++) a[i] = pairs[2 * i], b[i] = pairs[2 * i + 1];
             }
         }
@@ -226,8 +229,8 @@ SK_INLINE void transpose_words(__m256i v[4]) {
 }
 
 /* Returns four outputs of each of the eight rows, row after row. */
-SK_INLINE __m256i four_columns(
-    const int16_t *columns, const int32_t *starts, const int16_t *weights, int64_t pairs) {
+SK_INLINE __m256i four_columns(const int16_t *columns, const int32_t *starts,
+                               const int16_t *weights, int64_t pairs) {
     const __m256i half = _mm256_set1_epi32(1 << (ACROSS_SHIFT - 1));
     __m256i sums[4] = {half, half, half, half};
     const __m256i *inputs[4];
@@ -236,18 +239,20 @@ SK_INLINE __m256i four_columns(
     for (int64_t t = 0; t < pairs; t++) {
         for (int k = 0; k < 4; k++) {
             const __m256i w = two_weights(weights + 2 * (k * pairs + t));
-            sums[k] = _mm256_add_epi32(sums[k], _mm256_madd_epi16(_mm256_loadu_si256(inputs[k] + t), w));
+            sums[k] =
+                _mm256_add_epi32(sums[k], _mm256_madd_epi16(_mm256_loadu_si256(inputs[k] + t), w));
         }
     }
     for (int k = 0; k < 4; k++) sums[k] = _mm256_srai_epi32(sums[k], ACROSS_SHIFT);
     const __m256i by_row = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
     return _mm256_shuffle_epi8(_mm256_packus_epi16(_mm256_packs_epi32(sums[0], sums[1]),
-                                                   _mm256_packs_epi32(sums[2], sums[3])), by_row);
+                                                   _mm256_packs_epi32(sums[2], sums[3])),
+                               by_row);
 }
 
-SK_INLINE void all_columns(
-    int64_t count, const axis *x, const workspace *w, uint8_t *out, int64_t stride, int64_t pairs) {
+SK_INLINE void all_columns(int64_t count, const axis *x, const workspace *w, uint8_t *out,
+                           int64_t stride, int64_t pairs) {
     const int32_t *starts = SK_POINTER(const int32_t, x->starts);
     const int16_t *columns = w->spare, *weights = w->weights;
     const int64_t width = x->count;
@@ -255,12 +260,15 @@ SK_INLINE void all_columns(
         if (i > width - 16) i = width - 16; /* the last block overlaps */
         __m256i v[4];
         for (int k = 0; k < 4; k++)
-            v[k] = four_columns(columns, starts + i + 4 * k, weights + 2 * pairs * (i + 4 * k), pairs);
+            v[k] =
+                four_columns(columns, starts + i + 4 * k, weights + 2 * pairs * (i + 4 * k), pairs);
         transpose_words(v);
         for (int k = 0; k < 4; k++) {
-            if (k < count) _mm_storeu_si128((__m128i *)(out + k * stride + i), _mm256_castsi256_si128(v[k]));
+            if (k < count)
+                _mm_storeu_si128((__m128i *)(out + k * stride + i), _mm256_castsi256_si128(v[k]));
             if (k + 4 < count)
-                _mm_storeu_si128((__m128i *)(out + (k + 4) * stride + i), _mm256_extracti128_si256(v[k], 1));
+                _mm_storeu_si128((__m128i *)(out + (k + 4) * stride + i),
+                                 _mm256_extracti128_si256(v[k], 1));
         }
     }
 }
@@ -277,7 +285,8 @@ SK_AVX2 static void band_avx2(const int16_t *rows, int64_t count, const axis *x,
     __m256i *columns = (__m256i *)w->spare;
     for (int64_t i = 0, end = x->span + 2; i < end; i += 8, columns += 4) {
         __m256i v[4];
-        for (int k = 0; k < 4; k++) v[k] = load_halves(rows + k * size + i, rows + (k + 4) * size + i);
+        for (int k = 0; k < 4; k++)
+            v[k] = load_halves(rows + k * size + i, rows + (k + 4) * size + i);
         transpose_words(v);
         for (int k = 0; k < 4; k++) _mm256_storeu_si256(columns + k, v[k]);
     }
@@ -331,7 +340,8 @@ static inline int16x4_t four_outputs(const int16_t *row, const int32_t *starts,
         for (int64_t t = 0; t < pitch; t += 8) {
             const int16x8_t values = vld1q_s16(row + starts[k] + t);
             const int16x8_t w = vld1q_s16(weights + k * pitch + t);
-            sums[k] = vmlal_s16(vmlal_high_s16(sums[k], values, w), vget_low_s16(values), vget_low_s16(w));
+            sums[k] = vmlal_s16(vmlal_high_s16(sums[k], values, w), vget_low_s16(values),
+                                vget_low_s16(w));
         }
     }
     const int32x4_t total = vpaddq_s32(vpaddq_s32(sums[0], sums[1]), vpaddq_s32(sums[2], sums[3]));
@@ -344,9 +354,10 @@ static void across_neon(const int16_t *row, const axis *x, uint8_t *out) {
     const int64_t count = x->count, pitch = x->pitch;
     for (int64_t i = 0; i < count; i += 8, starts += 8, weights += 8 * pitch) {
         uint8_t bytes[8];
-        vst1_u8(count - i >= 8 ? out + i : bytes,
-                vqmovun_s16(vcombine_s16(four_outputs(row, starts, weights, pitch),
-                                         four_outputs(row, starts + 4, weights + 4 * pitch, pitch))));
+        vst1_u8(
+            count - i >= 8 ? out + i : bytes,
+            vqmovun_s16(vcombine_s16(four_outputs(row, starts, weights, pitch),
+                                     four_outputs(row, starts + 4, weights + 4 * pitch, pitch))));
         if (count - i < 8) memcpy(out + i, bytes, (size_t)(count - i));
     }
 }

@@ -200,6 +200,17 @@ async def test_an_mjpeg_camera_drops_its_oldest_frames_and_reconnects(tmp_path):
     assert_balanced(run.stats(), "Decode")
 
 
+async def test_a_stream_of_unknown_length_is_a_camera_only_if_it_is_said_to_be_live(tmp_path):
+    write_moving(tmp_path / "h264.ts", frames=30)
+    with web_server(tmp_path) as server:
+        url = f"{server.url}/unsized/h264.ts"
+        assert len(await Decode(url).collect()) == 30
+        async with Decode(url, live=True, backlog=99, **QUICK).open() as run:
+            frames = await take(run, 40)
+            assert "has ended" in (await wait_for(run.events(), "disconnected")).message
+    assert_in_order(frames)
+
+
 async def test_a_capture_device():
     """FFmpeg's test generator is opened as any of its capture devices is."""
     device = Decode("testsrc2=s=64x48:r=100,format=yuyv422,realtime", format="lavfi", name="cam")
