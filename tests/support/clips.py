@@ -9,6 +9,8 @@ from fractions import Fraction
 import av
 import numpy as np
 
+from tests.support.media import ffmpeg
+
 X265 = "log-level=none:pools=none:frame-threads=1:keyint=12:min-keyint=12:scenecut=0"
 B_FRAMES = {"g": "12", "bf": "2", "qmax": "8"}
 H264 = "keyint=12:scenecut=0:bframes=3:b-adapt=0"
@@ -41,7 +43,7 @@ CODINGS = {
     "mpeg4-no-b.avi": ("mpeg4", {"g": "12"}),
     "vp8.webm": ("libvpx", {"g": "12", "cpu-used": "8"}),
     "vp9.webm": ("libvpx-vp9", {"g": "12", "cpu-used": "8", "auto-alt-ref": "1"}),
-    "av1.mp4": ("libsvtav1", {"g": "12", "preset": "12"}),
+    "av1.mp4": ("libaom-av1", {"g": "12", "cpu-used": "8", "usage": "realtime"}),
     "mjpeg.avi": ("mjpeg", {"strict": "-1"}),
     "ffv1.mkv": ("ffv1", {}),
     "wmv.asf": ("wmv2", {"g": "12"}),
@@ -66,6 +68,12 @@ def _texture():
 def write_moving(path, frames=100, size=(96, 64), rate=25, coding=None, times=None, **muxer):
     """Write a clip in the coding that its name has in CODINGS. `times` are in milliseconds."""
     codec, options = CODINGS[coding or path.name]
+    # PyAV's own AV1 encoder gives the caller real-time priority if it may, and so starves all else.
+    if codec == "libaom-av1":
+        source = write_moving(path.with_suffix(".nut"), frames, size, rate, "ffv1.mkv", times)
+        flags = [part for name, value in options.items() for part in (f"-{name}", value)]
+        ffmpeg("-i", source, "-c:v", codec, *flags, path)
+        return path
     with av.open(str(path), "w", container_options=muxer) as container:
         stream = container.add_stream(codec, rate=rate, options=options)
         encoder = stream.codec_context
