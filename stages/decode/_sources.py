@@ -161,7 +161,9 @@ class Access:
         settings = self._settings
         # PyAV's timeouts do not cover closing, which may talk to the server too.
         patience = str(int(1e6 * (max(settings.open_timeout, settings.read_timeout) + 0.5)))
-        options = {"protocol_whitelist": self._protocols({"network"}), "rw_timeout": patience}
+        options = {"protocol_whitelist": self._protocols({"network"})}
+        if not scheme.startswith(("rtsp", "rtp")):  # which open their own connections
+            options["rw_timeout"] = patience
         if scheme.startswith("rtsp"):
             options |= {
                 "rtsp_transport": settings.transport,
