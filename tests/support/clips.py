@@ -41,7 +41,7 @@ CODINGS = {
     "mpeg4.mp4": ("mpeg4", B_FRAMES),
     "mpeg4.avi": ("mpeg4", B_FRAMES),
     "mpeg4-no-b.avi": ("mpeg4", {"g": "12"}),
-    "vp8.webm": ("libvpx", {"g": "12", "cpu-used": "8"}),
+    "vp8.webm": ("libvpx", {"g": "12", "cpu-used": "8", "threads": "1"}),  # its threads spin
     "vp9.webm": ("libvpx-vp9", {"g": "12", "cpu-used": "8", "auto-alt-ref": "1"}),
     "av1.mp4": ("libaom-av1", {"g": "12", "cpu-used": "8", "usage": "realtime"}),
     "mjpeg.avi": ("mjpeg", {"strict": "-1"}),
