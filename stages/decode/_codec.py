@@ -43,9 +43,7 @@ class Codec:
         """Return the frames that are ready, or None after an error. No packet means the end."""
         try:
             return self.context.decode(packet)
-        except av.FFmpegError as error:
-            if isinstance(error, MemoryError):
-                raise
+        except av.FFmpegError as error:  # dav1d reports some damage as a lack of memory
             self.error = error.with_traceback(None)
             return None
 

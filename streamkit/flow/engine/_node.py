@@ -346,7 +346,9 @@ def not_awaitable(fn: Callable[..., Any], result: Any) -> Any:
 
 
 def add_note(error: BaseException, stage: str, place: str = "") -> None:
-    """Say where `error` was raised, unless that has been said."""
+    """Say where `error` was raised, unless that has been said, or no stage is at fault."""
+    if isinstance(error, KeyboardInterrupt):
+        return
     note = f"in stage {stage!r}"
     if not any(old.startswith(note) for old in getattr(error, "__notes__", ())):
         error.add_note(f"{note}, on {place}" if place else note)
