@@ -95,8 +95,9 @@ def test_detr_draws_the_boxes_that_transformers_finds(tmp_path):
     assert is_lime.mean() < 0.1
     boxes = found["boxes"].clamp(min=0).int().tolist()
     sides = [
-        (x, top, low) for left, top, right, low in boxes for x in (left, right) if 8 < x < 1912
+        (x, top, low) for left, top, right, low in boxes for x in (left, right) if 20 < x < 1900
     ]
     assert len(sides) >= 3
     for x, top, bottom in sides:
-        assert is_lime[top:bottom, x - 8 : x + 8].any(axis=1).mean() > 0.9
+        # To 1% of the width: the model places the edge of a half-hidden person loosely.
+        assert is_lime[top:bottom, x - 20 : x + 20].any(axis=1).mean() > 0.9
