@@ -39,9 +39,12 @@ class Account:
         self._report = report
         self._reported: float | None = None
 
-    def keep_quiet(self) -> None:
-        """For a pass that only counts the frames."""
-        self.count, self.raises, self._reported = lambda *_: None, False, math.inf
+    @classmethod
+    def quiet(cls) -> "Account":
+        """Make one for a pass that only looks at the source, and whose frames nobody expects."""
+        account = cls("", lambda *_: None, lambda *_: None, raises=False)
+        account._reported = math.inf
+        return account
 
     def damage(self, at: float | None, error: av.FFmpegError | None, frames: int = 1) -> None:
         """Count `frames` as failed, then raise or report."""

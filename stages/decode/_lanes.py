@@ -4,7 +4,6 @@ Independent decoders keep cores busier than one decoder's frame threads do. Thei
 memory for the frames that wait their turn, so frame threads take over where that is too high.
 """
 
-import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
@@ -78,8 +77,7 @@ class Lanes:
         self._context = reader.context
         self._resize, self._frame_bytes = None, reader.demuxer.pixels * 3 // 2
         if isinstance(after := self._context.next_stage, Resize) and not reader.settings.keep_frame:
-            self._resize = op = after._op
-            self._frame_bytes = op.width * op.height + math.prod(op.chroma_shape)
+            self._resize, self._frame_bytes = after._op, after._op.frame_bytes
         self._queues = AsyncExitStack()
         self._lanes: list[_Lane] = []
         self._resting: set[_Lane] = set()

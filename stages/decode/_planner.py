@@ -73,9 +73,9 @@ class Planner:
         self.first_packet: Packet | None = None
         self._demuxer = demuxer
         self._entries = demuxer.entry_points
-        self._seeker = Seeker(demuxer)
+        self._seeker = Seeker(demuxer, keep_count=bool(selector.sampler.sampling.part_start))
         self._selector = selector
-        self._account = account
+        self.account = account
         self._held: list[tuple[Packet, int | None]] = []  # from the next segment's keyframe on
         self._leading = 0  # how many after that keyframe are shown before it
         self._rank = 0
@@ -101,8 +101,11 @@ class Planner:
     def is_one_packet(self) -> bool:
         return self._demuxer.ended and self._demuxer.position == 1
 
-    def begin(self) -> None:
-        """Find the first entry point. Without this call, all is one sequence."""
+    def begin(self) -> int:
+        """Find the first entry point, and return how many frames before it are lost.
+
+        Without this call, all is one sequence.
+        """
         held, at, nbytes = self._held, 0, 0
         while self._entries.known and at < _MOST_PACKETS and nbytes < _MOST_BYTES and self._has(at):
             packet = held[at][0]
@@ -110,17 +113,17 @@ class Planner:
                 leading = self._count_leading(at) if kind == "open" else 0
                 early = [each for each, _ in (*held[:at], *held[at + 1 : at + 1 + leading])]
                 if early and self._shows_more_than_one(at + 1 + leading):
-                    return
+                    return 0
                 # The stream was joined or cut after the frames that these refer to.
                 lost = sum(not self._entries.is_hidden(each) for each in early)
-                self._account.count("failed", lost)
                 if self._first_index is not None:
                     self._first_index -= lost
                 del held[:at]
                 self._lead(leading)
                 self._regular, self.first_packet = True, packet
-                return
+                return lost
             at, nbytes = at + 1, nbytes + packet.size
+        return 0
 
     def next(self, least: int) -> Segment | Rest | None:
         """Plan on. If every frame is wanted, GOPs are joined until they have `least` packets."""
@@ -177,7 +180,7 @@ class Planner:
             packet.pts = rank
             if (place := offer(stamp, packet.is_keyframe)) is not None:
                 wanted.append(Ticket(rank, *place))
-        self._account.count("filtered", len(shown) - len(wanted))
+        self.account.count("filtered", len(shown) - len(wanted))
         self._rank += len(shown)
         if leading:
             held[end][0].pts = self._rank
@@ -232,8 +235,11 @@ class Planner:
         if selector.time is None or key_stamp is None:
             return
         stamp = index = None
-        if sampler.due > selector.time:
+        sampling, counts = sampler.sampling, sampler.due <= selector.time
+        if not counts:
             stamp = selector.timeline.stamp_before(sampler.due)
+        elif sampler.seen and selector.time < sampling.part_start and not sampling.keyframes:
+            stamp = selector.timeline.stamp_before(sampling.part_start)
         elif sampler.unwanted and selector.index is not None and self._first_index is not None:
             index = selector.index + sampler.unwanted - self._first_index
         else:
@@ -251,7 +257,7 @@ class Planner:
         leading = sum(not self._entries.is_hidden(p) for p, _ in self._held[1 : 1 + self._leading])
         passed = self._first_index + before + leading - selector.index
         selector.index += passed
-        sampler.seen += 0 if index is None else passed
+        sampler.seen += passed if counts else 0
 
     def _lead(self, leading: int) -> None:
         """Start at the first held packet, without the frames that are shown before it."""

@@ -69,7 +69,7 @@ class Reader:
             raise DecodeError(f"cannot spread `count` frames over {self.demuxer.shown}: it is live")
         total = self.planner.total if replace(sampling, count=None) == Sampling() else None
         if total is None:
-            self.account.keep_quiet()
+            self.account = self.planner.account = Account.quiet()
             for _ in self.frames(1):
                 pass
             total = self.selector.sampler.seen
@@ -163,16 +163,15 @@ class Reader:
         self.account = Account(
             demuxer.shown, context.count, context.report, raises=policy == "raise"
         )
-        if again:  # what comes before the first frame has been counted
-            self.account.count = lambda *_: None
         self._placed = self.selector.time
         self.selector.timeline = demuxer.timeline(start())
         self.planner = Planner(demuxer, self.selector, self.account)
         # Planning reads a GOP ahead. That holds back frames that trickle in, for no gain unless
         # some are not wanted.
         if not demuxer.is_camera and (demuxer.is_local or settings.sampling != Sampling()):
-            self.planner.begin()
-        self.account.count = context.count
+            lost = self.planner.begin()
+            if not (again or settings.sampling.part_start):  # or they have been counted
+                self.account.count("failed", lost)
 
     def _locked(
         self, packets: Iterator[tuple[Packet, int | None]]

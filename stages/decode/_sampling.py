@@ -14,6 +14,13 @@ from streamkit import ArgumentError
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """The arguments of `Decode` that choose frames.
+
+    Attributes:
+        part_start: In a part of a split video, the frames before this time are an earlier part's.
+            They are chosen as in a whole read, and then left out. `count` does not go with it.
+    """
+
     start: float = 0.0
     end: float = math.inf
     fps: float | None = None
@@ -21,6 +28,7 @@ class Sampling:
     count: int | None = None
     times: tuple[float, ...] | None = None
     keyframes: bool = False
+    part_start: float = 0.0
 
     @classmethod
     def checked(cls, start: Any, end: Any, keyframes: bool, **ways: Any) -> "Sampling":
@@ -51,7 +59,7 @@ class Sampling:
     @property
     def takes_all(self) -> bool:
         """Whether it takes every frame between `start` and `end`."""
-        return self == Sampling(start=self.start, end=self.end)
+        return self == Sampling(start=self.start, end=self.end, part_start=self.part_start)
 
 
 class Sampler:
@@ -69,8 +77,7 @@ class Sampler:
         self.places: deque[int] | None = None  # for `count`, the values of `seen` to take
         self._fps = None if sampling.fps is None else _exact(sampling.fps)
         self._start = _exact(sampling.start)
-        times = (sampling.start,) if sampling.times is None else sampling.times
-        self._advance(next((time for time in times if time >= sampling.start), math.inf))
+        self._advance(self._first_due())
 
     @property
     def is_done(self) -> bool:
@@ -95,6 +102,21 @@ class Sampler:
             self.due = math.inf
 
     def takes(self, time: float, is_key: bool) -> bool:
+        return self._chooses(time, is_key) and time >= self.sampling.part_start
+
+    def _first_due(self) -> float:
+        """A part starts at the last tick before it, whose frame may be its own or not."""
+        sampling = self.sampling
+        begin = max(sampling.start, sampling.part_start)
+        if sampling.times is not None:
+            times = [time for time in sampling.times if time >= sampling.start] or [math.inf]
+            return times[max(0, bisect.bisect_right(times, begin) - 1)]
+        if self._fps is not None and begin > sampling.start:
+            tick = math.floor((Fraction(begin) - self._start) * self._fps)
+            return float(self._start + max(0, tick) / self._fps)
+        return begin if sampling.every is None else sampling.start
+
+    def _chooses(self, time: float, is_key: bool) -> bool:
         sampling = self.sampling
         if time >= sampling.end:
             self.due = math.inf

@@ -17,10 +17,13 @@ _LEAST_BLIND_SECONDS = 30
 
 
 class Seeker:
-    def __init__(self, demuxer: Demuxer) -> None:
+    """With `keep_count`, it makes no seek that would leave the frames' indices unknown."""
+
+    def __init__(self, demuxer: Demuxer, *, keep_count: bool) -> None:
         self._demuxer = demuxer
-        self._usable = demuxer.can_seek and demuxer.format in ("mov", "matroska")
         self._is_mp4 = demuxer.format == "mov"
+        seeks_blindly = demuxer.format == "matroska" and not keep_count
+        self._usable = demuxer.can_seek and (self._is_mp4 or seeks_blindly)
 
     @property
     def total(self) -> int | None:

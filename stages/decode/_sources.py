@@ -104,6 +104,17 @@ class Source:
         name = getattr(given, "filename", None) or getattr(given, "name", None)
         self.name = without_password(name) if isinstance(name, str) and name else "stream"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lock=threading.Lock())
+
+    @property
+    def can_travel(self) -> bool:
+        """Whether another process can read it too."""
+        return self.location is not None or isinstance(self.given, io.BytesIO)
+
     def claim(self) -> None:
         """Refuse a second run over what can be read only once."""
         if self.location is None and self.start is None:

@@ -34,7 +34,7 @@ class ResizeAhead:
     def __init__(self, op: ResizeOperator) -> None:
         self.op = op
         self._luma_bytes, self._chroma_shape = op.width * op.height, op.chroma_shape
-        self.nbytes = self._luma_bytes + self._chroma_shape[0] * self._chroma_shape[1]
+        self._nbytes = op.frame_bytes
         self._spare: deque[_Block] = deque()
         self._loans: dict[_Block, object] = {}
         self.latest = 0  # the address of the last result
@@ -44,7 +44,7 @@ class ResizeAhead:
 
     def resize(self, planes: Sequence[Plane], aspect: float, levels: ColorRange) -> list[Plane]:
         """Resize any planes, and learn how to `repeat` that."""
-        block = self._spare.pop() if self._spare else _Block(self.nbytes)
+        block = self._spare.pop() if self._spare else _Block(self._nbytes)
         jobs = self.op.jobs(planes, aspect, levels, *self._split(block.array))
         resize_planes(jobs)
         self._kind = block.padded_for = (planes[0].shape, len(planes), aspect, levels)
@@ -56,7 +56,7 @@ class ResizeAhead:
         """Resize planes of the last ones' shapes, by their addresses and strides, if it can."""
         if self._repeater is None:
             return None
-        block = self._spare.pop() if self._spare else _Block(self.nbytes)
+        block = self._spare.pop() if self._spare else _Block(self._nbytes)
         if self._pads and block.padded_for != self._kind:
             self._spare.append(block)
             return None

@@ -1,6 +1,7 @@
 """The queued resize, which takes each frame's geometry as it comes."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -105,6 +106,10 @@ class ResizeOperator:
     @property
     def chroma_shape(self) -> tuple[int, int]:
         return chroma_shape(self.height, self.width, self.full_chroma)
+
+    @property
+    def frame_bytes(self) -> int:
+        return self.width * self.height + math.prod(self.chroma_shape)
 
     def jobs(
         self, planes: Sequence[Plane], aspect: float, levels: ColorRange, y: Plane, uv: Plane

@@ -134,6 +134,25 @@ def read_plainly(path, rate=None):
     return shown
 
 
+def select(shown, start=0, end=1e9, keyframes=False, fps=None, every=1, count=None, times=None):
+    """Return the frames of `shown` that `Decode` should give for these arguments."""
+    start, end = Fraction(str(start)), Fraction(str(end))
+    frames = [f for f in shown if start <= f.time < end and (f.is_key or not keyframes)]
+    if fps is not None:
+        ticks = range(int((shown[-1].time + 1) * fps) + 1)
+        times = [start + Fraction(tick) / Fraction(str(fps)) for tick in ticks]
+    if times is not None:
+        times = [time for time in map(Fraction, map(str, times)) if time >= start]
+        firsts = {next((f for f in frames if f.time >= time), None) for time in times}
+        return [f for f in frames if f in firsts]
+    if count is not None and count < len(frames):
+        if count == 1:
+            return [frames[(len(frames) - 1) // 2]]
+        step = Fraction(len(frames) - 1, count - 1)
+        return [frames[int(n * step + Fraction(1, 2))] for n in range(count)]
+    return frames[::every]
+
+
 class Unseekable(io.BytesIO):
     def seekable(self):
         return False

@@ -2,7 +2,6 @@
 
 import collections
 import random
-from fractions import Fraction
 
 import anyio
 import pytest
@@ -11,7 +10,7 @@ from stages import Decode
 from stages.decode._codec import Codec
 from stages.decode._demuxer import Demuxer
 from streamkit import Device
-from tests.support.clips import CODINGS, digest, read_plainly, remux, write_moving
+from tests.support.clips import CODINGS, digest, read_plainly, remux, select, write_moving
 from tests.support.media import ffmpeg, real_video
 
 WAYS = [
@@ -34,24 +33,6 @@ WAYS = [
     {"times": [3.7, 0.44, 0.47, 0.48, 99]},
     {"times": []},
 ]
-
-
-def select(shown, start=0, end=1e9, keyframes=False, fps=None, every=1, count=None, times=None):
-    start, end = Fraction(str(start)), Fraction(str(end))
-    frames = [f for f in shown if start <= f.time < end and (f.is_key or not keyframes)]
-    if fps is not None:
-        ticks = range(int((shown[-1].time + 1) * fps) + 1)
-        times = [start + Fraction(tick) / Fraction(str(fps)) for tick in ticks]
-    if times is not None:
-        times = [time for time in map(Fraction, map(str, times)) if time >= start]
-        firsts = {next((f for f in frames if f.time >= time), None) for time in times}
-        return [f for f in frames if f in firsts]
-    if count is not None and count < len(frames):
-        if count == 1:
-            return [frames[(len(frames) - 1) // 2]]
-        step = Fraction(len(frames) - 1, count - 1)
-        return [frames[int(n * step + Fraction(1, 2))] for n in range(count)]
-    return frames[::every]
 
 
 def check(path, shown, way, threads=2, *, indexed=True):
