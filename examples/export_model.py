@@ -46,12 +46,20 @@ def export(name, folder):
         )
     print(f"exporting {name} to ONNX", file=sys.stderr)
     config = transformers.AutoConfig.from_pretrained(name)
-    detects = any(kind.endswith("ObjectDetection") for kind in config.architectures or ())
-    kind = "AutoModelForObjectDetection" if detects else "AutoModelForImageClassification"
+    architecture = "".join(config.architectures or ())
+    detects = architecture.endswith("ObjectDetection")
+    if detects:
+        kind, outputs = (
+            "AutoModelForObjectDetection",
+            {"logits": "logits", "pred_boxes": "pred_boxes"},
+        )
+    elif "ImageClassification" in architecture:
+        kind, outputs = "AutoModelForImageClassification", {"logits": "logits"}
+    else:
+        kind, outputs = "AutoModel", {"embedding": "pooler_output"}
     model = getattr(transformers, kind).from_pretrained(name, attn_implementation="eager")
     config.to_json_file(folder / "config.json", use_diff=False)
     shutil.copy(transformers.utils.cached_file(name, "preprocessor_config.json"), folder)
-    outputs = ["logits", "pred_boxes"] if detects else ["logits"]
 
     class Plain(torch.nn.Module):
         def __init__(self):
@@ -60,16 +68,17 @@ def export(name, folder):
 
         def forward(self, pixels):
             results = self.model(pixel_values=pixels)
-            return tuple(results[output] for output in outputs)
+            return tuple(results[output] for output in outputs.values())
 
     free = {"pixels": {0: "batch", 2: "height", 3: "width"} if detects else {0: "batch"}}
-    side = getattr(config, "image_size", 224)
+    crop = json.loads((folder / "preprocessor_config.json").read_bytes()).get("crop_size")
+    side = crop["height"] if isinstance(crop, dict) else crop or getattr(config, "image_size", 224)
     torch.onnx.export(
         Plain().eval(),
         (torch.zeros(2, 3, side, side),),
         folder / "model.onnx",
         input_names=["pixels"],
-        output_names=outputs,
+        output_names=list(outputs),
         dynamic_axes=free | {output: {0: "batch"} for output in outputs},
         dynamo=False,
     )

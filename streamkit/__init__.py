@@ -32,7 +32,7 @@ from streamkit.flow._context import StageContext
 from streamkit.flow._pipeline import Pipeline, Producer
 from streamkit.flow._run import Run
 from streamkit.flow._stage import Sink, Stage
-from streamkit.flow.engine._options import Failure
+from streamkit.flow.engine._options import Failure, OnError
 from streamkit.flow.parts._batching import Batcher, Unbatch
 from streamkit.flow.parts._buffer import Buffer
 from streamkit.flow.parts._fork import Fork
@@ -77,6 +77,7 @@ __all__ = [
     "Map",
     "Merge",
     "NoResultError",
+    "OnError",
     "Pipeline",
     "Producer",
     "Profile",

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,11 @@ from numpy.typing import NDArray
 
 from stages._errors import ModelError
 from stages.infer._fit import Input
+from streamkit import Device
 
 Outputs = dict[str, NDArray[Any]]
 _ONNX_TYPES = {"float": "float32", "double": "float64"}
+_kept: weakref.WeakKeyDictionary[Device, dict[object, Any]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,29 @@ def is_model(model: object) -> bool:
     return isinstance(model, str | os.PathLike | bytes) or callable(model) or _is_session(model)
 
 
+def keep_sessions(device: Device) -> None:
+    """Have the runs on `device` load each ONNX file once. Its threads then outlive them."""
+    _kept[device] = {}
+
+
 def load(
-    model: Any, threads: int | None, cores: int, providers: Sequence[str], sessions: list[Any]
+    model: Any,
+    threads: int | None,
+    cores: int,
+    providers: tuple[str, ...],
+    device: Device,
+    sessions: list[Any],
 ) -> Model:
     """`threads` is what the user says that it takes, and `cores` is what it may have.
 
-    A session's threads live as long as it does, so only the empty list `sessions` is given it.
+    A session's threads live as long as it does, so the run holds it only in the list `sessions`.
     """
     if isinstance(model, str | os.PathLike | bytes):
-        sessions.append(_open_session(model, threads or cores, providers))
+        source = model if isinstance(model, bytes) else os.fsdecode(model)
+        kept = _kept.get(device, {})
+        if (key := (source, threads or cores, providers)) not in kept:
+            kept[key] = _open_session(*key)
+        sessions.append(kept[key])
         return _of_session(sessions, threads or cores)
     if _is_session(model):
         sessions.append(model)
@@ -61,7 +78,7 @@ def _is_session(model: object) -> bool:
     return runtime is not None and isinstance(model, runtime.InferenceSession)
 
 
-def _open_session(model: Any, threads: int, providers: Sequence[str]) -> Any:
+def _open_session(source: str | bytes, threads: int, providers: Sequence[str]) -> Any:
     try:
         import onnxruntime
     except ImportError as error:
@@ -72,7 +89,6 @@ def _open_session(model: Any, threads: int, providers: Sequence[str]) -> Any:
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     # Between calls its threads would spin on the cores that decoders need.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    source = model if isinstance(model, bytes) else os.fsdecode(model)
     shown = "the model's bytes" if isinstance(source, bytes) else repr(source)
     if isinstance(source, str) and not os.path.isfile(source):
         raise ModelError(f"cannot load {shown}: there is no such file")

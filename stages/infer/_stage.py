@@ -15,7 +15,7 @@ from stages._tensor_batch import TensorBatch
 from stages.infer._models import Model, Outputs, is_model, load
 from stages.infer._results import ResultBatch
 from stages.tensors._base import checked_batch
-from streamkit import ArgumentError, Stage, StageContext
+from streamkit import ArgumentError, Device, Stage, StageContext
 
 
 @final
@@ -72,7 +72,7 @@ class Infer(Stage[TensorBatch, ResultBatch]):
         cores = max(1, context.device.threads // self._concurrency)
         sessions: list[Any] = []
         context.queue.defer(sessions.clear)
-        model = await context.queue.run(self._load, cores, sessions)
+        model = await context.queue.run(self._load, cores, context.device, sessions)
         async with AsyncExitStack() as stack:
             idle = [context.queue]
             for _ in range(self._concurrency - 1):
@@ -90,8 +90,8 @@ class Infer(Stage[TensorBatch, ResultBatch]):
 
             await context.map(infer, concurrency=self._concurrency)
 
-    def _load(self, cores: int, sessions: list[Any]) -> Model:
-        model = load(self._model, self._threads, cores, self._providers, sessions)
+    def _load(self, cores: int, device: Device, sessions: list[Any]) -> Model:
+        model = load(self._model, self._threads, cores, self._providers, device, sessions)
         return replace(model, takes=replace(model.takes, **self._declared))
 
 

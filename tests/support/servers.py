@@ -1,4 +1,4 @@
-"""Servers on loopback: a plain one for files and MJPEG, and mediamtx for RTSP and HLS."""
+"""Servers on loopback: a plain one for files and MJPEG, mediamtx for cameras, rclone for S3."""
 
 import base64
 import contextlib
@@ -84,6 +84,33 @@ def free_port(kind=socket.SOCK_STREAM):
         return probe.getsockname()[1]
 
 
+@contextlib.contextmanager
+def s3_server(folder):
+    """Serve each folder in `folder` as a bucket, and give the AWS variables that lead there."""
+    if (program := shutil.which(os.environ.get("RCLONE", "rclone"))) is None:
+        pytest.skip("S3 needs rclone, on the PATH or named by RCLONE")
+    port = free_port()
+    command = [program, "serve", "s3", folder, "--addr", f"127.0.0.1:{port}", "--config", ""]
+    command += ["--auth-key", f"{USER},{PASSWORD}"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+        try:
+            while not is_listening(port):
+                assert server.poll() is None, "rclone has ended"
+                time.sleep(0.02)
+            yield {
+                "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+                "AWS_ACCESS_KEY_ID": USER,
+                "AWS_SECRET_ACCESS_KEY": PASSWORD,
+            }
+        finally:
+            server.kill()
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class CameraServer:
     """mediamtx, with the ffmpeg program playing `clip` into its path "cam" for ever."""
 
@@ -150,8 +177,7 @@ class CameraServer:
         self.kill()
 
     def _is_listening(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+        return is_listening(self.port)
 
     def _is_published(self):
         login = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()

@@ -1,0 +1,1 @@
+"""What the Ray and torch datasets share: reading many videos in a worker process."""

@@ -1,0 +1,85 @@
+"""Divides the videos among Ray's tasks."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from ray.data import Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from stages._arguments import integer
+from stages._errors import DecodeError
+from stages.corpus._storage import opened
+from stages.corpus._task import Job, run_task
+from stages.decode._parts import cuts_of, parts_of
+from stages.decode._stage import Decode
+
+# Each task costs Ray some milliseconds, and the last ones leave other cores idle.
+_MOST_VIDEOS_IN_A_TASK, _TASKS_FOR_EACH_WORKER = 16, 16
+
+
+class Videos(Datasource):  # type: ignore[misc]
+    """A read, and not a `map_batches` over the list: Ray would join the tasks of that into few,
+    to fill the batches of whatever step comes next."""
+
+    def __init__(self, job: "ray.ObjectRef[Job]", groups: list[list[Decode]]) -> None:
+        super().__init__()
+        self._tasks = [_task_for(job, group) for group in groups]
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[Any]:
+        return self._tasks
+
+
+def _task_for(job: "ray.ObjectRef[Job]", videos: list[Decode]) -> Any:
+    def read() -> Iterator[Any]:
+        return run_task(job, videos)
+
+    unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None, input_files=None)
+    return ReadTask(read, unknown)
+
+
+def in_groups(videos: list[Decode], num_cpus: float, tasks: int | None) -> list[list[Decode]]:
+    if tasks is None:
+        workers = max(1, int(ray.cluster_resources().get("CPU", 1) / num_cpus))
+        tasks = max(
+            workers * _TASKS_FOR_EACH_WORKER, math.ceil(len(videos) / _MOST_VIDEOS_IN_A_TASK)
+        )
+    tasks = min(integer("read_videos", "override_num_blocks", tasks), len(videos))
+    edges = [len(videos) * n // tasks for n in range(tasks + 1)]
+    return [videos[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+def with_parts_apart(
+    groups: list[list[Decode]], seconds: float, filesystem: Any, runtime_env: Any
+) -> list[list[Decode]]:
+    """Give each part a task of its own, and keep the order."""
+    probe = ray.remote(_cuts).options(runtime_env=runtime_env)
+    answers = [probe.remote(group, seconds, filesystem) for group in groups]
+    regrouped = []
+    for group, answer in zip(groups, answers, strict=True):
+        try:
+            cuts = ray.get(answer)
+        except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
+            cuts = [[] for _ in group]  # reading them will find the video that does this
+        for is_cut, pairs in itertools.groupby(zip(group, cuts, strict=True), lambda p: bool(p[1])):
+            if is_cut:
+                regrouped += [[part] for pair in pairs for part in parts_of(*pair)]
+            else:
+                regrouped.append([video for video, _ in pairs])
+    return regrouped
+
+
+def _cuts(videos: list[Decode], seconds: float, filesystem: Any) -> list[list[float]]:
+    cuts = []
+    for video in videos:
+        try:
+            with opened(video, filesystem) as reachable:
+                cuts.append(cuts_of(reachable, seconds))
+        except DecodeError:
+            cuts.append([])
+    return cuts

@@ -1,0 +1,107 @@
+"""What one Ray task does: a few videos, in order, to tables."""
+
+import functools
+import tempfile
+import uuid
+from collections import OrderedDict
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from stages._errors import DecodeError
+from stages.corpus._quarantine import Quarantine, Read, counting_deaths
+from stages.corpus._rows import Rows
+from stages.corpus._storage import opened
+from stages.corpus._tables import FIXED, failure_table, tables_of
+from stages.corpus._worker import Loss, Outcome, Worker
+from stages.decode._stage import Decode
+from streamkit import Failure
+
+# Ray keeps a process for task after task, whichever dataset they are of.
+_jobs: OrderedDict[str, "Job"] = OrderedDict()
+_MOST_JOBS = 2
+# One death is usual: machines are taken away, and memory runs short.
+_SUSPICIOUS_DEATHS = 2
+
+
+@dataclass
+class Job:
+    """What all the tasks of a dataset share. Each process has a copy, and a worker in it.
+
+    Attributes:
+        stages: Pickled.
+        key: Unlike Ray's numbers for tasks, no other cluster on a machine has the same.
+        samples: Videos from across the list. A task that has only failures finds the other
+            columns by them, since most readers of Parquet expect one schema in all files.
+    """
+
+    stages: bytes
+    filesystem: Any
+    samples: list[Decode]
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+    _worker: Worker | None = field(default=None, init=False)
+
+    def read(self, threads: int, video: Decode) -> Iterator[Outcome]:
+        if self._worker is None:
+            self._worker = Worker("read_videos", cloudpickle.loads(self.stages), threads)
+        with ExitStack() as stack:
+            try:
+                reachable = stack.enter_context(opened(video, self.filesystem))
+            except DecodeError as error:
+                yield Failure(f"Decode({video.name})", video.name, None, error)
+            else:
+                yield from self._worker.read(reachable)
+
+
+def run_task(shared: "ray.ObjectRef[Job]", videos: list[Decode]) -> Iterator[Any]:
+    """Give the tables of `videos`, and then one of the failures."""
+    job, context = _job_of(shared), ray.get_runtime_context()
+    threads = max(1, int(context.get_assigned_resources().get("CPU", 1)))
+    read: Read = functools.partial(job.read, threads)
+    marker = Path(tempfile.gettempdir(), f"streamkit-{job.key}-{context.get_task_id()}")
+    errors: list[tuple[str, str]] = []
+    schema = None
+    with ExitStack() as stack:
+        if stack.enter_context(counting_deaths(marker)) >= _SUSPICIOUS_DEATHS:
+            quarantine = Quarantine(functools.partial(replace(job).read, threads))
+            read = stack.enter_context(closing(quarantine)).read
+        for video in videos:
+            for table in tables_of(video.name, _rows(read, video, errors)):
+                schema = schema or table.schema
+                yield table
+        if errors:
+            yield failure_table(errors, schema or _schema_of(read, job.samples))
+
+
+def _job_of(shared: "ray.ObjectRef[Job]") -> Job:
+    key = shared.hex()
+    job: Job = _jobs.pop(key) if key in _jobs else ray.get(shared)
+    _jobs[key] = job
+    if len(_jobs) > _MOST_JOBS:
+        _jobs.popitem(last=False)
+    return job
+
+
+def _rows(read: Read, video: Decode, errors: list[tuple[str, str]]) -> Generator[Rows, None, None]:
+    start = video._settings.sampling.part_start
+    place = f", in the part from {start:g} s" if start else ""
+    for outcome in read(video):
+        if isinstance(outcome, Rows):
+            yield outcome
+        elif isinstance(outcome, Loss):
+            errors.append((video.name, f"frames lost in {outcome.stage}: {outcome.frames}{place}"))
+        else:
+            errors.append((video.name, f"{type(outcome.error).__name__}: {outcome.error}{place}"))
+
+
+def _schema_of(read: Read, samples: list[Decode]) -> Any:
+    for video in samples:
+        with closing(_rows(read, video, [])) as pieces:
+            for rows in pieces:
+                return next(tables_of(video.name, [rows])).schema
+    return FIXED

@@ -1,0 +1,65 @@
+"""The list of videos and the stages, as they are sent to workers."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+from stages._frame import Frame
+from stages.decode._passwords import URL
+from stages.decode._stage import Decode
+from streamkit import ArgumentError, Sink, Stage
+
+Video: TypeAlias = str | os.PathLike[str] | Decode
+Stages: TypeAlias = Stage[Frame, Any] | Callable[[], Stage[Frame, Any]]
+
+
+def checked_videos(owner: str, videos: Iterable[Video], *, is_local: bool = True) -> list[Decode]:
+    """Where the videos are local, anchor their paths: a worker may have another directory."""
+    if isinstance(videos, str | bytes) or not isinstance(videos, Iterable):
+        raise ArgumentError(
+            f"{owner}: videos must be a list of paths, URLs or Decodes, "
+            f"not one {type(videos).__name__}"
+        )
+    if isinstance(videos, set | frozenset):
+        raise ArgumentError(f"{owner}: videos must be a list; each process orders a set anew")
+    checked = [_checked_video(owner, place, video) for place, video in enumerate(videos)]
+    return list(map(_anchored, checked)) if is_local else checked
+
+
+def checked_stages(owner: str, stages: object) -> Stage[Frame, Any]:
+    if not isinstance(stages, Stage):
+        raise ArgumentError(
+            f"{owner}: stages must be those that follow Decode, such as Resize(224, 224) | "
+            f"Format(), or a function that returns them, not {stages!r:.80}"
+        )
+    if isinstance(stages, Sink):
+        raise ArgumentError(f"{owner}: {stages.name} ends in a sink, so it gives no rows")
+    Decode("video") | stages  # raises if they do not take frames
+    return stages
+
+
+def _checked_video(owner: str, place: int, video: object) -> Decode:
+    if isinstance(video, str | os.PathLike):
+        return Decode(video)
+    if not isinstance(video, Decode):
+        raise ArgumentError(
+            f"{owner}: video {place} must be a path, a URL or a Decode, not {video!r:.80}"
+        )
+    if video._settings.live:
+        raise ArgumentError(f"{owner}: {video.name!r} is live, so it would drop frames")
+    if not video._source.can_travel:
+        raise ArgumentError(f"{owner}: {video.name!r} is an open file; give its path or its bytes")
+    return video
+
+
+def _anchored(video: Decode) -> Decode:
+    location = video._source.location
+    if location is None or URL.match(location) or os.path.isabs(location):
+        return video
+    if video._settings.format is not None and not os.path.exists(location):
+        return video  # a device's name
+    twin = copy.copy(video)
+    twin._source = copy.copy(video._source)
+    twin._source.location = os.path.join(os.getcwd(), location)
+    return twin

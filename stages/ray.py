@@ -1,0 +1,79 @@
+"""Many videos as a Ray Dataset."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+try:
+    import pyarrow as pa
+    import ray
+    import ray.data
+    from ray import cloudpickle
+except ImportError as error:
+    raise ImportError("stages.ray needs Ray Data: install streamkit-video's extra 'ray'") from error
+
+from stages._arguments import positive
+from stages.corpus._datasource import Videos, in_groups, with_parts_apart
+from stages.corpus._tables import FIXED
+from stages.corpus._task import Job
+from stages.corpus._videos import Stages, Video, checked_stages, checked_videos
+from streamkit import ArgumentError
+
+__all__ = ["read_videos"]
+
+_SAMPLES = 16
+
+
+def read_videos(
+    videos: Iterable[Video],
+    stages: Stages,
+    *,
+    split: float | None = None,
+    filesystem: "pa.fs.FileSystem | None" = None,
+    num_cpus: float = 1,
+    **ray_options: Any,
+) -> "ray.data.Dataset":
+    """Return the results of `Decode(video) | stages` for each video, as a lazy dataset.
+
+    Its columns are "source", "index", "time", those of the results, and "error". That is null,
+    except in the row that records a video's failure or its lost frames, which has nothing else but
+    its source. An error of a stage follows the stage's policy, and so by default fails the job.
+
+    Args:
+        videos: Paths and URLs that every worker can reach, or `Decode`s, for their settings.
+        stages: What follows `Decode`; or a function that returns it, called once on each worker.
+        split: Cut longer videos into parts of at most this many seconds, each a run of its own.
+            This call then reads every video's header, on the cluster.
+        filesystem: The pyarrow file system that has the paths. s3:// and gs:// need none.
+        num_cpus: What each task asks of Ray. Its whole part, at least 1, is the thread budget.
+        ray_options: For `ray.data.read_datasource`, such as `memory` or `concurrency`.
+    """
+    whole = checked_videos("read_videos", videos, is_local=filesystem is None)
+    if not callable(stages):
+        checked_stages("read_videos", stages)
+    if filesystem is not None and not isinstance(filesystem, pa.fs.FileSystem):
+        raise ArgumentError(f"read_videos: filesystem must be one of pyarrow's, not {filesystem!r}")
+    positive("read_videos", "num_cpus", num_cpus)
+    seconds = None if split is None else positive("read_videos", "split", split)
+    for name in ray_options.keys() - inspect.signature(ray.data.read_datasource).parameters:
+        raise ArgumentError(f"read_videos: neither it nor Ray takes an argument {name!r}")
+    job = Job(_pickled(stages), filesystem, whole[:: len(whole) // _SAMPLES + 1])
+    if not whole:
+        return ray.data.from_arrow(FIXED.empty_table())
+    shared = ray.put(job)  # which starts Ray, if need be
+    groups = in_groups(whole, num_cpus, ray_options.pop("override_num_blocks", None))
+    if seconds is not None:
+        groups = with_parts_apart(groups, seconds, filesystem, ray_options.get("runtime_env"))
+    return ray.data.read_datasource(
+        Videos(shared, groups), num_cpus=num_cpus, override_num_blocks=len(groups), **ray_options
+    )
+
+
+def _pickled(stages: Stages) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(stages))
+    except Exception as error:  # objects refuse in their own ways
+        raise ArgumentError(
+            f"read_videos: the stages cannot be sent to workers ({error}); "
+            "give a function that makes them there"
+        ) from error
