@@ -16,8 +16,8 @@ from stages.corpus._task import Job, run_task
 from stages.decode._parts import cuts_of, parts_of
 from stages.decode._stage import Decode
 
-# Each task costs Ray some milliseconds, and the last ones leave other cores idle.
-_MOST_VIDEOS_IN_A_TASK, _TASKS_FOR_EACH_WORKER = 16, 16
+# It bounds the work that a worker's death undoes.
+_MOST_VIDEOS_IN_A_TASK = 64
 
 
 class Videos(Datasource):  # type: ignore[misc]
@@ -46,12 +46,22 @@ def _task_for(job: "ray.ObjectRef[Job]", videos: list[Decode]) -> Any:
 def in_groups(videos: list[Decode], num_cpus: float, tasks: int | None) -> list[list[Decode]]:
     if tasks is None:
         workers = max(1, int(ray.cluster_resources().get("CPU", 1) / num_cpus))
-        tasks = max(
-            workers * _TASKS_FOR_EACH_WORKER, math.ceil(len(videos) / _MOST_VIDEOS_IN_A_TASK)
-        )
-    tasks = min(integer("read_videos", "override_num_blocks", tasks), len(videos))
-    edges = [len(videos) * n // tasks for n in range(tasks + 1)]
+        edges = [0, *itertools.accumulate(task_sizes(len(videos), workers))]
+    else:
+        tasks = min(integer("read_videos", "override_num_blocks", tasks), len(videos))
+        edges = [len(videos) * n // tasks for n in range(tasks + 1)]
     return [videos[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+def task_sizes(videos: int, workers: int) -> Iterator[int]:
+    """A core idles for a tenth of a second or more between tasks, so most are long. They shrink so
+    that all end together. The first is short, since Ray starts no other before it has a block."""
+    size, least = 1, min(4, math.ceil(videos / (32 * workers)))
+    while videos:
+        yield size
+        videos -= size
+        share = max(least, math.ceil(videos / (2 * workers)))
+        size = min(videos, share, _MOST_VIDEOS_IN_A_TASK)
 
 
 def with_parts_apart(

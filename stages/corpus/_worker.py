@@ -1,13 +1,20 @@
 """Runs the same stages on one video after another."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
+
+from anyio.from_thread import start_blocking_portal
 
 from stages.corpus._rows import Rows, rows_of
 from stages.corpus._videos import Stages, checked_stages
 from stages.decode._stage import Decode
 from stages.infer._models import keep_sessions
-from streamkit import Device, Failure, InputError, Stage
+from streamkit import Device, Failure, InputError, Run, Stage
+
+# Passing results from the loop's thread costs as much as a small frame does, so they go in lots.
+_LOT_BYTES, _LOT_ITEMS = 4_000_000, 32
 
 
 @dataclass(frozen=True)
@@ -28,22 +35,40 @@ class Worker:
         self._stages = checked_stages(owner, stages if isinstance(stages, Stage) else stages())
         self._device = Device(threads=threads)
         keep_sessions(self._device)
+        self._exit = ExitStack()
+        self._portal = self._exit.enter_context(start_blocking_portal(name="streamkit-loop"))
 
-    def read(self, video: Decode) -> Iterator[Outcome]:
+    def close(self) -> None:
+        self._exit.close()
+
+    def read(self, video: Decode) -> Generator[Outcome, None, None]:
         """Give the video's rows, and then what went wrong. An error of a stage is raised."""
         failures: list[Failure] = []
         pipeline = video.configure(on_error=failures.append) | self._stages
-        with pipeline.open_blocking(self._device) as run:
-            for item in run:
-                try:
-                    rows = list(rows_of(item))
-                except InputError as error:
-                    error.add_note(f"after {self._stages.name!r}, on {video.name!r}")
-                    raise
-                yield from rows
-                del item, rows
+        with self._portal.wrap_async_context_manager(pipeline.open(self._device)) as run:
+            ended = False
+            while not ended:
+                lot, ended = self._portal.call(self._next_lot, run, video.name)
+                yield from lot
+                lot.clear()
         yield from failures
         for stage in run.stats().stages:
             lost = stage.failed + stage.dropped
             if lost and not any(failure.stage == stage.name for failure in failures):
                 yield Loss(stage.name, lost)
+
+    async def _next_lot(self, run: Run[Any], name: str) -> tuple[list[Rows], bool]:
+        """Return some rows, and whether they are the last."""
+        lot: list[Rows] = []
+        nbytes = 0
+        async for item in run:
+            try:
+                lot += rows_of(item)
+            except InputError as error:
+                error.add_note(f"after {self._stages.name!r}, on {name!r}")
+                raise
+            # What does not tell its size may be large.
+            nbytes += max(getattr(item, "nbytes", _LOT_BYTES // 4), _LOT_BYTES // _LOT_ITEMS)
+            if nbytes >= _LOT_BYTES:
+                return lot, False
+        return lot, True

@@ -24,7 +24,7 @@ def private_environment(home):
 
 
 @contextlib.contextmanager
-def local_cluster(cpus):
+def local_cluster(cpus, memory=2**30):
     """Enter it before `ray` is first imported, which is when Ray decides on loopback."""
     with tempfile.TemporaryDirectory() as home:  # short, since it will hold sockets
         paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
@@ -33,7 +33,7 @@ def local_cluster(cpus):
 
             if ray.util.get_node_ip_address() != "127.0.0.1":
                 raise RuntimeError("ray was imported too early to be kept to loopback")
-            ray.init(num_cpus=cpus, include_dashboard=False, object_store_memory=2**30)
+            ray.init(num_cpus=cpus, include_dashboard=False, object_store_memory=memory)
             ray.data.DataContext.get_current().enable_progress_bars = False
             try:
                 yield ray

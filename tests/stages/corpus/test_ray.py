@@ -114,7 +114,9 @@ def test_bad_videos_are_rows_and_every_parquet_file_has_every_column(read_videos
     cut.write_bytes(cut.read_bytes()[: cut.stat().st_size // 2])
     latin = shutil.copy(videos[3], tmp_path / os.fsdecode(b"caf\xe9.webm"))
     bad = [tmp_path / "absent.mp4", tmp_path / "text.mp4", tmp_path, cut]
-    read_videos([*bad, latin, videos[0]], PREPARE).write_parquet(str(tmp_path / "out"))
+    read_videos([*bad, latin, videos[0]], PREPARE, override_num_blocks=6).write_parquet(
+        str(tmp_path / "out")
+    )
 
     files = list((tmp_path / "out").iterdir())
     assert len(files) == 6
@@ -197,6 +199,16 @@ def test_a_long_video_streams_in_bounded_blocks(ray, read_videos, tmp_path, monk
 def test_a_later_step_with_a_batch_size_leaves_the_tasks_apart(read_videos, videos):
     dataset = read_videos(videos, PREPARE).map_batches(lambda batch: batch, batch_size=64)
     assert f"ReadVideos: {len(videos)} tasks executed" in dataset.materialize().stats()
+
+
+@pytest.mark.parametrize(("count", "workers"), [(1, 8), (5, 2), (200, 2), (100_000, 1600)])
+def test_tasks_cover_the_list_and_can_occupy_every_worker(ray, count, workers):
+    from stages.corpus._datasource import task_sizes
+
+    sizes = list(task_sizes(count, workers))
+    assert sum(sizes) == count
+    assert len(sizes) >= min(count, 2 * workers)
+    assert 1 == sizes[0] == min(sizes) <= max(sizes) <= 64
 
 
 def test_other_results_become_columns(read_videos, videos):

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from contextlib import closing
 
 import anyio
 import numpy as np
@@ -26,7 +27,8 @@ def video(tmp_path):
 
 
 def read(video, stages):
-    return joined(list(Worker("test", stages, 1).read(video)))
+    with closing(Worker("test", stages, 1)) as worker:
+        return joined(list(worker.read(video)))
 
 
 @pytest.mark.parametrize(
@@ -69,12 +71,12 @@ def test_results_that_cannot_be_rows(video, last, message):
 
 
 def test_each_video_has_a_run_of_its_own_and_leaving_early_leaves_nothing(video):
-    worker = Worker("test", Take(3) | PREPARE, 1)
-
     async def check():
         async with assert_no_leaks():
-            assert [len(rows) for _ in range(2) for rows in worker.read(video)] == [3, 3]
-            next(Worker("test", Resize(8, 8) | Format(), 1).read(video))
+            with closing(Worker("test", Take(3) | PREPARE, 1)) as worker:
+                assert [len(rows) for _ in range(2) for rows in worker.read(video)] == [3, 3]
+            with closing(Worker("test", Resize(640, 640) | Format(), 1)) as worker:
+                next(worker.read(video))
 
     anyio.run(check)
 
