@@ -5,7 +5,7 @@ PEERS ?= $(CURDIR)/build/peers
 PY := $(VENV)/bin/python
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard stages/kernels/c/*.[ch])
 
-.PHONY: run test test-models lint asan fuzz fuzz-neon soak soak-cameras bench bench-models race clean
+.PHONY: run test test-models lint asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race clean
 .PRECIOUS: $(VENV)/.has-%
 
 run: $(VENV)/.has-examples
@@ -31,7 +31,7 @@ asan: $(VENV)/.has-test $(VENV)/.has-dev
 		-fsanitize=address,undefined -fno-sanitize-recover=all
 	LD_PRELOAD=$$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
 		$(PY) -m pytest -q --capture=sys --kernel-library=build/kernels-asan.so \
-		tests/stages/kernels tests/stages/test_resize.py tests/stages/test_mlu_resize.py
+		tests/stages/kernels tests/stages/resize/test_resize.py tests/stages/resize/test_mlu.py
 
 # Needs gcc; for ARM, aarch64-linux-gnu-gcc and qemu-user.
 FUZZ := -std=c11 -O2 -g -ffp-contract=off -Wall -Wextra -Werror -fsanitize=address,undefined \
@@ -61,6 +61,10 @@ bench: $(VENV)/.has-bench
 
 bench-models: $(VENV)/.has-bench $(VENV)/.has-test $(VENV)/.has-export
 	PYTHONPATH=.:examples $(PY) benchmarks/models.py $${VIDEOS:?give MP4 files as VIDEOS=...}
+
+bench-corpus: $(VENV)/.has-bench $(VENV)/.has-ray
+	$(PY) -m pip install --quiet decord
+	PYTHONPATH=. $(PY) benchmarks/corpus.py $${VIDEOS:?give MP4 files as VIDEOS=...}
 
 race: $(VENV)/.has-bench $(PEERS)/.complete
 	mkdir -p out

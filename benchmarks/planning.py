@@ -32,7 +32,7 @@ PIPELINES = {
 
 def report_speed(rounds):
     cameras = Merge(*[Synthetic(1920, 1080, seconds=60, live=True)] * 16)
-    pipeline = cameras | Resize(224, 224, batch_size=8, core=4) | Format(dtype="float16")
+    pipeline = cameras | Resize(224, 224, batch_size=8, cores=4) | Format(dtype="float16")
     times = []
     for _ in range(rounds):
         started = time.perf_counter()
@@ -57,7 +57,7 @@ def report_accuracy(video, rounds):
         for name, build in PIPELINES.items():
             stats = asyncio.run(build(Decode(video)).run())
             measured = stats["consumer"].consumed / stats.elapsed
-            errors[name].append(plan(build(stand_in), profile).throughput / measured - 1)
+            errors[name].append(plan(build(stand_in), profile).rate / measured - 1)
     for name, each in errors.items():
         median = statistics.median(each)
         spread = f"{min(each):+.0%} to {max(each):+.0%}"

@@ -35,7 +35,7 @@ def latency(profile, cameras, batch_size, args):
     camera = Synthetic(1920, 1080, seconds=args.seconds, fps=FPS, live=True)
     pipeline = (
         Merge(*[camera] * cameras)
-        | Resize(SIDE, SIDE, batch_size=batch_size, batch_timeout=1 / FPS, fit="letterbox", core=8)
+        | Resize(SIDE, SIDE, batch_size=batch_size, batch_timeout=1 / FPS, fit="letterbox", cores=8)
         | Format(dtype="float16", align=profile.channel_alignment)
         | Model()
     )
@@ -61,7 +61,7 @@ def main():
     args = parser.parse_args()
 
     card = Profile.named(args.profile)
-    frame_bytes = SIDE * SIDE * card.lanes(3) * 2
+    frame_bytes = SIDE * SIDE * card.aligned_channels(3) * 2
     model = Cost(args.batch_ms / 1000, args.frame_ms / 1000 / frame_bytes)
     card = replace(card, kernels={"Model": model})
 

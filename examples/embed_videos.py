@@ -21,7 +21,7 @@ def main():
     parser.add_argument("--model", default="facebook/dinov2-small", help="a name or a folder")
     parser.add_argument("--output", type=Path, default=Path("embeddings"), help="a new folder")
     parser.add_argument("--fps", type=float, default=1, help="sample at this rate")
-    parser.add_argument("--split", type=float, default=600, help="the seconds in a video's part")
+    parser.add_argument("--part-seconds", type=float, default=600, help="split longer videos")
     args = parser.parse_args()
 
     paths = sorted(path for path in args.folder.rglob("*") if path.suffix.lower() in SUFFIXES)
@@ -40,12 +40,11 @@ def main():
         # As bytes, the model travels to the nodes with the stages.
         embed = preprocessing(folder, batch_size=8) | Infer((folder / "model.onnx").read_bytes())
         videos = [Decode(path, fps=args.fps) for path in paths]
-        read_videos(videos, embed, split=args.split).write_parquet(str(args.output.absolute()))
+        dataset = read_videos(videos, embed, part_seconds=args.part_seconds)
+        dataset.write_parquet(str(args.output.absolute()))
 
-    written, failed = (
-        pyarrow.dataset.dataset(args.output),
-        pyarrow.dataset.field("error").is_valid(),
-    )
+    written = pyarrow.dataset.dataset(args.output)
+    failed = pyarrow.dataset.field("error").is_valid()
     for row in written.to_table(["source", "error"], failed).to_pylist():
         print(f"failed: {row['source']!r}: {row['error']!r}")
     print(f"{written.count_rows(~failed)} frames of {len(paths)} videos are in {args.output}")

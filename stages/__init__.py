@@ -8,27 +8,27 @@ from stages._errors import (
     SourceTimeoutError,
     TruncatedError,
 )
-from stages._format import Format
-from stages._frame import Frame
-from stages._frame_batch import FrameBatch
-from stages._info import FrameInfo, Geometry
-from stages._raw import RawFrames, RawTensors
-from stages._synthetic import Synthetic
-from stages._tensor_batch import TensorBatch
-from stages._tile import Tile
 from stages.decode._stage import Decode
 from stages.infer._preprocessing import preprocessing
-from stages.infer._results import Result, ResultBatch
 from stages.infer._stage import Infer
+from stages.items._frame import Frame
+from stages.items._frame_batch import FrameBatch
+from stages.items._info import FrameInfo, Geometry
+from stages.items._results import Result, ResultBatch
+from stages.items._tensor_batch import TensorBatch
 from stages.resize._mlu import MluResize, ResizeAttr
 from stages.resize._stage import Resize
+from stages.resize._tile import Tile
 from stages.sinks._callback import CallbackSink
 from stages.sinks._images import ImageSink
 from stages.sinks._json_lines import JsonLinesSink
 from stages.sinks._npy import NpySink
 from stages.sinks._video import VideoSink
+from stages.sources._raw import RawFrames, RawTensors
+from stages.sources._synthetic import Synthetic
 from stages.tensors._arranging import Pad, Reorder, Split
 from stages.tensors._concat import Concat
+from stages.tensors._format import Format
 from stages.tensors._values import Activation, Dequantize, Quantize, TopK
 
 __all__ = [

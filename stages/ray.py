@@ -28,7 +28,7 @@ def read_videos(
     videos: Iterable[Video],
     stages: Stages,
     *,
-    split: float | None = None,
+    part_seconds: float | None = None,
     filesystem: "pa.fs.FileSystem | None" = None,
     num_cpus: float = 1,
     **ray_options: Any,
@@ -42,7 +42,7 @@ def read_videos(
     Args:
         videos: Paths and URLs that every worker can reach, or `Decode`s, for their settings.
         stages: What follows `Decode`; or a function that returns it, called once on each worker.
-        split: Cut longer videos into parts of at most this many seconds, each a run of its own.
+        part_seconds: Cut longer videos into parts of at most this length, each a run of its own.
             This call then reads every video's header, on the cluster.
         filesystem: The pyarrow file system that has the paths. s3:// and gs:// need none.
         num_cpus: What each task asks of Ray. Its whole part, at least 1, is the thread budget.
@@ -54,7 +54,8 @@ def read_videos(
     if filesystem is not None and not isinstance(filesystem, pa.fs.FileSystem):
         raise ArgumentError(f"read_videos: filesystem must be one of pyarrow's, not {filesystem!r}")
     positive("read_videos", "num_cpus", num_cpus)
-    seconds = None if split is None else positive("read_videos", "split", split)
+    if part_seconds is not None:
+        positive("read_videos", "part_seconds", part_seconds)
     for name in ray_options.keys() - inspect.signature(ray.data.read_datasource).parameters:
         raise ArgumentError(f"read_videos: neither it nor Ray takes an argument {name!r}")
     job = Job(_pickled(stages), filesystem, whole[:: len(whole) // _SAMPLES + 1])
@@ -62,8 +63,8 @@ def read_videos(
         return ray.data.from_arrow(FIXED.empty_table())
     shared = ray.put(job)  # which starts Ray, if need be
     groups = in_groups(whole, num_cpus, ray_options.pop("override_num_blocks", None))
-    if seconds is not None:
-        groups = with_parts_apart(groups, seconds, filesystem, ray_options.get("runtime_env"))
+    if part_seconds is not None:
+        groups = with_parts_apart(groups, part_seconds, filesystem, ray_options.get("runtime_env"))
     return ray.data.read_datasource(
         Videos(shared, groups), num_cpus=num_cpus, override_num_blocks=len(groups), **ray_options
     )

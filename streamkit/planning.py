@@ -26,23 +26,23 @@ class Plan:
     """What `plan` predicts.
 
     Attributes:
-        throughput: The frames that come out each second, over the whole run.
-        latency: The median seconds from a frame's `info.arrived` to its coming out, or None if
+        rate: The frames that come out each second, over the whole run.
+        latency_p50: The median seconds from a frame's `info.arrived` to its coming out, or None if
             the results have no infos.
         latency_p99: The 99th percentile of the same.
         peak_memory: The most bytes in device buffers at once.
         bottleneck: The stage that is busy longest. A live source is, if the rest keeps up.
         stats: Each stage's statistics.
-        device: The device's.
+        device_stats: The device's.
     """
 
-    throughput: float
-    latency: float | None
+    rate: float
+    latency_p50: float | None
     latency_p99: float | None
     peak_memory: int
     bottleneck: str | None
     stats: Stats
-    device: DeviceStats
+    device_stats: DeviceStats
 
 
 def plan(pipeline: Pipeline[Any], profile: str | Profile) -> Plan:
@@ -77,13 +77,13 @@ async def _predict(pipeline: Pipeline[Any], profile: Profile) -> Plan:
     median, p99 = np.percentile(ages, [50, 99]).tolist() if ages else (None, None)
     frames = stats.stages[-1].consumed
     return Plan(
-        throughput=frames / stats.elapsed if stats.elapsed else float("inf"),
-        latency=median,
+        rate=frames / stats.elapsed if stats.elapsed else float("inf"),
+        latency_p50=median,
         latency_p99=p99,
-        peak_memory=counts.peak,
+        peak_memory=counts.peak_memory,
         bottleneck=stats.bottleneck,
         stats=stats,
-        device=counts,
+        device_stats=counts,
     )
 
 

@@ -18,7 +18,7 @@ _POOLS = ("Trio thread", "AnyIO worker", "asyncio_")
 
 @asynccontextmanager
 async def assert_no_leaks(
-    device: Device | None = None, *, patience: float = 1.0
+    device: Device | None = None, *, timeout: float = 1.0
 ) -> AsyncIterator[None]:
     """Raise `AssertionError` if the block leaves behind a task, a thread or a file descriptor.
 
@@ -27,14 +27,14 @@ async def assert_no_leaks(
 
     Args:
         device: Also require that no more of its memory is held. Drop the results first.
-        patience: Seconds to give threads that are ending. The event loop is held meanwhile.
+        timeout: Seconds to give threads that are ending. The event loop is held meanwhile.
     """
-    before, allocated = _census(), device.stats().allocated if device else 0
+    before, allocated = _census(), device.stats().memory if device else 0
     yield
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while True:
         left = [name for key, name in _census().items() if key not in before]
-        if device is not None and (more := device.stats().allocated - allocated) > 0:
+        if device is not None and (more := device.stats().memory - allocated) > 0:
             left.append(f"{more} bytes of device memory")
         if not left:
             return

@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(items):
 def _leak_checked(test):
     @functools.wraps(test)
     async def checked(**arguments):
-        async with assert_no_leaks(patience=5):
+        async with assert_no_leaks(timeout=5):
             await test(**arguments)
 
     return checked

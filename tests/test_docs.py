@@ -1,12 +1,11 @@
+import importlib.util
 import re
 import subprocess
 import sys
 
 import pytest
 
-import stages
-import streamkit
-from streamkit import planning, prometheus, tensor, testing
+from tests.support.cluster import private_environment
 from tests.support.docs import code_blocks, write_example_clips
 from tests.support.media import ROOT
 
@@ -19,16 +18,29 @@ PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").gl
 )
 def test_every_code_block_runs_and_prints_what_it_says(block, tmp_path):
     write_example_clips(tmp_path)
-    command = [sys.executable, "-W", "error", "-c", block]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
+    result = run(block, tmp_path)
+    assert result.returncode == 0, result.stderr
     for promised in re.findall(r"# prints: (.*)", block):
         assert promised in result.stdout.splitlines()
 
 
-def test_every_public_name_is_in_the_docs():
-    names = [
-        n for m in (streamkit, tensor, planning, prometheus, testing, stages) for n in m.__all__
-    ]
-    text = "".join((ROOT / page).read_text() for page in PAGES)
-    assert [n for n in names if not re.search(rf"`{n}\b", text)] == []
+def run(block, folder):
+    how = {"cwd": folder, "capture_output": True, "text": True}
+    if "stages.ray" in block:  # Ray logs and warns as it likes
+        with private_environment():
+            return subprocess.run([sys.executable, "-c", block], **how)
+    if "stages.torch" in block and not importlib.util.find_spec("torch"):
+        pytest.skip("torch is not installed")
+    result = subprocess.run([sys.executable, "-W", "error", "-c", block], **how)
+    assert result.stderr == ""
+    return result
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]

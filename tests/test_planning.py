@@ -8,7 +8,7 @@ from streamkit.planning import calibrate, plan
 from tests.support.media import write_clip
 
 FRAME = 64 * 64 * 3 // 2
-CARD = Profile(name="card", memory=10**9, cores=8, channels=2)
+CARD = Profile(name="card", memory=10**9, cores=8, memory_channels=2)
 VIDEO = Synthetic(64, 64, seconds=40)
 
 
@@ -20,14 +20,14 @@ def test_one_camera_worked_by_hand():
         kernels={"Resize": Cost(0.008), "Format": Cost(per_byte=1e-7)},
     )
     camera = Synthetic(64, 64, seconds=60, fps=10, live=True)
-    result = plan(camera | Resize(64, 64, batch_size=2, core=4) | Format(dtype="uint8"), card)
+    result = plan(camera | Resize(64, 64, batch_size=2, cores=4) | Format(dtype="uint8"), card)
     up, down = 0.002 + 2 * FRAME * 1e-7, 0.002 + 4 * FRAME * 1e-7
     work = up + (0.001 + 0.008 / 4) + (0.001 + 6 * FRAME * 1e-7) + down
     assert result.latency_p99 == pytest.approx(0.1 + work)  # the first of two waits for the second
-    assert result.latency == pytest.approx(0.05 + work)
-    assert result.throughput == pytest.approx(600 / (59.9 + work))
+    assert result.latency_p50 == pytest.approx(0.05 + work)
+    assert result.rate == pytest.approx(600 / (59.9 + work))
     assert (result.peak_memory, result.bottleneck) == (6 * FRAME, "Synthetic")
-    assert (result.device.launches, result.device.host_to_device) == (600, 300)
+    assert (result.device_stats.launches, result.device_stats.host_to_device) == (600, 300)
 
 
 @pytest.mark.parametrize("slow", ["Resize", "Format", "model"])
@@ -35,7 +35,7 @@ def test_the_slowest_stage_sets_the_rate_and_is_named(slow):
     costs = dict.fromkeys(["Resize", "Format", "model"], Cost(0.001)) | {slow: Cost(0.01)}
     pipeline = VIDEO | Resize(8, 8) | Format() | Map(lambda b: b).configure(name="model")
     result = plan(pipeline, replace(CARD, kernels=costs))
-    assert (result.bottleneck, result.throughput) == (slow, pytest.approx(100, rel=0.01))
+    assert (result.bottleneck, result.rate) == (slow, pytest.approx(100, rel=0.01))
 
 
 @pytest.mark.parametrize(
@@ -43,24 +43,24 @@ def test_the_slowest_stage_sets_the_rate_and_is_named(slow):
     [(1, (None, None), 200), (4, (0, 1), 800), (4, (0, 2), 400), (8, (None, None), 800)],
 )
 def test_queues_compete_for_cores_and_channels(core, channels, rate):
-    both = Merge(*(VIDEO | Resize(8, 8, core=core, channel_id=channel) for channel in channels))
+    both = Merge(*(VIDEO | Resize(8, 8, cores=core, channel=channel) for channel in channels))
     result = plan(both, replace(CARD, kernel=Cost(0.01)))
-    assert result.throughput == pytest.approx(rate, rel=0.01)
+    assert result.rate == pytest.approx(rate, rel=0.01)
 
 
 def test_decoding_shares_the_cores_with_the_kernels():
     host = Profile(
         name="two cores", cores=2, kernels={"source": Cost(0.003), "Resize": Cost(0.001)}
     )
-    assert plan(VIDEO | Resize(8, 8), host).throughput == pytest.approx(500, rel=0.05)
+    assert plan(VIDEO | Resize(8, 8), host).rate == pytest.approx(500, rel=0.05)
     lone = Synthetic(64, 64, seconds=40, threads=1)
-    assert plan(lone | Resize(8, 8), host).throughput == pytest.approx(333, rel=0.01)
+    assert plan(lone | Resize(8, 8), host).rate == pytest.approx(333, rel=0.01)
 
 
 def test_it_touches_no_pixels(monkeypatch):
     for name in (
         "stages.resize._operator.resize_planes",
-        "stages._format.format_frames",
+        "stages.tensors._format.format_frames",
         "numpy.copyto",
     ):
         monkeypatch.setattr(name, None)
@@ -84,11 +84,11 @@ async def test_calibration_gives_a_cost_for_each_part_that_a_plan_then_uses(tmp_
     costs, small = profile.kernels, 32 * 32 * 3 // 2
     work = [
         costs["source"].seconds,
-        costs["Resize"].of(64 * 72 + small),
+        costs["Resize"]._of(64 * 72 + small),
         costs["Format"].of(9 * small),
     ]
     result = plan(Synthetic(64, 48, seconds=40) | stages, profile)
-    assert 1 / sum(work) <= result.throughput * 1.001 <= 1.002 * profile.cores / sum(work)
+    assert 1 / sum(work) <= result.rate * 1.001 <= 1.002 * profile.cores / sum(work)
 
 
 async def test_synthetic_frames_also_serve_a_real_run():

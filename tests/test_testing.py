@@ -13,7 +13,7 @@ async def test_each_kind_of_leak_is_found(kind):
     device, done, held = Device(), threading.Event(), []
 
     async def leak():
-        async with assert_no_leaks(device, patience=0):
+        async with assert_no_leaks(device, timeout=0):
             if kind == "task":
                 tasks.start_soon(anyio.sleep_forever)
             elif kind == "thread":

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stages._info import FrameInfo
-from stages._tensor_batch import TensorBatch
-from stages.infer._results import Result, ResultBatch
+from stages.items._info import FrameInfo
+from stages.items._results import Result, ResultBatch
+from stages.items._tensor_batch import TensorBatch
 from streamkit import InputError, Reduced
 
 Column = NDArray[Any] | list[Any]

@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from stages._frame import Frame
 from stages.decode._passwords import URL
 from stages.decode._stage import Decode
+from stages.items._frame import Frame
 from streamkit import ArgumentError, Sink, Stage
 
 Video: TypeAlias = str | os.PathLike[str] | Decode

@@ -15,6 +15,8 @@ from streamkit import Device, Failure, InputError, Run, Stage
 
 # Passing results from the loop's thread costs as much as a small frame does, so they go in lots.
 _LOT_BYTES, _LOT_ITEMS = 4_000_000, 32
+# Ray holds a block's worth of results, by default 128 MiB, and lets go of them all at once.
+_SPARE_BYTES = 160_000_000
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Worker:
 
     def __init__(self, owner: str, stages: Stages, threads: int) -> None:
         self._stages = checked_stages(owner, stages if isinstance(stages, Stage) else stages())
-        self._device = Device(threads=threads)
+        self._device = Device(threads=threads, spare_memory=_SPARE_BYTES)
         keep_sessions(self._device)
         self._exit = ExitStack()
         self._portal = self._exit.enter_context(start_blocking_portal(name="streamkit-loop"))

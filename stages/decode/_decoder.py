@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import av
 
-from stages._frame import Frame
 from stages.decode._account import Account
 from stages.decode._codec import NO_PICTURE, Codec
 from stages.decode._demuxer import Demuxer, Packet
 from stages.decode._frames import FrameMaker
 from stages.decode._planner import Segment
+from stages.items._frame import Frame
 
 
 class SegmentDecoder:

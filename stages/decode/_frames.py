@@ -8,12 +8,12 @@ import av
 from av.video.reformatter import ColorPrimaries, ColorTrc
 
 from stages._errors import DecodeError
-from stages._frame import Frame
-from stages._info import FrameInfo
 from stages.decode._codec import Codec
 from stages.decode._demuxer import Demuxer
 from stages.decode._planes import Look, PlaneReader
 from stages.decode._settings import Settings
+from stages.items._frame import Frame
+from stages.items._info import FrameInfo
 from stages.kernels._checks import Plane
 from stages.resize._ahead import ResizeAhead
 from stages.resize._operator import ResizeOperator, geometry

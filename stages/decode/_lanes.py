@@ -11,11 +11,11 @@ from contextlib import AsyncExitStack
 
 import anyio
 
-from stages._background import Start, background
-from stages._frame import Frame
+from stages.decode._background import Start, background
 from stages.decode._planner import Rest, Segment
 from stages.decode._reader import THREADED_SEGMENT, Decoder, Reader
 from stages.decode._threads import frame_threads, is_crowded, share_of
+from stages.items._frame import Frame
 from stages.resize._stage import Resize
 from streamkit import DeviceEvent, DeviceQueue
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 
 from stages._errors import DecodeError
-from stages._frame import Frame
 from stages.decode._reader import Reader
 from stages.decode._threads import frame_threads
+from stages.items._frame import Frame
 
 _log = logging.getLogger("streamkit")
 

@@ -9,7 +9,7 @@ from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import ColorRange as Levels
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
-from stages._color import ColorMatrix, ColorRange
+from stages.items._color import ColorMatrix, ColorRange
 from stages.kernels._checks import Plane
 
 # By FFmpeg's AVColorSpace. Any other, untagged video included, is BT.601.

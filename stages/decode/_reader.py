@@ -8,7 +8,6 @@ from typing import Never
 import av
 
 from stages._errors import DecodeError, TruncatedError
-from stages._frame import Frame
 from stages.decode._account import Account, describe
 from stages.decode._codec import Codec
 from stages.decode._decoder import SegmentDecoder
@@ -20,6 +19,7 @@ from stages.decode._selector import Selector
 from stages.decode._sequence import SequenceDecoder
 from stages.decode._settings import Settings
 from stages.decode._sources import Access
+from stages.items._frame import Frame
 from stages.resize._operator import ResizeOperator
 from streamkit import StageContext
 

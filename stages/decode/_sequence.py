@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import av
 
-from stages._frame import Frame
 from stages.decode._account import Account
 from stages.decode._codec import NO_PICTURE, Codec
 from stages.decode._demuxer import Demuxer, Packet
 from stages.decode._frames import FrameMaker
 from stages.decode._planner import Rest
 from stages.decode._selector import Selector
+from stages.items._frame import Frame
 
 # A packet that has given no frame this many packets later never will.
 _LONGEST_DELAY = 128

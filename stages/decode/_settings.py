@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from stages._color import ColorMatrix, ColorRange
 from stages.decode._sampling import Sampling
+from stages.items._color import ColorMatrix, ColorRange
 
 MAX_PIXELS = 8192 * 8192
 

@@ -6,10 +6,8 @@ from typing import Any, Literal, Never, final
 import av
 
 from stages._arguments import integer, is_number, one_of, positive
-from stages._background import background
-from stages._color import BLACK, MATRICES, ColorMatrix, ColorRange
 from stages._errors import DecodeError
-from stages._frame import Frame
+from stages.decode._background import background
 from stages.decode._lanes import Lanes
 from stages.decode._live import Live
 from stages.decode._passwords import without_password
@@ -18,6 +16,8 @@ from stages.decode._sampling import Sampling
 from stages.decode._settings import Settings
 from stages.decode._sources import Access, Source, VideoSource
 from stages.decode._threads import decoding_on, frame_threads, share_of
+from stages.items._color import BLACK, MATRICES, ColorMatrix, ColorRange
+from stages.items._frame import Frame
 from streamkit import ArgumentError, Producer, StageContext
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stages._errors import ModelError
-from stages._tensor_batch import TensorBatch
+from stages.items._tensor_batch import TensorBatch
 
 
 @dataclass(frozen=True)

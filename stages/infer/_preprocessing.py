@@ -11,10 +11,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from stages._errors import ModelError
-from stages._format import Format
-from stages._frame import Frame
-from stages._tensor_batch import TensorBatch
+from stages.items._frame import Frame
+from stages.items._tensor_batch import TensorBatch
 from stages.resize._stage import Resize
+from stages.tensors._format import Format
 from streamkit import Stage
 
 

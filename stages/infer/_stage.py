@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from stages._arguments import integer
 from stages._errors import ModelError
-from stages._tensor_batch import TensorBatch
 from stages.infer._models import Model, Outputs, is_model, load
-from stages.infer._results import ResultBatch
+from stages.items._results import ResultBatch
+from stages.items._tensor_batch import TensorBatch
 from stages.tensors._base import checked_batch
 from streamkit import ArgumentError, Device, Stage, StageContext
 

@@ -1,1 +1,1 @@
-"""One queued resize operator, and its two fronts."""
+"""Frames to frames of another size: one queued resize operator, its two fronts, and tiles."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stages._color import ColorRange
+from stages.items._color import ColorRange
 from stages.kernels._checks import Plane, address
 from stages.kernels._resize import Repeater, resize_planes
 from stages.resize._operator import ResizeOperator

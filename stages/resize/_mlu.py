@@ -11,7 +11,7 @@ import anyio
 import numpy as np
 
 from stages._arguments import MAX_SIDE, integer, one_of
-from stages._frame import Frame
+from stages.items._frame import Frame
 from stages.kernels._checks import Plane, chroma_shape, describe
 from stages.kernels._taps import Interpolation
 from stages.resize._operator import ResizeOperator

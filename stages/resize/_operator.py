@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from stages._arguments import MAX_SIDE, integer, is_number, one_of
-from stages._color import BLACK, ColorRange
-from stages._frame import Frame
-from stages._frame_batch import FrameBatch, Subsampling
-from stages._info import Geometry, moved
+from stages.items._color import BLACK, ColorRange
+from stages.items._frame import Frame
+from stages.items._frame_batch import FrameBatch, Subsampling
+from stages.items._info import Geometry, moved
 from stages.kernels._checks import Plane, chroma_shape
 from stages.kernels._resize import PlaneJob, resize_planes
 from stages.kernels._taps import Interpolation, Taps, make_taps
@@ -38,8 +38,8 @@ class ResizeOperator:
     fit: Fit
     interpolation: Interpolation
     antialias: bool
-    core: int
-    channel_id: int | None
+    cores: int
+    channel: int | None
     full_chroma: bool
     crop_fraction: float
 
@@ -52,8 +52,8 @@ class ResizeOperator:
         fit: Fit,
         interpolation: Interpolation,
         antialias: bool,
-        core: int,
-        channel_id: int | None,
+        cores: int,
+        channel: int | None,
         full_chroma: bool = False,
         crop_fraction: float = 1.0,
     ) -> "ResizeOperator":
@@ -69,8 +69,8 @@ class ResizeOperator:
             one_of(owner, "fit", fit, ("stretch", "letterbox", "crop")),
             one_of(owner, "interpolation", interpolation, ("bilinear", "bicubic")),
             one_of(owner, "antialias", antialias, (True, False)),
-            one_of(owner, "core", core, (1, 4, 8)),
-            one_of(owner, "channel_id", channel_id, (None, 0, 1, 2, 3)),
+            integer(owner, "cores", cores),
+            None if channel is None else integer(owner, "channel", channel, least=0),
             one_of(owner, "full_chroma", full_chroma, (True, False)),
             float(crop_fraction),
         )
@@ -93,8 +93,8 @@ class ResizeOperator:
             uv,
             writes=(y, uv),
             kernel="Resize",
-            cores=self.core,
-            channel=self.channel_id,
+            cores=self.cores,
+            channel=self.channel,
         )
         infos = [
             f.info if f._resized_at else moved(f.info, geometry(self, *_shape_of(f)))

@@ -3,8 +3,8 @@
 from typing import final
 
 from stages._arguments import integer, seconds
-from stages._frame import Frame
-from stages._frame_batch import FrameBatch
+from stages.items._frame import Frame
+from stages.items._frame_batch import FrameBatch
 from stages.kernels._taps import Interpolation
 from stages.resize._operator import Fit, ResizeOperator
 from streamkit import InputError, Stage, StageContext
@@ -26,8 +26,8 @@ class Resize(Stage[Frame, FrameBatch]):
             filter is that of OpenCV and the MLU.
         full_chroma: Keep chroma for every pixel of the target. It costs a little more, and comes
             closer to resizing in RGB.
-        core: How many of a card's cores share each launch: 1, 4 or 8.
-        channel_id: The card's memory channel that launches are pinned to, 0 to 3.
+        cores: How many of a card's cores share each launch.
+        channel: The card's memory channel that launches are pinned to.
     """
 
     input_memory = "device"
@@ -44,8 +44,8 @@ class Resize(Stage[Frame, FrameBatch]):
         interpolation: Interpolation = "bilinear",
         antialias: bool = True,
         full_chroma: bool = False,
-        core: int = 1,
-        channel_id: int | None = None,
+        cores: int = 1,
+        channel: int | None = None,
     ) -> None:
         self._op = ResizeOperator.checked(
             "Resize",
@@ -54,8 +54,8 @@ class Resize(Stage[Frame, FrameBatch]):
             fit,
             interpolation,
             antialias,
-            core,
-            channel_id,
+            cores,
+            channel,
             full_chroma,
             crop_fraction,
         )

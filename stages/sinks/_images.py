@@ -11,8 +11,8 @@ from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from stages._arguments import one_of
 from stages._errors import OutputExistsError
-from stages._frame import Frame
-from stages._frame_batch import FrameBatch, frames_of
+from stages.items._frame import Frame
+from stages.items._frame_batch import FrameBatch, frames_of
 from stages.sinks._json_lines import fields_of, lines_of
 from stages.sinks._partial_file import PartialFile, checked_path
 from streamkit import Sink, StageContext

@@ -9,8 +9,8 @@ from typing import Any, Never, final
 
 import numpy as np
 
-from stages._info import FrameInfo
-from stages.infer._results import Result, ResultBatch
+from stages.items._info import FrameInfo
+from stages.items._results import Result, ResultBatch
 from stages.sinks._partial_file import PartialFile, checked_path
 from streamkit import InputError, Sink, StageContext
 

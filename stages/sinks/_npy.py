@@ -8,8 +8,8 @@ from typing import Any, Never, final
 import numpy as np
 from numpy.lib import format as npy
 
-from stages._tensor_batch import TensorBatch
-from stages.infer._results import ResultBatch
+from stages.items._results import ResultBatch
+from stages.items._tensor_batch import TensorBatch
 from stages.kernels._checks import describe
 from stages.sinks._json_lines import lines_of
 from stages.sinks._partial_file import PartialFile, checked_path

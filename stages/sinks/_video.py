@@ -10,10 +10,10 @@ import av
 import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 
-from stages._color import ColorMatrix
-from stages._frame import Frame
-from stages._frame_batch import FrameBatch, frames_of
-from stages._rgb import from_rgb
+from stages.items._color import ColorMatrix
+from stages.items._frame import Frame
+from stages.items._frame_batch import FrameBatch, frames_of
+from stages.items._rgb import from_rgb
 from stages.sinks._partial_file import PartialFile, checked_path
 from streamkit import ArgumentError, InputError, Sink, StageContext
 

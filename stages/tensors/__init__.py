@@ -1,1 +1,1 @@
-"""Stages from tensors to tensors."""
+"""Frames to tensors, and tensors to tensors."""

@@ -6,8 +6,8 @@ from typing import Any, Literal, final
 import numpy as np
 
 from stages._arguments import integer, is_number, one_of
-from stages._info import Geometry, moved
-from stages._tensor_batch import Layout, TensorBatch
+from stages.items._info import Geometry, moved
+from stages.items._tensor_batch import Layout, TensorBatch
 from stages.tensors._base import Form, TensorStage, checked_batch, store
 from streamkit import ArgumentError, InputError, Stage, StageContext
 from streamkit.tensor import same_padding

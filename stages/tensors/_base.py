@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stages._info import FrameInfo
-from stages._tensor_batch import Layout, TensorBatch
+from stages.items._info import FrameInfo
+from stages.items._tensor_batch import Layout, TensorBatch
 from streamkit import Device, InputError, Stage, StageContext
 from streamkit.tensor import Quant
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages._arguments import Align, aligned, alignment, quantisation
-from stages._tensor_batch import TensorBatch
+from stages.items._tensor_batch import TensorBatch
 from stages.kernels._concat import concat_channels
 from stages.tensors._base import Form
 from streamkit import InputError, Stage, StageContext

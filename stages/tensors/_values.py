@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages._arguments import integer, one_of, quantisation
-from stages._tensor_batch import TensorBatch
+from stages.items._tensor_batch import TensorBatch
 from stages.tensors._base import Form, TensorStage, checked_batch, store
 from streamkit import InputError, Stage, StageContext
 from streamkit.tensor import Quant

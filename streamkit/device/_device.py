@@ -28,13 +28,13 @@ class DeviceStats:
     """What a device has been asked to do. The host profile counts only its memory.
 
     Attributes:
-        allocated: The bytes in buffers now.
-        peak: The most that there have been.
+        memory: The bytes in buffers now.
+        peak_memory: The most that there have been.
         host_to_device: Copies, like `device_to_host` and `device_to_device`.
     """
 
-    allocated: int
-    peak: int
+    memory: int
+    peak_memory: int
     launches: int = 0
     host_to_device: int = 0
     device_to_host: int = 0
@@ -53,6 +53,8 @@ class Device:
             no added delay. The others have what a card has, and check that stages respect it.
         threads: The budget of cores that decoders, kernels and models share on the host. The
             default is the number that the process may use, by its affinity and its CPU quota.
+        spare_memory: Keep about this many bytes of freed buffers for reuse, also between runs.
+            That spares page faults where many short runs share a device.
         faults: Failures to inject.
         clock: Gives the time in seconds for statistics, events and `FrameInfo.arrived`. It is
             called on any thread. Timeouts follow the event loop's clock.
@@ -63,6 +65,7 @@ class Device:
         profile: str | Profile = "host",
         *,
         threads: int | None = None,
+        spare_memory: int = 0,
         faults: Faults | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -75,7 +78,7 @@ class Device:
         self._profile = replace(profile, cores=self._threads) if is_host else profile
         self._clock = clock
         self._executor = Executor(self._threads, clock)
-        self._pool = HostPool()
+        self._pool = HostPool(whole("Device", "spare_memory", spare_memory, least=0))
         self._simulator: Simulator | None = None
         if not is_host or faults is not None:
             self._simulator = Simulator(self._profile, faults, self._pool)
@@ -99,8 +102,10 @@ class Device:
         counts = {} if simulator is None else dict(simulator.counts)
         counts.pop("host_to_host", None)
         if simulator is None or simulator.memory is None:
-            return DeviceStats(allocated=self._pool.allocated, peak=self._pool.peak, **counts)
-        return DeviceStats(allocated=simulator.memory.used, peak=simulator.memory.peak, **counts)
+            return DeviceStats(memory=self._pool.allocated, peak_memory=self._pool.peak, **counts)
+        return DeviceStats(
+            memory=simulator.memory.used, peak_memory=simulator.memory.peak, **counts
+        )
 
     def now(self) -> float:
         """Read the device's clock."""

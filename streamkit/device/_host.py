@@ -10,17 +10,22 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 
 _ALIGNMENT = 64
-_SPARE_BLOCKS = 16
+_SPARE_BLOCKS, _SPARE_BLOCKS_WHEN_KEEPING = 16, 1024
 
 
 class HostPool:
     """Hands out pooled blocks. A block returns to the pool when its last view is gone.
 
     Views die on any thread and inside any lock, so the pool uses atomic operations only.
+
+    Args:
+        keep: The bytes of spare blocks that `trim` leaves.
     """
 
-    def __init__(self) -> None:
-        self._spare: deque[memoryview] = deque(maxlen=_SPARE_BLOCKS)
+    def __init__(self, keep: int = 0) -> None:
+        self._keep = keep
+        most = _SPARE_BLOCKS_WHEN_KEEPING if keep else _SPARE_BLOCKS
+        self._spare: deque[memoryview] = deque(maxlen=most)
         self._leases: dict[tuple[object, int], int] = {}
         self.peak = 0
 
@@ -34,6 +39,8 @@ class HostPool:
     def allocate(self, nbytes: int, owner: int = 0) -> Bytes:
         block = self._reuse(nbytes)
         if block is None:
+            if self._keep:
+                self.trim()
             raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
             start = -raw.ctypes.data % _ALIGNMENT
             block = raw[start : start + nbytes].data
@@ -47,8 +54,15 @@ class HostPool:
         return root
 
     def trim(self) -> None:
-        """Give the spare blocks back to the system, and those still in use when they are done."""
-        self._spare = deque(maxlen=_SPARE_BLOCKS)
+        """Give spare blocks back to the system, the oldest first. With nothing to keep, those that
+        are still in use follow when they are done."""
+        if not self._keep:
+            self._spare = deque(maxlen=_SPARE_BLOCKS)
+            return
+        excess = sum([block.nbytes for block in self._spare.copy()]) - self._keep
+        with contextlib.suppress(IndexError):
+            while excess > 0:
+                excess -= self._spare.popleft().nbytes
 
     def _reuse(self, nbytes: int) -> memoryview | None:
         spare = self._spare

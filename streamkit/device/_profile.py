@@ -21,7 +21,7 @@ class Cost:
         positive("Cost", "seconds", self.seconds, or_zero=True)
         positive("Cost", "per_byte", self.per_byte, or_zero=True)
 
-    def of(self, nbytes: int) -> float:
+    def _of(self, nbytes: int) -> float:
         """Return the seconds for `nbytes`."""
         return self.seconds + self.per_byte * nbytes
 
@@ -47,7 +47,7 @@ class Profile:
         even_pictures: A resize takes and gives only even sizes.
         scale_range: The least and the greatest factor of a resize.
         cores: Kernels compete for these.
-        channels: Memory channels. Each serves one copy, or one kernel pinned to it, at a time.
+        memory_channels: Each serves one copy, or one kernel pinned to it, at a time.
         launch: The seconds that each launch adds.
         transfer: The cost of a copy.
         kernel: The cost, on one core, of a kernel that is not in `kernels`.
@@ -68,14 +68,14 @@ class Profile:
     even_pictures: bool = False
     scale_range: tuple[float, float] | None = None
     cores: int = 1
-    channels: int = 1
+    memory_channels: int = 1
     launch: float = 0.0
     transfer: Cost = Cost()
     kernel: Cost = Cost()
     kernels: Mapping[str, Cost] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        counts = ["alignment", "row_alignment", "height_alignment", "cores", "channels"]
+        counts = ["alignment", "row_alignment", "height_alignment", "cores", "memory_channels"]
         counts += ["memory"] * (self.memory is not None)
         counts += ["channel_alignment"] * (self.channel_alignment != "fpga")
         for name in counts:
@@ -94,7 +94,7 @@ class Profile:
             raise ArgumentError(f"Device: profile must be one of {[*_BUILT_IN]}, not {name!r}")
         return _BUILT_IN[name]
 
-    def lanes(self, channels: int) -> int:
+    def aligned_channels(self, channels: int) -> int:
         """Return the channel count that this device stores `channels` in."""
         if self.channel_alignment == "fpga":
             return fpga_channels(channels)
@@ -135,7 +135,7 @@ _BUILT_IN = {
             row_alignment=64,
             max_picture=(8191, 8191),
             cores=16,
-            channels=4,
+            memory_channels=4,
             launch=20e-6,
             transfer=_PCIE,
             kernel=Cost(per_byte=1 / 4e9),
@@ -151,7 +151,7 @@ _BUILT_IN = {
             even_pictures=True,
             scale_range=(1 / 32, 16),
             cores=2,
-            channels=2,
+            memory_channels=2,
             launch=50e-6,
             transfer=_PCIE,
             kernel=Cost(per_byte=1 / 4e9),

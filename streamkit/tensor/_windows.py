@@ -70,12 +70,12 @@ def output_size(
 
 
 @overload
-def same_padding(size: int, kernel: int, stride: int, dilation: int = 1) -> Pair: ...
+def same_padding(size: int, kernel: int, stride: int = 1, dilation: int = 1) -> Pair: ...
 @overload
 def same_padding(
-    size: Sequence[int], kernel: Each, stride: Each, dilation: Each = 1
+    size: Sequence[int], kernel: Each, stride: Each = 1, dilation: Each = 1
 ) -> tuple[Pair, ...]: ...
-def same_padding(size: Each, kernel: Each, stride: Each, dilation: Each = 1) -> Any:
+def same_padding(size: Each, kernel: Each, stride: Each = 1, dilation: Each = 1) -> Any:
     """Return the (before, after) that give ceil(size / stride) windows. An odd one goes after."""
     pairs = [_same(*axis) for axis in _axes("same_padding", size, kernel, stride, dilation)]
     return pairs[0] if _is_single(size) else tuple(pairs)

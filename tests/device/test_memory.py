@@ -1,8 +1,11 @@
+import tracemalloc
+
+import anyio
 import numpy as np
 import pytest
 
 from stages import Format, Resize
-from streamkit import ArgumentError, Device, Source, UsageError
+from streamkit import ArgumentError, Device, Map, Source, UsageError
 from streamkit.testing import assert_no_leaks
 from tests.support.media import flat_frame
 
@@ -17,10 +20,10 @@ async def test_memory_is_reused_only_when_its_last_view_is_gone():
     place, corner = view.ctypes.data, memoryview(view.reshape(64, 64)[1:].T[2])
     del view
     other = await fresh()
-    assert (place % 64, device.stats().allocated) == (0, 8192)
+    assert (place % 64, device.stats().memory) == (0, 8192)
     assert other.ctypes.data != place
     del corner
-    assert device.stats().allocated == 4096
+    assert device.stats().memory == 4096
     assert (await fresh()).ctypes.data == place
 
 
@@ -46,3 +49,20 @@ async def test_keeping_every_result_corrupts_none_and_dropping_them_frees_all():
         del corners
     async with assert_no_leaks(device), pipeline.open(device) as run:
         await anext(run)
+
+
+@pytest.mark.parametrize(("spare", "kept"), [(0, 0), (2_500_000, 2), (100_000_000, 40)])
+def test_spare_memory_outlasts_a_run_up_to_its_size(spare, kept):
+    device = Device(spare_memory=spare)
+
+    async def hold_and_drop(_):
+        buffers = [await device.allocate(1_000_000) for _ in range(40)]
+        return len(buffers)
+
+    tracemalloc.start()
+    try:
+        for _ in range(2):
+            anyio.run((Source([0]) | Map(hold_and_drop)).run, device)
+        assert tracemalloc.get_traced_memory()[0] // 1_000_000 == kept
+    finally:
+        tracemalloc.stop()

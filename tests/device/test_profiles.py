@@ -67,7 +67,7 @@ def card(**changes):
 
 
 PIPELINES = {
-    "frames": SOURCE | small(fit="letterbox", core=8, channel_id=3),
+    "frames": SOURCE | small(fit="letterbox", cores=8, channel=3),
     "zip": Zip(SOURCE | small(3) | Format(align=4), SOURCE | small(2, fit="crop") | Format())
     | Concat(align="fpga"),
     "fork": SOURCE
@@ -151,7 +151,7 @@ async def test_mlu_resize_on_a_card(profile):
 async def test_planes_take_the_devices_strides_and_alignment(profile, nbytes):
     device = Device(profile)
     planes = await device.empty(((480, 854), "u1"), ((240, 854), "u1"))
-    assert device.stats().allocated == nbytes
+    assert device.stats().memory == nbytes
     assert all(plane.memory.ctypes.data % device.profile.alignment == 0 for plane in planes)
 
 
@@ -236,7 +236,7 @@ async def test_little_memory_is_back_pressure_for_a_slow_consumer():
             count += len(batch)
             del batch
     assert (count, device.stats().device_to_host) == (60, 0)
-    assert 150_000 < device.stats().peak <= 200_000
+    assert 150_000 < device.stats().peak_memory <= 200_000
 
 
 @pytest.mark.parametrize("memory", [60_000, 70_000, 100_000])
@@ -306,7 +306,7 @@ async def test_a_failed_copy_frees_what_it_allocated():
     async with device.queue() as queue:
         with pytest.raises(DeviceCopyError, match="could not complete the copy") as caught:
             await queue.upload(np.zeros(9))
-    assert (device.stats().peak, device.stats().allocated, caught.value.status) == (128, 0, 2)
+    assert (device.stats().peak_memory, device.stats().memory, caught.value.status) == (128, 0, 2)
 
 
 async def test_callers_and_callbacks_get_host_arrays():

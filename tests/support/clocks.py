@@ -85,7 +85,7 @@ class _TrioClock(trio.abc.Clock, trio.abc.Instrument):
 
 def run_virtual(backend, main):
     async def checked():
-        async with assert_no_leaks(patience=5):
+        async with assert_no_leaks(timeout=5):
             return await main()
 
     if backend == "asyncio":

@@ -6,36 +6,40 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from tests.support.media import ROOT
+ROOT = Path(__file__).parents[2]
 
 
-def private_environment(home):
-    """Return the variables that keep a new cluster to this machine. `home` is a new folder."""
-    # Without this file Ray asks the clouds' metadata services where it is, even with reports off.
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    return {
-        "HOME": str(home),
-        "RAY_TMPDIR": str(home),
-        "RAY_ADDRESS": "local",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
+@contextlib.contextmanager
+def private_environment():
+    """Set the variables that keep a new cluster to this machine."""
+    with tempfile.TemporaryDirectory() as home:  # a short path, since it will hold sockets
+        # Without this file Ray asks the clouds' metadata services, even with reports off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        variables = {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_ADDRESS": "local",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        with mock.patch.dict(os.environ, variables):
+            yield
 
 
 @contextlib.contextmanager
 def local_cluster(cpus, memory=2**30):
     """Enter it before `ray` is first imported, which is when Ray decides on loopback."""
-    with tempfile.TemporaryDirectory() as home:  # short, since it will hold sockets
-        paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-        with mock.patch.dict(os.environ, private_environment(home), PYTHONPATH=paths):
-            import ray.data
+    with private_environment():
+        paths = [str(ROOT), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        import ray.data
 
-            if ray.util.get_node_ip_address() != "127.0.0.1":
-                raise RuntimeError("ray was imported too early to be kept to loopback")
-            ray.init(num_cpus=cpus, include_dashboard=False, object_store_memory=memory)
-            ray.data.DataContext.get_current().enable_progress_bars = False
-            try:
-                yield ray
-            finally:
-                ray.shutdown()
+        if ray._private.ray_constants.ENABLE_RAY_CLUSTER:
+            raise RuntimeError("ray was imported too early to be kept to loopback")
+        ray.init(num_cpus=cpus, include_dashboard=False, object_store_memory=memory)
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        try:
+            yield ray
+        finally:
+            ray.shutdown()

@@ -60,7 +60,7 @@ class Simulator:
         self.counts: Counter[str] = Counter()
         self._injector = Injector(faults)
         self._cores = Resource(profile.cores)
-        self._channels = [Resource(1) for _ in range(profile.channels)]
+        self._channels = [Resource(1) for _ in range(profile.memory_channels)]
         self._last_channel = 0
 
     def request(self, request: Request, action: str) -> None:
@@ -94,10 +94,10 @@ class Simulator:
         self.counts["launches"] += 1
 
         cores, nbytes = min(how.cores, profile.cores), sum(array.nbytes for array in given)
-        seconds = profile.launch + profile.kernels.get(name, profile.kernel).of(nbytes) / cores
+        seconds = profile.launch + profile.kernels.get(name, profile.kernel)._of(nbytes) / cores
         needs = [(self._cores, cores)]
         if how.channel is not None:
-            needs.append((self._channels[how.channel % profile.channels], 1))
+            needs.append((self._channels[how.channel % profile.memory_channels], 1))
 
         def resolve(array: Any) -> Any:
             if not on_device(array):
@@ -141,8 +141,8 @@ class Simulator:
             for pair in pairs:
                 np.copyto(*(array.memory if on_device(array) else array for array in pair))
 
-        seconds = self.profile.transfer.of(nbytes)
-        needs = ((self._channels[channel % self.profile.channels], 1),)
+        seconds = self.profile.transfer._of(nbytes)
+        needs = ((self._channels[channel % self.profile.memory_channels], 1),)
         return Work(
             self._guarded(_nothing if self.dry else copy, op, uses, seconds), op, needs, seconds
         )
@@ -164,7 +164,7 @@ class Simulator:
             rule = f"rows {memory.strides[-2]} bytes apart, not a multiple of {rows}"
             raise array.block.misaligned(op.label, f"{rule}; Device.empty pads them")
         if channels_too and memory.ndim == 4 and memory.size:
-            lanes = self.profile.lanes(memory.shape[3])
+            lanes = self.profile.aligned_channels(memory.shape[3])
             if lanes != memory.shape[3]:
                 rule = (
                     f"{memory.shape[3]} channels on its last axis, which must be padded to {lanes}"

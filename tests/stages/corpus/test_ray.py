@@ -46,6 +46,10 @@ def apart(rows):
     return [row for row in rows if row["error"] is None], failures
 
 
+def test_the_cluster_is_on_loopback(ray):
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+
+
 def test_the_rows_equal_a_local_runs(read_videos, videos, monkeypatch):
     monkeypatch.chdir(Path(videos[0]).parent)  # which is not the workers' directory
     names = [Path(video).name for video in videos]
@@ -58,7 +62,7 @@ def test_the_rows_equal_a_local_runs(read_videos, videos, monkeypatch):
 @pytest.mark.parametrize("way", [{}, {"fps": 3}, {"every": 7, "start": 0.3}])
 def test_split_videos_give_the_same_rows_in_more_tasks(read_videos, videos, way):
     sources = [Decode(video, **way) for video in videos]
-    dataset = read_videos(sources, PREPARE, split=1.1).materialize()
+    dataset = read_videos(sources, PREPARE, part_seconds=1.1).materialize()
     assert summary(dataset.take_all()) == local_summary(sources)
     assert dataset.num_blocks() >= len(videos) + 5
 
@@ -137,7 +141,7 @@ def test_bad_videos_are_rows_and_every_parquet_file_has_every_column(read_videos
 
 def test_with_no_good_video_there_are_only_the_fixed_columns(read_videos):
     assert read_videos([], PREPARE).count() == 0
-    (row,) = read_videos(["absent.mp4"], PREPARE, split=1).take_all()
+    (row,) = read_videos(["absent.mp4"], PREPARE, part_seconds=1).take_all()
     message = "SourceNotFoundError: cannot open 'absent.mp4': there is no such file"
     assert row == {"source": "absent.mp4", "index": None, "time": None, "error": message}
 
@@ -231,7 +235,7 @@ def test_other_results_become_columns(read_videos, videos):
 def test_videos_on_a_web_server_are_not_split(read_videos, videos):
     with web_server(Path(videos[0]).parent) as server:
         urls = [f"{server.url}/hevc-open.mkv"]
-        rows = read_videos(urls, PREPARE, split=1).take_all()
+        rows = read_videos(urls, PREPARE, part_seconds=1).take_all()
         assert len(server.requests) == 1
         assert summary(rows) == local_summary(urls)
 
@@ -252,7 +256,7 @@ def test_videos_in_s3(read_videos, videos):
         query = f"?region=us-east-1&endpoint_override={variables['AWS_ENDPOINT_URL']}"
         by_url = [Decode(name + query, name=name) for name in names]
         for dataset in (
-            read_videos(names, PREPARE, split=1.1, filesystem=store).materialize(),
+            read_videos(names, PREPARE, part_seconds=1.1, filesystem=store).materialize(),
             read_videos(by_url, PREPARE, runtime_env={"env_vars": variables}),
         ):
             rows, failures = apart(dataset.take_all())
@@ -266,7 +270,7 @@ def test_bad_arguments(read_videos):
         ((["a.mp4"], Map(lambda frame: lock)), {}, "cannot be sent .* give a function"),
         ((["a.mp4"], Decode("a.mp4") | PREPARE), {}, "stages must be those that follow Decode"),
         ((["a.mp4"], PREPARE), {"fps": 2}, "neither it nor Ray takes an argument 'fps'"),
-        ((["a.mp4"], PREPARE), {"split": 0}, "split must be a number above 0"),
+        ((["a.mp4"], PREPARE), {"part_seconds": 0}, "part_seconds must be a number above 0"),
         ((["a.mp4"], PREPARE), {"num_cpus": 0}, "num_cpus must be a number above 0"),
         ((["a.mp4"], PREPARE), {"filesystem": "s3"}, "filesystem must be one of pyarrow's"),
     ]:

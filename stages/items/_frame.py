@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stages._arguments import one_of
-from stages._color import BLACK, MATRICES, ColorMatrix, ColorRange
-from stages._info import FrameInfo, Geometry, moved
-from stages._rgb import from_rgb, to_rgb
+from stages.items._color import BLACK, MATRICES, ColorMatrix, ColorRange
+from stages.items._info import FrameInfo, Geometry, moved
+from stages.items._rgb import from_rgb, to_rgb
 from stages.kernels._checks import Plane, check_plane, chroma_shape, describe
 from streamkit import ArgumentError, InputError
 

@@ -3,7 +3,7 @@
 from typing import final
 
 from stages._arguments import integer
-from stages._frame import Frame
+from stages.items._frame import Frame
 from streamkit import ArgumentError, InputError, Stage, StageContext
 from streamkit.tensor import output_size
 

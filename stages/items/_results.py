@@ -6,8 +6,8 @@ from typing import Any, final
 
 from numpy.typing import NDArray
 
-from stages._frame_batch import check_slice
-from stages._info import FrameInfo, kept_bytes
+from stages.items._frame_batch import check_slice
+from stages.items._info import FrameInfo, kept_bytes
 from streamkit import InputError
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stages._color import ColorMatrix, ColorRange, conversion
+from stages.items._color import ColorMatrix, ColorRange, conversion
 from stages.kernels._checks import Plane
 from stages.kernels._format import COLUMNS, FormatJob, format_frames
 

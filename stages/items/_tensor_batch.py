@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages._arguments import integer, one_of, quantisation
-from stages._frame import frozen
-from stages._frame_batch import check_slice
-from stages._info import FrameInfo, kept_bytes
+from stages.items._frame import frozen
+from stages.items._frame_batch import check_slice
+from stages.items._info import FrameInfo, kept_bytes
 from stages.kernels._checks import describe
 from streamkit import InputError
 from streamkit.tensor import Quant, pack4

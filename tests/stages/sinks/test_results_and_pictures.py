@@ -103,7 +103,7 @@ CHILD = """
 import anyio, os, resource, signal, sys
 from pathlib import Path
 from streamkit import Source
-from tests.stages.test_result_sinks import SINKS, frames
+from tests.stages.sinks.test_results_and_pictures import SINKS, frames
 from tests.support.parts import then_silent, until
 
 async def main(path, ending):

@@ -8,8 +8,8 @@ import anyio
 import numpy as np
 
 from stages._arguments import MAX_SIDE, integer, positive
-from stages._frame import Frame
-from stages._info import FrameInfo
+from stages.items._frame import Frame
+from stages.items._info import FrameInfo
 from stages.kernels._checks import chroma_shape
 from streamkit import DeviceEvent, Producer, StageContext
 

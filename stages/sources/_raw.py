@@ -10,11 +10,11 @@ from typing import Literal, Never, TypeVar, final
 import numpy as np
 
 from stages._arguments import MAX_SIDE, integer, one_of, positive, quantisation
-from stages._color import BLACK, MATRICES, ColorMatrix, ColorRange
 from stages._errors import DecodeError, SourceNotFoundError
-from stages._frame import Frame, frozen
-from stages._info import FrameInfo
-from stages._tensor_batch import Layout, TensorBatch
+from stages.items._color import BLACK, MATRICES, ColorMatrix, ColorRange
+from stages.items._frame import Frame, frozen
+from stages.items._info import FrameInfo
+from stages.items._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import chroma_shape
 from streamkit import ArgumentError, Producer, StageContext
 from streamkit.tensor import Quant, TensorSpec, nv12_size, unpack4

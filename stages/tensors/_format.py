@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages._arguments import Align, aligned, alignment, is_number, one_of, quantisation
-from stages._color import ColorMatrix, ColorRange, conversion
-from stages._frame import Frame, frozen
-from stages._frame_batch import FrameBatch
-from stages._info import Box, FrameInfo, Geometry
-from stages._tensor_batch import Layout, TensorBatch
+from stages.items._color import ColorMatrix, ColorRange, conversion
+from stages.items._frame import Frame, frozen
+from stages.items._frame_batch import FrameBatch
+from stages.items._info import Box, FrameInfo, Geometry
+from stages.items._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import describe
 from stages.kernels._format import COLUMNS, FormatJob, finish, format_frames
 from stages.tensors._base import Form, store

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from streamkit import ArgumentError
 
 if TYPE_CHECKING:
-    from stages._frame import Frame
+    from stages.items._frame import Frame
 
 Box = tuple[float, float, float, float]
 

@@ -7,9 +7,9 @@ from typing import Literal, Self, final
 import numpy as np
 
 from stages._arguments import one_of
-from stages._color import ColorMatrix, ColorRange
-from stages._frame import Frame, frozen
-from stages._info import FrameInfo, kept_bytes
+from stages.items._color import ColorMatrix, ColorRange
+from stages.items._frame import Frame, frozen
+from stages.items._info import FrameInfo, kept_bytes
 from stages.kernels._checks import Plane, chroma_shape, describe
 from streamkit import InputError
 

@@ -1,0 +1,1 @@
+"""What flows between the stages: frames, batches, results and their infos."""

@@ -1,0 +1,1 @@
+"""The sources other than `Decode`."""
