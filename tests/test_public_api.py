@@ -1,0 +1,97 @@
+import ast
+import importlib.util
+import pkgutil
+import re
+import subprocess
+import sys
+
+import pytest
+
+import stages
+import streamkit
+from tests.support import api
+
+HEAVY = {
+    *("fastapi", "matplotlib", "onnx", "onnxruntime", "pandas", "PIL", "prometheus_client"),
+    *("pyarrow", "ray", "torch", "tqdm", "trio", "uvloop"),
+}
+
+
+def python(program):
+    command = [sys.executable, "-c", program]
+    return subprocess.run(command, cwd=api.ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("module", [*api.MODULES, "examples"])
+def test_every_promise_is_kept_and_recorded(module):
+    if (needed := api.MODULES.get(module)) and not importlib.util.find_spec(needed):
+        pytest.skip(f"{needed} is not installed")
+    # Apart, since only the cluster's own fixture may import Ray into this process.
+    calls = f"[api.describe({module!r}, inherited) for inherited in (True, False)]"
+    result = python(f"from tests.support import api; print({calls})")
+    assert result.returncode == 0, result.stderr
+    present, own = ast.literal_eval(result.stdout)
+    promises = api.recorded(module)
+    assert api.broken(promises, present) == []
+    assert [line for line in own if line not in promises] == [], "run python -m tests.support.api"
+
+
+@pytest.mark.parametrize(
+    ("now", "breaks"),
+    [
+        ("m f(a, b=1, *, c=2, d=3)", False),
+        ("m f(a=0, b=1, c=2)", False),
+        ("m f(a, b=1, e=0, *, c=2, **more)", False),
+        ("m f(a, b=1)", True),
+        ("m f(a, b=1, *, c=3)", True),
+        ("m f(a, b, *, c=2)", True),
+        ("m f(x, b=1, *, c=2)", True),
+        ("m f(a, *, b=1, c=2)", True),
+        ("m f(a, e=0, b=1, *, c=2)", True),
+        ("m f(a, b=1, *, c=2, d)", True),
+        ("m f awaited(a, b=1, *, c=2)", True),
+        ("m g(a, b=1, *, c=2)", True),
+    ],
+)
+def test_which_changes_of_a_signature_break(now, breaks):
+    assert bool(api.broken(["m f(a, b=1, *, c=2)"], [now])) == breaks
+
+
+def test_other_breaks():
+    promises = ["m A", "m A derives from ValueError", "m A.size", "m A takes fit='crop'"]
+    assert api.broken(promises, [*promises, "m B", "m B needs work"]) == []
+    assert api.broken(promises, ["m A", "m A needs more"]) == [*promises[1:], "m A needs more"]
+
+
+def test_no_module_is_public_by_accident():
+    found = {
+        module.name
+        for package in (streamkit, stages)
+        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+        if "._" not in module.name
+        and (not module.ispkg or hasattr(importlib.import_module(module.name), "__all__"))
+    }
+    assert found | {"streamkit", "stages"} == set(api.MODULES)
+
+
+def test_every_public_name_is_in_the_docs():
+    pages = [api.ROOT / "README.md", *(api.ROOT / "docs").glob("*.md")]
+    text = "".join(page.read_text() for page in pages)
+    names = {re.split(r"[ .(]", line)[1] for name in api.MODULES for line in api.recorded(name)}
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
+
+
+@pytest.mark.parametrize(("package", "also"), [("streamkit", {"av", "stages"}), ("stages", set())])
+def test_importing_loads_no_extra(package, also):
+    loaded = python(f"import sys, {package}; print(*sys.modules)").stdout.split()
+    assert package in loaded
+    assert (HEAVY | also) & set(loaded) == set()
+
+
+@pytest.mark.parametrize(
+    ("module", "extra"),
+    [("stages.ray", "ray"), ("stages.torch", "torch"), ("streamkit.prometheus", "prometheus")],
+)
+def test_a_missing_extra_is_named(module, extra):
+    result = python(f"import sys; sys.modules[{api.MODULES[module]!r}] = None; import {module}")
+    assert result.stderr.endswith(f"install streamkit-video's extra {extra!r}\n")
