@@ -64,7 +64,8 @@ def read_videos(
     shared = ray.put(job)  # which starts Ray, if need be
     groups = in_groups(whole, num_cpus, ray_options.pop("override_num_blocks", None))
     if part_seconds is not None:
-        groups = with_parts_apart(groups, part_seconds, filesystem, ray_options.get("runtime_env"))
+        remote = (ray_options.get("ray_remote_args") or {}) | ray_options  # older Rays nest them
+        groups = with_parts_apart(groups, part_seconds, filesystem, remote.get("runtime_env"))
     return ray.data.read_datasource(
         Videos(shared, groups), num_cpus=num_cpus, override_num_blocks=len(groups), **ray_options
     )

@@ -4,7 +4,6 @@ import logging
 import os
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from typing import Any, final
 
 try:
@@ -99,14 +98,13 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
             return
         sharers = workers * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         threads = self._threads or max(1, Device().threads // sharers)
-        with closing(Worker("VideoDataset", self._stages, threads)) as worker:
-            for video in mine:
-                with closing(worker.read(video)) as outcomes:
-                    for outcome in outcomes:
-                        if isinstance(outcome, Rows):
-                            yield from _samples(video.name, outcome)
-                        elif isinstance(outcome, Failure):
-                            self._settle(outcome)
+        worker = Worker("VideoDataset", self._stages, threads)
+        for video in mine:
+            for outcome in worker.read(video):
+                if isinstance(outcome, Rows):
+                    yield from _samples(video.name, outcome)
+                elif isinstance(outcome, Failure):
+                    self._settle(outcome)
 
     def _settle(self, failure: Failure) -> None:
         if self._on_error == "raise":

@@ -85,7 +85,7 @@ async def test_calibration_gives_a_cost_for_each_part_that_a_plan_then_uses(tmp_
     work = [
         costs["source"].seconds,
         costs["Resize"]._of(64 * 72 + small),
-        costs["Format"].of(9 * small),
+        costs["Format"]._of(9 * small),
     ]
     result = plan(Synthetic(64, 48, seconds=40) | stages, profile)
     assert 1 / sum(work) <= result.rate * 1.001 <= 1.002 * profile.cores / sum(work)

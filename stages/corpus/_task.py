@@ -57,10 +57,6 @@ class Job:
             else:
                 yield from self._worker.read(reachable)
 
-    def close(self) -> None:
-        if self._worker is not None:
-            self._worker.close()
-
 
 def run_task(shared: "ray.ObjectRef[Job]", videos: list[Decode]) -> Iterator[Any]:
     """Give the tables of `videos`, and then one of the failures."""
@@ -87,7 +83,7 @@ def _job_of(shared: "ray.ObjectRef[Job]") -> Job:
     job: Job = _jobs.pop(key) if key in _jobs else ray.get(shared)
     _jobs[key] = job
     if len(_jobs) > _MOST_JOBS:
-        _jobs.popitem(last=False)[1].close()
+        _jobs.popitem(last=False)
     return job
 
 

@@ -1,17 +1,14 @@
 """Runs the same stages on one video after another."""
 
-from collections.abc import Generator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
-
-from anyio.from_thread import start_blocking_portal
 
 from stages.corpus._rows import Rows, rows_of
 from stages.corpus._videos import Stages, checked_stages
 from stages.decode._stage import Decode
 from stages.infer._models import keep_sessions
-from streamkit import Device, Failure, InputError, Run, Stage
+from streamkit import Device, Failure, Stage, StageContext
 
 # Passing results from the loop's thread costs as much as a small frame does, so they go in lots.
 _LOT_BYTES, _LOT_ITEMS = 4_000_000, 32
@@ -37,40 +34,39 @@ class Worker:
         self._stages = checked_stages(owner, stages if isinstance(stages, Stage) else stages())
         self._device = Device(threads=threads, spare_memory=_SPARE_BYTES)
         keep_sessions(self._device)
-        self._exit = ExitStack()
-        self._portal = self._exit.enter_context(start_blocking_portal(name="streamkit-loop"))
 
-    def close(self) -> None:
-        self._exit.close()
-
-    def read(self, video: Decode) -> Generator[Outcome, None, None]:
+    def read(self, video: Decode) -> Iterator[Outcome]:
         """Give the video's rows, and then what went wrong. An error of a stage is raised."""
         failures: list[Failure] = []
-        pipeline = video.configure(on_error=failures.append) | self._stages
-        with self._portal.wrap_async_context_manager(pipeline.open(self._device)) as run:
-            ended = False
-            while not ended:
-                lot, ended = self._portal.call(self._next_lot, run, video.name)
-                yield from lot
-                lot.clear()
+        pipeline = video.configure(on_error=failures.append) | self._stages | _ToRows()
+        with pipeline.open_blocking(self._device) as run:
+            for lot in run:
+                yield from lot.rows
+                del lot
         yield from failures
         for stage in run.stats().stages:
             lost = stage.failed + stage.dropped
             if lost and not any(failure.stage == stage.name for failure in failures):
                 yield Loss(stage.name, lost)
 
-    async def _next_lot(self, run: Run[Any], name: str) -> tuple[list[Rows], bool]:
-        """Return some rows, and whether they are the last."""
-        lot: list[Rows] = []
-        nbytes = 0
-        async for item in run:
-            try:
-                lot += rows_of(item)
-            except InputError as error:
-                error.add_note(f"after {self._stages.name!r}, on {name!r}")
-                raise
+
+@dataclass
+class _Lot:
+    rows: list[Rows] = field(default_factory=list)
+    nbytes: int = 0
+
+
+class _ToRows(Stage[Any, _Lot]):
+    def default_name(self) -> str:
+        return "rows"
+
+    async def work(self, context: StageContext[Any, _Lot]) -> None:
+        lot = _Lot()
+        async for item in context:
+            lot.rows += rows_of(item)
             # What does not tell its size may be large.
-            nbytes += max(getattr(item, "nbytes", _LOT_BYTES // 4), _LOT_BYTES // _LOT_ITEMS)
-            if nbytes >= _LOT_BYTES:
-                return lot, False
-        return lot, True
+            lot.nbytes += max(getattr(item, "nbytes", _LOT_BYTES // 4), _LOT_BYTES // _LOT_ITEMS)
+            if lot.nbytes >= _LOT_BYTES:
+                await context.emit(lot)
+                lot = _Lot()
+        await context.emit(lot)

@@ -1,7 +1,9 @@
 """A run for code that has no event loop of its own."""
 
+import atexit
+import os
 from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
 from typing import Generic, Self, TypeVar, final
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
@@ -41,13 +43,20 @@ class BlockingRun(Generic[T_co]):
 
 @contextmanager
 def open_blocking(opening: AbstractAsyncContextManager[Run[T_co]]) -> Iterator[BlockingRun[T_co]]:
-    with (
-        start_blocking_portal(name="streamkit-loop") as portal,
-        portal.wrap_async_context_manager(opening) as run,
-    ):
+    with ExitStack() as stack:
+        portal = stack.enter_context(start_blocking_portal(name="streamkit-loop"))
+        run = stack.enter_context(portal.wrap_async_context_manager(opening))
+        owner = os.getpid()
+
+        def close_at_exit() -> None:
+            if os.getpid() == owner:  # a forked child has no such thread
+                stack.close()
+
+        # A generator that was left inside this block is collected only once the interpreter has
+        # frozen the loop's thread, and would then wait for it for ever.
+        atexit.register(close_at_exit)
+        stack.callback(atexit.unregister, close_at_exit)
         run._require_no_feeding("open_blocking")
         blocking = BlockingRun(portal, run)
-        try:
-            yield blocking
-        finally:
-            blocking._portal = None
+        stack.callback(setattr, blocking, "_portal", None)
+        yield blocking

@@ -55,6 +55,12 @@ anyio.run(main, backend={backend!r})
 opening = pipeline.open_blocking()
 next(opening.__enter__())
 """,
+    "suspended generator": """
+def results():
+    with video.open_blocking() as run:
+        yield from run
+next(left := results())
+""",
     "stopped loop": """
 async def main():
     await anext(await pipeline.open().__aenter__())

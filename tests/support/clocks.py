@@ -91,9 +91,7 @@ def run_virtual(backend, main):
     if backend == "asyncio":
         return anyio.run(checked, backend_options={"loop_factory": _Loop})
     clock = _TrioClock()
-    return anyio.run(
-        checked, backend="trio", backend_options={"clock": clock, "instruments": [clock]}
-    )
+    return trio.run(checked, clock=clock, instruments=[clock])
 
 
 def virtual(test):

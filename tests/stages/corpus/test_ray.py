@@ -1,5 +1,6 @@
 """`read_videos` on a real cluster. What runs on its workers is defined inside each test."""
 
+import inspect
 import os
 import shutil
 import signal
@@ -25,6 +26,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:::ray", "ignore::ResourceWarning
 def ray():
     with local_cluster(cpus=2) as ray:
         yield ray
+        import psutil  # Ray brings it
+
+        workers = [p for p in psutil.Process().children(recursive=True) if "ray::" in p.name()]
+    left = psutil.wait_procs(workers, timeout=20)[1]
+    assert [worker for worker in left if worker.status() != psutil.STATUS_ZOMBIE] == []
 
 
 @pytest.fixture
@@ -240,7 +246,7 @@ def test_videos_on_a_web_server_are_not_split(read_videos, videos):
         assert summary(rows) == local_summary(urls)
 
 
-def test_videos_in_s3(read_videos, videos):
+def test_videos_in_s3(ray, read_videos, videos):
     from pyarrow import fs
 
     folder = Path(videos[0]).parent
@@ -255,9 +261,12 @@ def test_videos_in_s3(read_videos, videos):
         )
         query = f"?region=us-east-1&endpoint_override={variables['AWS_ENDPOINT_URL']}"
         by_url = [Decode(name + query, name=name) for name in names]
+        options = {"runtime_env": {"env_vars": variables}}
+        if "runtime_env" not in inspect.signature(ray.data.read_datasource).parameters:
+            options = {"ray_remote_args": options}
         for dataset in (
             read_videos(names, PREPARE, part_seconds=1.1, filesystem=store).materialize(),
-            read_videos(by_url, PREPARE, runtime_env={"env_vars": variables}),
+            read_videos(by_url, PREPARE, part_seconds=1.1, **options),
         ):
             rows, failures = apart(dataset.take_all())
             assert summary(rows) == expected

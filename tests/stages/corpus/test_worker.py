@@ -2,7 +2,6 @@
 
 import io
 import pickle
-from contextlib import closing
 
 import anyio
 import numpy as np
@@ -27,8 +26,7 @@ def video(tmp_path):
 
 
 def read(video, stages):
-    with closing(Worker("test", stages, 1)) as worker:
-        return joined(list(worker.read(video)))
+    return joined(list(Worker("test", stages, 1).read(video)))
 
 
 @pytest.mark.parametrize(
@@ -66,17 +64,16 @@ def test_dicts_may_differ_in_their_keys(video):
     ],
 )
 def test_results_that_cannot_be_rows(video, last, message):
-    with pytest.raises(InputError, match=f"(?s)^{message}.*after '{last.name[:3]}.*a.mp4"):
+    with pytest.raises(InputError, match=f"(?s)^{message}.*in stage 'rows'.*a.mp4"):
         read(video, last)
 
 
 def test_each_video_has_a_run_of_its_own_and_leaving_early_leaves_nothing(video):
     async def check():
         async with assert_no_leaks():
-            with closing(Worker("test", Take(3) | PREPARE, 1)) as worker:
-                assert [len(rows) for _ in range(2) for rows in worker.read(video)] == [3, 3]
-            with closing(Worker("test", Resize(640, 640) | Format(), 1)) as worker:
-                next(worker.read(video))
+            worker = Worker("test", Take(3) | PREPARE, 1)
+            assert [len(rows) for _ in range(2) for rows in worker.read(video)] == [3, 3]
+            next(Worker("test", Resize(640, 640) | Format(), 1).read(video))
 
     anyio.run(check)
 
