@@ -24,11 +24,8 @@ from streamkit import Merge
 from tests.support.cluster import local_cluster
 
 PREPARE = Resize(224, 224, batch_size=BATCH) | Format(layout="nchw", mean=MEAN, std=STD)
-READERS = {
-    "PyAV, planar": ("PyAV", {"planar": True}),
-    "PyAV, packed": ("PyAV", {"planar": False}),
-    "decord": ("decord", {}),
-}
+# PyAV is faster with planar RGB than with packed.
+READERS = {"PyAV": ("PyAV", {"planar": True}), "decord": ("decord", {})}
 
 
 def write_clips(videos, folder, count, frames):
@@ -90,9 +87,10 @@ def report(ray, paths, model, rounds):
     stages = PREPARE if model is None else PREPARE | Infer(model)
     cores = len(os.sched_getaffinity(0))
 
-    async def local(concurrency):
+    async def local():
+        """More files at a time than cores are no faster."""
         frames = 0
-        async with (Merge(*map(Decode, paths), concurrency=concurrency) | stages).open() as run:
+        async with (Merge(*map(Decode, paths), concurrency=cores) | stages).open() as run:
             async for batch in run:
                 frames += len(batch)
                 del batch
@@ -105,8 +103,7 @@ def report(ray, paths, model, rounds):
         return rows_in(dataset.map_batches(plain_reader, fn_args=(peer, settings, model)))
 
     contestants = {"read_videos": lambda: rows_in(read_videos(paths, stages))}
-    for n in (cores, 2 * cores):
-        contestants[f"local, {n} at a time"] = lambda n=n: asyncio.run(local(n))
+    contestants["local"] = lambda: asyncio.run(local())
     for name, reader in READERS.items():
         contestants[f"Ray with {name}"] = lambda reader=reader: plain(*reader)
     rates = race(contestants, rounds)
@@ -114,7 +111,7 @@ def report(ray, paths, model, rounds):
     print(f"  read_videos: {statistics.median(ours):.0f} frames a second")
     for name, theirs in rates.items():
         median, text = ratio(ours, theirs)
-        met = verdict(median >= 0.8 if name.startswith("local") else median > 1)
+        met = verdict(median >= 0.8 if name == "local" else median > 1)
         print(f"  against {name} ({statistics.median(theirs):.0f}): {text}, {met}", flush=True)
 
 
@@ -134,7 +131,7 @@ def main():
     parser.add_argument("videos", nargs="+", help="MP4 files to cut the clips from")
     parser.add_argument("--clips", type=int, default=200)
     parser.add_argument("--frames", type=int, default=60, help="in each clip")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=["small", "tensors", "driver"])
     args = parser.parse_args()
 

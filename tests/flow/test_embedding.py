@@ -268,10 +268,13 @@ async def test_a_run_held_by_a_generator_may_be_closed_by_another_task():
             async for item in run:
                 yield item
 
+    async def close():
+        await results.aclose()
+
     async with assert_no_leaks(), anyio.create_task_group() as tasks:
         results = stream()
         assert await anext(results) == 1
-        tasks.start_soon(results.aclose)
+        tasks.start_soon(close)
 
 
 def test_uvloop_and_a_timeout_with_several_pipelines():
