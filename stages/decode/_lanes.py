@@ -30,6 +30,8 @@ _TURN, _TURNS_AHEAD = 0.016, 2
 _CROWDED_TURN, _CROWDED_FRAMES = 0.1, 128
 # The packets for which it pays to start a decoder afresh, and to start frame threads.
 _SEGMENT, _WORTH_THREADS = 40, 8
+# A file's end of fewer packets is not worth the memory of frame threads, on top of its lanes'.
+_SHORT_END = 2 * _SEGMENT
 
 
 class _Output:
@@ -167,6 +169,8 @@ class Lanes:
                 return 0
             if sum([not each.done for each in outputs]) >= self._allowed:
                 return 0
+            if outputs and len(outputs[0].frames) >= self._few_frames * share:
+                return 0  # the consumer is behind, so a further segment would only take memory
         size = max(self._frame_bytes, 1)
         if (spare := self._budget - sum([each.bytes_in - each.bytes_out for each in outputs])) > 0:
             return spare / size / self._allowed
@@ -231,6 +235,8 @@ class Lanes:
         nbytes = planned.nbytes + len(planned.wanted) * self._frame_bytes
         beside = sum(max(0, each.packets_left) for each in tuple(self._outputs) if not each.done)
         work = (beside + self._reader.planner.remaining) / length
+        if length < _SHORT_END:
+            work = max(work, len(self._lanes) - 1)
         self._allowed = int(min(cores, _MOST_LANES, 1 + budget // nbytes, 1.5 + work))
         self._budget = budget if self._allowed > 1 else 0
         return cores // self._allowed if length >= _WORTH_THREADS else 1

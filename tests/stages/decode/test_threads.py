@@ -47,6 +47,23 @@ async def test_frames_that_wait_their_turn_stay_within_the_byte_budget(tmp_path,
     assert run.stats()["Decode(a)"].discarded * 1280 * 720 * 1.5 < 64e6 + 12e6
 
 
+async def test_a_stalled_consumer_gets_no_gop_after_those_that_were_begun(tmp_path):
+    path = write_clip(tmp_path / "a.mp4", 2500, g="500", sc_threshold="0", preset="ultrafast")
+    async with Decode(path, name="a").open(Device(threads=2)) as run:
+        await until(lambda: run.stats()["Decode(a)"].blocked > 0.5)
+    # Two decoders, of which one may end its GOP before the other has filled the link.
+    assert run.stats()["Decode(a)"].entered <= 3 * 500
+
+
+async def test_a_short_last_gop_gets_no_frame_threads_beside_idle_decoders(tmp_path, decoders):
+    path = write_clip(tmp_path / "a.mp4", 5 * 70, g="70", sc_threshold="0", preset="ultrafast")
+    async with Decode(path).open(Device(threads=2)) as run:
+        async for frame in run:
+            if frame.info.index % 70 == 0:
+                await anyio.sleep(0.05)  # for both decoders to come to rest
+    assert set(decoders) == {1}
+
+
 def test_no_deblocking_is_close_and_not_exact(tmp_path):
     path = write_moving(tmp_path / "h264.mp4", frames=20)
     exact, rough = (anyio.run(Decode(path, deblock=on).collect)[-1].y for on in (True, False))
