@@ -119,7 +119,7 @@ class Demuxer:
         with av.open(io.BytesIO(), "w", format="null") as holder:
             decoder = holder.add_stream_from_template(self.stream, opaque=True).codec_context
         decoder.codec_tag = self.stream.codec_context.codec_tag
-        decoder.options = _SIZE_LIMIT | ({} if self._settings.deblock else _NO_DEBLOCKING)
+        decoder.options = {**_SIZE_LIMIT, **({} if self._settings.deblock else _NO_DEBLOCKING)}
         decoder.thread_count, decoder.thread_type = threads, "AUTO"
         return decoder
 

@@ -83,7 +83,7 @@ class PlaneReader:
         planes = []
         for place, plane in enumerate(source):
             width = plane.width * (2 if place and len(source) == 2 else 1)
-            view = np.ndarray((plane.height, width), np.uint8, plane, 0, (plane.line_size, 1))  # type: ignore[arg-type]
+            view = np.ndarray((plane.height, width), np.uint8, plane, 0, (plane.line_size, 1))  # type: ignore[arg-type, unused-ignore]
             planes.append(view)
         if look.turns:
             if len(planes) == 2:
