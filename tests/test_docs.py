@@ -5,11 +5,9 @@ import sys
 
 import pytest
 
+from tests.support import ROOT
 from tests.support.cluster import private_environment
-from tests.support.docs import code_blocks, write_example_clips
-from tests.support.media import ROOT
-
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+from tests.support.docs import PAGES, code_blocks, write_example_clips
 
 
 @pytest.mark.parametrize(

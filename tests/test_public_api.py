@@ -9,7 +9,8 @@ import pytest
 
 import stages
 import streamkit
-from tests.support import api
+from tests.support import ROOT, api
+from tests.support.docs import PAGES
 
 HEAVY = {
     *("fastapi", "matplotlib", "onnx", "onnxruntime", "pandas", "PIL", "prometheus_client"),
@@ -19,7 +20,7 @@ HEAVY = {
 
 def python(program):
     command = [sys.executable, "-c", program]
-    return subprocess.run(command, cwd=api.ROOT, capture_output=True, text=True)
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("module", [*api.MODULES, "examples"])
@@ -75,8 +76,7 @@ def test_no_module_is_public_by_accident():
 
 
 def test_every_public_name_is_in_the_docs():
-    pages = [api.ROOT / "README.md", *(api.ROOT / "docs").glob("*.md")]
-    text = "".join(page.read_text() for page in pages)
+    text = "".join((ROOT / page).read_text() for page in PAGES)
     names = {re.split(r"[ .(]", line)[1] for name in api.MODULES for line in api.recorded(name)}
     assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
 

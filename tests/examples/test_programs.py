@@ -6,8 +6,9 @@ import av
 import numpy as np
 import pytest
 
+from tests.support import ROOT
 from tests.support.cluster import private_environment
-from tests.support.media import ROOT, write_clip, write_colours
+from tests.support.media import write_clip, write_colours
 from tests.support.models import COLOURS, write_folder
 
 

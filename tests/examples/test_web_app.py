@@ -7,7 +7,8 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.media import ROOT, write_colours
+from tests.support import ROOT
+from tests.support.media import write_colours
 from tests.support.models import COLOURS, write_folder
 from tests.support.web import browser_page, request, wait_for, web_app
 

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from tests.support.media import ROOT
+from tests.support import ROOT
 
 # Under --strict, an ignore that silences nothing is an error too.
 PROGRAM = """

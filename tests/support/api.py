@@ -11,9 +11,9 @@ import re
 import sys
 import textwrap
 import typing
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.support import ROOT
+
 RECORD = ROOT / "tests" / "public_api.txt"
 # Each public module, and the package that it needs from an extra.
 MODULES = {

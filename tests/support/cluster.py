@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-ROOT = Path(__file__).parents[2]
+from tests.support import ROOT
 
 
 @contextlib.contextmanager

@@ -1,7 +1,10 @@
 import re
 
-from tests.support.media import ROOT, write_clip
+from tests.support import ROOT
+from tests.support.media import write_clip
 from tests.support.models import write_folder
+
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
 
 
 def code_blocks(page):

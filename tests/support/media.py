@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from stages import Frame, FrameInfo, TensorBatch
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[2]
 MEDIA = Path(os.environ.get("STREAMKIT_MEDIA", ROOT.parent / "shared" / "media"))
 
 

@@ -10,7 +10,7 @@ import time
 
 from playwright.sync_api import sync_playwright
 
-from tests.support.media import ROOT
+from tests.support import ROOT
 from tests.support.servers import free_port
 
 

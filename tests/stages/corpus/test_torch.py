@@ -7,8 +7,8 @@ import pytest
 
 from stages import Decode, SourceNotFoundError
 from streamkit import ArgumentError, Stage
+from tests.support import ROOT
 from tests.support.corpus import PREPARE, local_summary, summary, write_corpus
-from tests.support.media import ROOT
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not installed"),

@@ -23,8 +23,8 @@ from stages import (
     VideoSink,
 )
 from streamkit import ArgumentError, InputError, Merge, Source
-from tests.support import reference
-from tests.support.media import ROOT, ffmpeg, flat_frame, noise_frame, number_of, write_clip
+from tests.support import ROOT, reference
+from tests.support.media import ffmpeg, flat_frame, noise_frame, number_of, write_clip
 from tests.support.parts import Boom, then_failing, then_silent, until
 
 MODEL = Resize(32, 32) | Format() | Infer(lambda array: array[:, 0, :, 0])
