@@ -1,6 +1,10 @@
 """The errors of the video stages."""
 
+# The media core takes the runtime's plain errors from here, since it may not import the runtime.
+from streamkit import ArgumentError as ArgumentError
+from streamkit import InputError as InputError
 from streamkit import StreamkitError
+from streamkit import UsageError as UsageError
 
 
 class DecodeError(StreamkitError):

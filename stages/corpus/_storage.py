@@ -10,9 +10,9 @@ from typing import Any
 from pyarrow import fs
 
 from stages._errors import DecodeError, SourceNotFoundError
-from stages.decode._passwords import URL
-from stages.decode._sources import Source
 from stages.decode._stage import Decode
+from stages.media.io._passwords import URL
+from stages.media.io._source import Source
 
 _STORES = ("s3", "gs", "gcs")
 # Each read is a request, and FFmpeg reads 32 kB at a time.
@@ -41,7 +41,7 @@ def opened(video: Decode, filesystem: Any) -> Iterator[Decode]:
         raise DecodeError(f"cannot open {video.name!r}: {error}") from error
     with file:
         twin = copy.copy(video)
-        twin._source = Source(file)
+        twin._source = Source("Decode", file)
         twin._source.name = video._source.name
         yield twin
 

@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from stages.decode._passwords import URL
 from stages.decode._stage import Decode
 from stages.items._frame import Frame
+from stages.media.io._passwords import URL
 from streamkit import ArgumentError, Sink, Stage
 
 Video: TypeAlias = str | os.PathLike[str] | Decode
@@ -46,7 +46,7 @@ def _checked_video(owner: str, place: int, video: object) -> Decode:
         raise ArgumentError(
             f"{owner}: video {place} must be a path, a URL or a Decode, not {video!r:.80}"
         )
-    if video._settings.live:
+    if video._settings.opening.live:
         raise ArgumentError(f"{owner}: {video.name!r} is live, so it would drop frames")
     if not video._source.can_travel:
         raise ArgumentError(f"{owner}: {video.name!r} is an open file; give its path or its bytes")
@@ -57,7 +57,7 @@ def _anchored(video: Decode) -> Decode:
     location = video._source.location
     if location is None or URL.match(location) or os.path.isabs(location):
         return video
-    if video._settings.format is not None and not os.path.exists(location):
+    if video._settings.opening.format is not None and not os.path.exists(location):
         return video  # a device's name
     twin = copy.copy(video)
     twin._source = copy.copy(video._source)

@@ -1,6 +1,5 @@
 """The packets of one video stream. Every call blocks, and only one thread may call at a time."""
 
-import errno
 import io
 import math
 import time
@@ -9,16 +8,14 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import av
-from av.container import InputContainer
 from av.stream import Discard, Disposition
 
-from stages._errors import DecodeError, SourceTimeoutError, TruncatedError
-from stages.decode._bytes import Window
+from stages._errors import DecodeError, TruncatedError
 from stages.decode._entry_points import EntryPoints
-from stages.decode._passwords import without_password
 from stages.decode._settings import MAX_PIXELS, Settings
-from stages.decode._sources import Access, Target
 from stages.decode._timeline import Timeline
+from stages.media.io._access import Access
+from stages.media.io._input import Input
 
 if TYPE_CHECKING:
     Packet = av.Packet[Any]
@@ -32,8 +29,6 @@ _INTERLACED = (2, 3, 4, 5)  # of AVFieldOrder
 # FFmpeg compares its limit with the size after rounding the width up for alignment.
 _SIZE_LIMIT = {"max_pixels": str(MAX_PIXELS + 64 * 8192)}
 _NO_DEBLOCKING = {"skip_loop_filter": "all"}
-# PyAV 18 refuses tags that are not UTF-8 unless it is told otherwise. Later ones do not.
-_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
 
 
 class Demuxer:
@@ -51,15 +46,11 @@ class Demuxer:
         self._settings = settings
         self._reached = -math.inf  # where the latest packet of any stream ends, in seconds
         self._packets: Iterator[Any] | None = None
-        try:
-            self._target = target = access.target()
-        except OSError as error:
-            if isinstance(error, DecodeError) or error.filename is None:
-                raise
-            raise DecodeError(f"cannot open {self.shown}: {error.strerror}") from error
+        # These options are for the frames that FFmpeg decodes in order to describe the streams.
+        self._input = Input(access, codec_options=_SIZE_LIMIT | _NO_DEBLOCKING)
         self.is_remote = access.is_remote
-        self.is_local = target.kind == "local"
-        self.container = self._open(target)
+        self.is_local = self._input.is_local
+        self.container = self._input.container
         try:
             self._describe()
         except BaseException:
@@ -84,7 +75,7 @@ class Demuxer:
                 if not packet.size:  # a repeated frame, or PyAV's sign of the end
                     self.position += packet.dts is not None
                     continue
-                if self.is_remote and self._is_late(started, self._settings.read_timeout):
+                if self.is_remote and self._input.has_timed_out(started):
                     break  # it is what FFmpeg had of a frame when it gave up
                 if self._by_dts:
                     packet.pts = packet.dts
@@ -92,11 +83,9 @@ class Demuxer:
                 found: Packet = packet
                 return found
         except av.FFmpegError as caught:
-            # With no length to go by, a server ends by closing, which FFmpeg calls an I/O error.
-            is_end = caught.errno == errno.EIO and self._ends_by_closing
-            error = None if is_end else _without_url(caught)
+            error = caught.with_traceback(None)
         self.ended = True
-        self.failure = self._explain(error, "read", started, self._settings.read_timeout)
+        self.failure = self._input.read_failure(error, started)
         return None
 
     def seek(self, stamp: int) -> bool:
@@ -129,11 +118,10 @@ class Demuxer:
             entries = self.stream.index_entries
             missing = sum(e.size > 0 and not e.is_discard for e in entries[self.position :])
             reached = f"after {self.position} of the {self.position + missing} frames"
-        elif self._target.frames is not None:
-            missing = self._target.frames - self.position
-            reached = (
-                f"at a gap in its numbers, after {self.position} of the {self._target.frames} files"
-            )
+        elif self._input.image_count is not None:
+            missing = self._input.image_count - self.position
+            count = self._input.image_count
+            reached = f"at a gap in its numbers, after {self.position} of the {count} files"
         else:
             end = self._declared_end
             slack = max(0.25, 4 * float(self.period), min(0.1 * end, 10))
@@ -145,29 +133,10 @@ class Demuxer:
 
     def close(self) -> None:
         self._packets = None
-        self.container.close()
-
-    def _open(self, target: Target) -> InputContainer:
-        settings, started = self._settings, time.monotonic()
-        try:
-            container = av.open(
-                target.file,
-                "r",
-                format=settings.format or target.format,
-                options=_SIZE_LIMIT | _NO_DEBLOCKING,  # for the frames that it probes with
-                container_options={**target.options, **settings.options},
-                timeout=(settings.open_timeout, settings.read_timeout) if self.is_remote else None,
-                **_TAGS,
-            )
-        except av.FFmpegError as caught:
-            error = _without_url(caught)
-        else:
-            assert isinstance(container, InputContainer)
-            return container
-        raise self._explain(error, "open", started, settings.open_timeout) or error
+        self._input.close()
 
     def _describe(self) -> None:
-        container, target = self.container, self._target
+        container = self.container
         self.format = container.format.name.split(",")[0]
         self.stream = stream = self._choose_stream()
         codec = stream.codec_context
@@ -190,14 +159,8 @@ class Demuxer:
         aspect = _ratio(stream.sample_aspect_ratio)
         self.pixel_aspect = None if aspect == _ratio(codec.sample_aspect_ratio) else float(aspect)
         self.duration = (container.duration or 0) / av.time_base
-        is_playlist = self.format in ("hls", "dash")
-        self._ends_by_closing = target.kind == "web" and not is_playlist and self._is_unsized()
-        endless = is_playlist or (self.format == "mpjpeg" and self._ends_by_closing)
-        self.is_camera = not self.duration and (
-            target.kind == "camera"
-            or (target.kind == "web" and (endless or bool(self._settings.live)))
-        )
-        self.can_seek = isinstance(target.file, Window)
+        self.is_camera = self._input.is_camera
+        self.can_seek = self._input.can_seek
         self._index = stream.index
         self._by_dts = self.format == "avi"  # which stores no display times
         self._declared_end = 0.0
@@ -213,10 +176,6 @@ class Demuxer:
             if other not in self._watched:
                 other.discard = Discard.all
 
-    def _is_unsized(self) -> bool:
-        size = self.container.size
-        return size is None or not 0 < size < 2**62
-
     def _choose_stream(self) -> av.VideoStream:
         streams = [] if self.format in _TEXT_FORMATS else list(self.container.streams.video)
         if (chosen := self._settings.stream) is not None and streams:
@@ -228,35 +187,8 @@ class Demuxer:
         elif streams:
             reason = "it has no video stream, only cover art, which stream=0 reads"
         else:
-            reason = self._target.refusal or "it has no video stream"
-        raise getattr(self._target.file, "error", None) or DecodeError(
-            f"cannot decode {self.shown}: {reason}"
-        )
-
-    def _is_late(self, started: float, timeout: float) -> bool:
-        return self.is_remote and time.monotonic() - started >= timeout
-
-    def _explain(
-        self, error: av.FFmpegError | None, action: str, started: float, timeout: float
-    ) -> Exception | None:
-        """FFmpeg reports a timeout as bad data, as an exit or as the end, so the clock decides."""
-        own: Exception | None = getattr(self._target.file, "error", None)
-        if own is not None:
-            return own
-        failure: DecodeError
-        if self._is_late(started, timeout) or isinstance(error, TimeoutError):
-            failure = SourceTimeoutError(
-                f"cannot {action} {self.shown}: timed out ({action}_timeout is {timeout:g} s)"
-            )
-        elif error is None:
-            return None
-        else:
-            reason = error.strerror
-            if action == "open" and isinstance(error, av.InvalidDataError | EOFError):
-                reason = f"it is not a video, or its header is damaged ({reason})"
-            failure = DecodeError(f"cannot {action} {self.shown}: {self._target.refusal or reason}")
-        failure.__cause__ = error
-        return failure
+            reason = self._input.refusal or "it has no video stream"
+        raise self._input.error or DecodeError(f"cannot decode {self.shown}: {reason}")
 
 
 def _preference(stream: av.VideoStream) -> int:
@@ -264,12 +196,6 @@ def _preference(stream: av.VideoStream) -> int:
     codec = stream.codec_context
     pixels = 0 if codec is None else codec.width * codec.height
     return pixels + 5_000_000 * bool(stream.disposition & Disposition.default)
-
-
-def _without_url(error: av.FFmpegError) -> av.FFmpegError:
-    """Return a copy that has neither the password nor the traceback's variables."""
-    name = without_password(str(error.filename or ""))
-    return type(error)(error.errno or 0, error.strerror or "", name)
 
 
 def _ratio(value: Any) -> Fraction:

@@ -12,8 +12,8 @@ from stages.decode._demuxer import Demuxer
 from stages.decode._planner import Planner, Segment
 from stages.decode._sampling import Sampling
 from stages.decode._selector import Selector
-from stages.decode._sources import Access
 from stages.decode._stage import Decode
+from stages.media.io._access import Access
 
 # Against a header that claims a length of years.
 _MOST_PARTS = 4096
@@ -29,7 +29,7 @@ def cuts_of(video: Decode, seconds: float) -> list[float]:
     if sampling.count is not None:
         return []
     try:
-        with closing(Access(video._source, video._settings, lambda: False)) as access:
+        with closing(Access(video._source, video._settings.opening, lambda: False)) as access:
             if access.target().kind not in ("local", "stream"):
                 return []
             with closing(Demuxer(access, video._settings)) as demuxer:

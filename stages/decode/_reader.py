@@ -18,8 +18,8 @@ from stages.decode._sampling import Sampling
 from stages.decode._selector import Selector
 from stages.decode._sequence import SequenceDecoder
 from stages.decode._settings import Settings
-from stages.decode._sources import Access
 from stages.items._frame import Frame
+from stages.media.io._access import Access
 from stages.resize._operator import ResizeOperator
 from streamkit import StageContext
 
@@ -158,7 +158,7 @@ class Reader:
         settings, context = self.settings, self.context
         demuxer = self.demuxer = Demuxer(self._access, settings)
         self.is_open = True
-        self.is_live = demuxer.is_camera if settings.live is None else settings.live
+        self.is_live = demuxer.is_camera if (live := settings.opening.live) is None else live
         policy = settings.on_damage or ("skip" if demuxer.is_camera else "raise")
         self.account = Account(
             demuxer.shown, context.count, context.report, raises=policy == "raise"

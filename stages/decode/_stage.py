@@ -3,21 +3,22 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, Never, final
 
-import av
-
-from stages._arguments import integer, is_number, one_of, positive
+from stages._arguments import integer, is_number, one_of
 from stages._errors import DecodeError
 from stages.decode._background import background
 from stages.decode._lanes import Lanes
 from stages.decode._live import Live
-from stages.decode._passwords import without_password
 from stages.decode._reader import Reader
 from stages.decode._sampling import Sampling
 from stages.decode._settings import Settings
-from stages.decode._sources import Access, Source, VideoSource
 from stages.decode._threads import decoding_on, frame_threads, share_of
+from stages.decode._upload import pump
 from stages.items._color import BLACK, MATRICES, ColorMatrix, ColorRange
 from stages.items._frame import Frame
+from stages.media.io._access import Access
+from stages.media.io._options import OpenOptions
+from stages.media.io._passwords import without_password
+from stages.media.io._source import Source, VideoSource
 from streamkit import ArgumentError, Producer, StageContext
 
 
@@ -92,14 +93,12 @@ class Decode(Producer[Frame]):
         format: str | None = None,
         options: Mapping[str, object] | None = None,
     ) -> None:
-        self._source = Source(source)
+        self._source = Source("Decode", source)
         if name is not None and not (isinstance(name, str) and name):
             raise ArgumentError(f"Decode: name must be a non-empty string, not {name!r}")
         self._name = without_password(name or self._source.name)
         if loop and (not live or count is not None):
             raise ArgumentError("Decode: loop needs live=True, and does not go with count")
-        if options is not None and not isinstance(options, Mapping):
-            raise ArgumentError(f"Decode: options must be a dict, not {type(options).__name__}")
         ways = {"fps": fps, "every": every, "count": count, "times": times}
         self._settings = Settings(
             sampling=Sampling.checked(start, end, keyframes, **ways),
@@ -109,17 +108,21 @@ class Decode(Producer[Frame]):
             deblock=one_of("Decode", "deblock", deblock, (True, False)),
             stream=None if stream is None else integer("Decode", "stream", stream, least=0),
             on_damage=one_of("Decode", "on_damage", on_damage, (None, "raise", "skip")),
-            allow=_checked_allow(allow),
-            live=one_of("Decode", "live", live, (None, True, False)),
             loop=loop,
             backlog=integer("Decode", "backlog", backlog),
             reconnect=one_of("Decode", "reconnect", reconnect, (None, True, False)),
             backoff=_checked_backoff(backoff),
-            open_timeout=positive("Decode", "open_timeout", open_timeout),
-            read_timeout=positive("Decode", "read_timeout", read_timeout),
-            transport=one_of("Decode", "transport", transport, ("tcp", "udp")),
-            format=_checked_format(format),
-            options={str(key): str(value) for key, value in (options or {}).items()},
+            opening=OpenOptions.checked(
+                "Decode",
+                allow=allow,
+                live=live,
+                open_timeout=open_timeout,
+                read_timeout=read_timeout,
+                transport=transport,
+                format=format,
+                options=options,
+                rereads=count is not None or loop,
+            ),
         )
 
     def default_name(self) -> str:
@@ -127,7 +130,7 @@ class Decode(Producer[Frame]):
 
     async def work(self, context: StageContext[Never, Frame]) -> None:
         self._source.claim()
-        access = Access(self._source, self._settings, lambda: context.stopping)
+        access = Access(self._source, self._settings.opening, lambda: context.stopping)
         reader = Reader(access, self._settings, context)
         context.queue.defer(access.close)
         context.queue.defer(reader.close)
@@ -137,7 +140,7 @@ class Decode(Producer[Frame]):
         async with context.device.queue(context.name, kernels=False) as waiting:
             try:
                 async with background() as start:
-                    start(lambda: upload.pump(self._source.given, waiting))
+                    start(lambda: pump(self._source.given, upload, waiting))
                     await self._read(reader, context)
             finally:
                 upload.end()
@@ -164,7 +167,7 @@ class Decode(Producer[Frame]):
             reader.open()
         except DecodeError as error:
             settings = self._settings
-            retries = settings.reconnect and settings.live is not False and reader.is_remote
+            retries = settings.reconnect and settings.opening.live is not False and reader.is_remote
             if retries or reader.context.stopping:  # a stop cuts an upload short
                 reader.close()
                 return str(error)
@@ -172,22 +175,8 @@ class Decode(Producer[Frame]):
         return None
 
 
-def _checked_allow(allow: Any) -> frozenset[str]:
-    names: Any = [allow] if isinstance(allow, str) or not isinstance(allow, Collection) else allow
-    return frozenset(one_of("Decode", "allow", name, ("files", "network")) for name in names)
-
-
 def _checked_backoff(backoff: Any) -> tuple[float, float]:
     match backoff:
         case [first, longest] if is_number(first) and is_number(longest) and 0 < first <= longest:
             return first, longest
     raise ArgumentError(f"Decode: backoff must be (first, longest) in seconds, not {backoff!r}")
-
-
-def _checked_format(name: str | None) -> str | None:
-    try:
-        if name is None or av.ContainerFormat(name, "r").is_input:
-            return name
-    except (TypeError, ValueError):
-        pass
-    raise ArgumentError(f"Decode: format must be one that FFmpeg can read, not {name!r}")

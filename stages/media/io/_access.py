@@ -4,43 +4,25 @@ Local bytes go to FFmpeg through Python, with no protocol enabled. Whatever they
 a playlist or a movie that refers to others, it then has no means of opening anything.
 """
 
-import inspect
 import io
 import os
 import re
 import stat
 import tempfile
-import threading
-from collections.abc import AsyncIterable, Callable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Literal, Protocol, cast
+from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
 import av
 
 from stages._errors import DecodeError, SourceNotFoundError
-from stages.decode._bytes import Stream, Upload, Window
-from stages.decode._passwords import URL, without_password
-from stages.decode._settings import Settings
-from streamkit import ArgumentError, UsageError
-
-
-class AsyncReader(Protocol):
-    async def read(self, size: int, /) -> bytes: ...
-
-
-VideoSource = (
-    str
-    | os.PathLike[str]
-    | bytes
-    | bytearray
-    | memoryview
-    | IO[bytes]
-    | AsyncReader
-    | AsyncIterable[bytes]
-)
+from stages.media.io._bytes import Stream, Upload, Window
+from stages.media.io._options import OpenOptions
+from stages.media.io._passwords import URL
+from stages.media.io._source import Source
 
 _NETWORK = "http,https,httpproxy,tcp,tls,udp,rtp,srtp,srt,rtmp,rtmps,crypto,data"
 _CAMERA_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "rtp", "udp", "srt")
@@ -68,70 +50,15 @@ class Target:
     refusal: str | None = None
 
 
-class Source:
-    """The user's argument. It may serve many runs."""
-
-    def __init__(self, given: VideoSource) -> None:
-        self.given: Any = given
-        self.location: str | None = None
-        self.start: int | None = None
-        self.is_async = False
-        self.lock = threading.Lock()
-        self._spent = False
-        read = getattr(given, "read", None)
-        if isinstance(given, str | os.PathLike):
-            self.location = os.fsdecode(given)
-            self.name = without_password(self.location)
-            if not self.location or "\0" in self.location:
-                raise ArgumentError(f"Decode: source must be a path or a URL, not {self.name!r}")
-            return
-        if isinstance(given, bytes | bytearray | memoryview):
-            self.given, self.start = io.BytesIO(given), 0
-            self.name = "bytes"
-            return
-        if inspect.iscoroutinefunction(read) or (not read and isinstance(given, AsyncIterable)):
-            self.is_async = True
-        elif not callable(read) or isinstance(given, io.TextIOBase):
-            many = "; for many, see Merge" if isinstance(given, list | tuple) else ""
-            raise ArgumentError(
-                "Decode: source must be a path, a URL, bytes, a binary file or an async stream of "
-                f"bytes, not {type(given).__name__}{many}"
-            )
-        elif getattr(given, "closed", False):
-            raise ArgumentError("Decode: source is a closed file")
-        elif hasattr(given, "seek") and getattr(given, "seekable", lambda: True)():
-            self.start = cast(IO[bytes], given).tell()
-        name = getattr(given, "filename", None) or getattr(given, "name", None)
-        self.name = without_password(name) if isinstance(name, str) and name else "stream"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "lock"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, lock=threading.Lock())
-
-    @property
-    def can_travel(self) -> bool:
-        """Whether another process can read it too."""
-        return self.location is not None or isinstance(self.given, io.BytesIO)
-
-    def claim(self) -> None:
-        """Refuse a second run over what can be read only once."""
-        if self.location is None and self.start is None:
-            if self._spent:
-                raise UsageError(f"Decode: {self.name!r} is spent; a stream serves one run")
-            self._spent = True
-
-
 class Access:
     """One run's way to a source. `target` blocks, and can be called again to start over."""
 
-    def __init__(self, source: Source, settings: Settings, stopping: Callable[[], bool]) -> None:
+    def __init__(self, source: Source, options: OpenOptions, stopping: Callable[[], bool]) -> None:
         self.shown = repr(source.name)
         self.upload = Upload() if source.is_async else None
         self.is_remote = False
         self._source = source
-        self._settings = settings
+        self.options = options
         self._stopping = stopping
         self._files = ExitStack()
         self._bytes: Window | Stream | None = None
@@ -151,7 +78,7 @@ class Access:
         self._files.close()
 
     def _find(self) -> Target:
-        location, format_name = self._location, self._settings.format
+        location, format_name = self._location, self.options.format
         if location is None:
             return self._from_python(self._source.name)
         if self._scheme is not None:
@@ -169,7 +96,7 @@ class Access:
         return self._from_python(location)
 
     def _from_network(self, url: str, scheme: str) -> Target:
-        settings = self._settings
+        settings = self.options
         # PyAV's timeouts do not cover closing, which may talk to the server too.
         patience = str(int(1e6 * (max(settings.open_timeout, settings.read_timeout) + 0.5)))
         options = {"protocol_whitelist": self._protocols({"network"})}
@@ -206,12 +133,12 @@ class Access:
         # FFmpeg takes a hint from the suffix, and looks for a playlist's files beside it.
         suffix = os.path.splitext(name)[1]
         file.name = f"input{suffix if suffix[1:].isalnum() else ''}"
-        if "files" in self._settings.allow and self._location is not None:
+        if "files" in self.options.allow and self._location is not None:
             file.name = f"file:{os.path.abspath(self._location)}"
         is_local = isinstance(file, Window) and (self._location or not self._is_users_file())
         options = {"protocol_whitelist": self._protocols(set())}
         target = Target(file, "local" if is_local else "stream", options)
-        if _PLAYLIST.match(head) and len(self._settings.allow) < 2:
+        if _PLAYLIST.match(head) and len(self.options.allow) < 2:
             target.refusal = (
                 "it is a playlist, which may open only what `allow` names: "
                 "pass allow=['files'], allow=['network'] or both, if you trust it"
@@ -232,14 +159,14 @@ class Access:
             if file.seekable():
                 return Window(file)
         stream = Stream(getattr(file, "read1", file.read))
-        if self._settings.sampling.count or self._settings.loop or stream.has_index_last():
+        if self.options.rereads or stream.has_index_last():
             spool = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             return stream.copy_to(spool, self._stopping)
         return stream
 
     def _protocols(self, implied: set[str]) -> str:
         lists = {"files": "file,crypto,data", "network": _NETWORK}
-        return ",".join(lists[name] for name in implied | self._settings.allow) or "none"
+        return ",".join(lists[name] for name in implied | self.options.allow) or "none"
 
 
 def _numbered_images(pattern: Path) -> Target | None:

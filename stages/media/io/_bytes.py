@@ -8,10 +8,8 @@ import io
 import os
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
-from typing import IO, Any
-
-from streamkit import DeviceQueue, InputError
+from collections.abc import Callable
+from typing import IO
 
 _CHUNK = 1 << 16
 _UPLOAD_AHEAD = 1 << 20
@@ -95,7 +93,7 @@ class Stream:
 
 
 class Upload:
-    """Takes chunks on the event loop, about a megabyte ahead of the thread that reads them."""
+    """Chunks that one thread puts in, about a megabyte ahead of the thread that reads them."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -104,26 +102,10 @@ class Upload:
         self._ended = False
         self._error: Exception | None = None
 
-    async def pump(self, source: Any, queue: DeviceQueue) -> None:
-        try:
-            if hasattr(source, "read"):
-                while chunk := await source.read(_CHUNK):
-                    await self._put(chunk, queue)
-            else:
-                chunks = aiter(source)
-                try:
-                    async for chunk in chunks:
-                        await self._put(chunk, queue)
-                finally:
-                    if isinstance(chunks, AsyncGenerator):
-                        await chunks.aclose()
-        except Exception as error:
-            self._error = error
-        finally:
-            self.end()
-
-    def end(self) -> None:
+    def end(self, error: Exception | None = None) -> None:
+        """Say that no more will come. The reader gets `error` after the last chunk."""
         with self._changed:
+            self._error = self._error or error
             self._ended = True
             self._changed.notify_all()
 
@@ -141,17 +123,14 @@ class Upload:
             raise error
         return b""
 
-    async def _put(self, chunk: object, queue: DeviceQueue) -> None:
-        if not isinstance(chunk, bytes | bytearray | memoryview):
-            raise InputError(f"Decode: its stream must give bytes, not {type(chunk).__name__}")
-        data = bytes(chunk)
+    def put(self, chunk: bytes) -> bool:
+        """Add a chunk without waiting. Return whether there is room for more."""
         with self._changed:
-            self._chunks.append(io.BytesIO(data))
-            self._held += len(data)
+            self._chunks.append(io.BytesIO(chunk))
+            self._held += len(chunk)
             self._changed.notify_all()
-        if self._held > _UPLOAD_AHEAD:
-            await queue.run(self._wait_for_room)
+            return self._held <= _UPLOAD_AHEAD
 
-    def _wait_for_room(self) -> None:
+    def wait_for_room(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._held <= _UPLOAD_AHEAD // 2 or self._ended)

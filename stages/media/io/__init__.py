@@ -1,0 +1,1 @@
+"""Reaches a source and opens it: paths, bytes, files, URLs and cameras."""

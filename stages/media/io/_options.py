@@ -1,0 +1,69 @@
+"""The arguments that say how a source is opened."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import av
+
+from stages._arguments import one_of, positive
+from stages._errors import ArgumentError
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenOptions:
+    """See `Decode` for the meaning of each. Only `rereads` is not one of its arguments.
+
+    Attributes:
+        rereads: The source will be opened more than once, so a stream is first copied to a file.
+    """
+
+    allow: frozenset[str]
+    live: bool | None
+    open_timeout: float
+    read_timeout: float
+    transport: str
+    format: str | None
+    options: Mapping[str, str]
+    rereads: bool
+
+    @classmethod
+    def checked(
+        cls,
+        owner: str,
+        *,
+        allow: Collection[str] = (),
+        live: bool | None = None,
+        open_timeout: float = 10.0,
+        read_timeout: float = 10.0,
+        transport: str = "tcp",
+        format: str | None = None,
+        options: Mapping[str, object] | None = None,
+        rereads: bool = False,
+    ) -> Self:
+        if options is not None and not isinstance(options, Mapping):
+            raise ArgumentError(f"{owner}: options must be a dict, not {type(options).__name__}")
+        return cls(
+            allow=_checked_allow(owner, allow),
+            live=one_of(owner, "live", live, (None, True, False)),
+            open_timeout=positive(owner, "open_timeout", open_timeout),
+            read_timeout=positive(owner, "read_timeout", read_timeout),
+            transport=one_of(owner, "transport", transport, ("tcp", "udp")),
+            format=_checked_format(owner, format),
+            options={str(key): str(value) for key, value in (options or {}).items()},
+            rereads=rereads,
+        )
+
+
+def _checked_allow(owner: str, allow: Any) -> frozenset[str]:
+    names: Any = [allow] if isinstance(allow, str) or not isinstance(allow, Collection) else allow
+    return frozenset(one_of(owner, "allow", name, ("files", "network")) for name in names)
+
+
+def _checked_format(owner: str, name: str | None) -> str | None:
+    try:
+        if name is None or av.ContainerFormat(name, "r").is_input:
+            return name
+    except (TypeError, ValueError):
+        pass
+    raise ArgumentError(f"{owner}: format must be one that FFmpeg can read, not {name!r}")
