@@ -1,5 +1,6 @@
 """The decoder as a source."""
 
+import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, Never, final
 
@@ -59,6 +60,8 @@ class Decode(Producer[Frame]):
         open_timeout: The seconds to wait for a server, and as many again for its first packets.
         read_timeout: The seconds to wait for each later packet.
         transport: What RTSP uses: "tcp" or "udp".
+        verify: Whether a server's TLS certificate is checked against Python's trust store. Give
+            the path of a PEM file to trust the authorities in it instead.
         format: FFmpeg's name for the container or the kind of device, if it cannot tell.
         options: FFmpeg's own options for those, such as {"video_size": "1280x720"}.
     """
@@ -90,6 +93,7 @@ class Decode(Producer[Frame]):
         open_timeout: float = 10.0,
         read_timeout: float = 10.0,
         transport: Literal["tcp", "udp"] = "tcp",
+        verify: bool | str | os.PathLike[str] = True,
         format: str | None = None,
         options: Mapping[str, object] | None = None,
     ) -> None:
@@ -119,6 +123,7 @@ class Decode(Producer[Frame]):
                 open_timeout=open_timeout,
                 read_timeout=read_timeout,
                 transport=transport,
+                verify=verify,
                 format=format,
                 options=options,
                 rereads=count is not None or loop,

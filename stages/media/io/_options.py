@@ -1,5 +1,6 @@
 """The arguments that say how a source is opened."""
 
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,17 +13,20 @@ from stages._errors import ArgumentError
 
 @dataclass(frozen=True, kw_only=True)
 class OpenOptions:
-    """See `Decode` for the meaning of each. Only `rereads` is not one of its arguments.
+    """See `Decode` for the meaning of each, apart from the two below.
 
     Attributes:
+        owner: The class or function that the user called, for error messages.
         rereads: The source will be opened more than once, so a stream is first copied to a file.
     """
 
+    owner: str
     allow: frozenset[str]
     live: bool | None
     open_timeout: float
     read_timeout: float
     transport: str
+    verify: bool | str
     format: str | None
     options: Mapping[str, str]
     rereads: bool
@@ -37,6 +41,7 @@ class OpenOptions:
         open_timeout: float = 10.0,
         read_timeout: float = 10.0,
         transport: str = "tcp",
+        verify: bool | str | os.PathLike[str] = True,
         format: str | None = None,
         options: Mapping[str, object] | None = None,
         rereads: bool = False,
@@ -44,11 +49,13 @@ class OpenOptions:
         if options is not None and not isinstance(options, Mapping):
             raise ArgumentError(f"{owner}: options must be a dict, not {type(options).__name__}")
         return cls(
+            owner=owner,
             allow=_checked_allow(owner, allow),
             live=one_of(owner, "live", live, (None, True, False)),
             open_timeout=positive(owner, "open_timeout", open_timeout),
             read_timeout=positive(owner, "read_timeout", read_timeout),
             transport=one_of(owner, "transport", transport, ("tcp", "udp")),
+            verify=_checked_verify(owner, verify),
             format=_checked_format(owner, format),
             options={str(key): str(value) for key, value in (options or {}).items()},
             rereads=rereads,
@@ -58,6 +65,16 @@ class OpenOptions:
 def _checked_allow(owner: str, allow: Any) -> frozenset[str]:
     names: Any = [allow] if isinstance(allow, str) or not isinstance(allow, Collection) else allow
     return frozenset(one_of(owner, "allow", name, ("files", "network")) for name in names)
+
+
+def _checked_verify(owner: str, verify: object) -> bool | str:
+    if isinstance(verify, bool):
+        return verify
+    if isinstance(verify, str | os.PathLike) and (path := os.fsdecode(verify)) and "\0" not in path:
+        return path
+    raise ArgumentError(
+        f"{owner}: verify must be True, False or the path of a certificate, not {verify!r}"
+    )
 
 
 def _checked_format(owner: str, name: str | None) -> str | None:
