@@ -191,7 +191,7 @@ class _Window:
             slots.append(_Slot(entry))
             self._marks += isinstance(entry, Mark)
         for slot in slots:
-            if not slot.started and self.may_start():
+            if not slot.started and self.may_start() and not self.node.stopping:
                 assert isinstance(slot.entry, Parcel)
                 slot.started = True
                 self.start(slot, slot.entry)

@@ -223,6 +223,8 @@ class Node:
     def interruptible(self) -> Iterator[None]:
         """Let a stop cancel the awaits in this block at once, without the grace."""
         with anyio.CancelScope() as scope:
+            if self.stopping:  # `stop` cancels only the blocks that were open when it was called.
+                scope.cancel()
             self._interruptible.append(scope)
             try:
                 yield

@@ -12,6 +12,7 @@ from streamkit.device._executor import Job
 from streamkit.device._loop import from_any_thread
 from streamkit.device._queue import take_result
 from streamkit.flow.engine._items import SCALARS, byte_size, frame_count
+from streamkit.flow.engine._node import Stopped
 from streamkit.flow.engine._source_node import SourceNode
 from streamkit.flow.engine._stage_node import WorkNode
 
@@ -71,6 +72,8 @@ class Reader:
         try:
             while True:
                 if job is None or (job.done and job.value and not ahead.filled(0.5)):
+                    if node.stopping:  # A new read could block, and would have to be abandoned.
+                        raise Stopped
                     job = queue._submit(ahead.fill, ())
                     queue._executor.watch(job, wake)
                 finished = job.done and not job.value  # read first: a last item may land in between

@@ -40,7 +40,8 @@ class Source(Producer[T]):
                 )
             self._runs.append(None)
         if not isinstance(items, Iterable | AsyncIterable):
-            items = await produce(context, items)
+            with context._node.interruptible():
+                items = await produce(context, items)
         await context.emit_from(items)
 
 
