@@ -1,7 +1,9 @@
 """Frames as image files, with an index."""
 
+import itertools
 import os
 import re
+from collections.abc import Collection
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, Never, final
@@ -10,14 +12,21 @@ import av
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from stages._arguments import one_of
-from stages._errors import OutputExistsError
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch, frames_of
 from stages.sinks._json_lines import fields_of, lines_of
-from stages.sinks._partial_file import PartialFile, checked_path
+from stages.sinks._partial_file import (
+    PartialFile,
+    checked_path,
+    has_data,
+    log_kept,
+    refuse_to_replace,
+)
+from stages.sinks._resume import StoredRows, check_resumes, file_to_resume, write_all
 from streamkit import Sink, StageContext
 
-_OURS = re.compile(r"frame_\d{6,}\.(jpg|png)(\.partial)?")
+_INDEX = "index.jsonl"
+_OURS = re.compile(r"frame_(\d{6,})\.(jpg|png)(\.partial)?")
 
 
 @final
@@ -27,7 +36,8 @@ class ImageSink(Sink[Frame | FrameBatch]):
     Args:
         format: "jpg" or "png".
         overwrite: Remove such files of an earlier run first. Otherwise they fail the run at its
-            start, unless that run was left unfinished.
+            start; or, if that run was left unfinished, they are moved into a subfolder.
+        resume: Add to the images of an earlier run, and pass over the frames that it has.
     """
 
     def __init__(
@@ -36,51 +46,128 @@ class ImageSink(Sink[Frame | FrameBatch]):
         *,
         format: Literal["jpg", "png"] = "jpg",
         overwrite: bool = False,
+        resume: bool = False,
     ) -> None:
         self._folder = checked_path("ImageSink", folder)
         self._format = one_of("ImageSink", "format", format, ("jpg", "png"))
         self._overwrite = overwrite
+        self._resume = one_of("ImageSink", "resume", resume, (True, False))
+
+    def stopped_at(self) -> dict[str, float]:
+        """Return the time of each source's latest image in the folder that a run would resume.
+
+        This reads the whole index, so it blocks. It changes nothing.
+        """
+        check_resumes("ImageSink", self._resume)
+        rows, _ = _read_index(self._folder.absolute(), self._overwrite)
+        return rows.last_times()
 
     async def work(self, context: StageContext[Frame | FrameBatch, Never]) -> None:
         writer = _Writer(self._folder.absolute(), self._format, self._overwrite)
         context.queue.defer(writer.index.close)
-        await context.queue.run(writer.open)
-        await context.map(writer.append)
+        await context.queue.run(writer.open, self._resume)
+        await write_all(context, writer.append, writer.stored)
         await context.queue.run(writer.index.commit)
+
+
+def _images_in(folder: Path) -> dict[str, int]:
+    """Return the number of each file that has a name of ours, by that name."""
+    matches = map(_OURS.fullmatch, os.listdir(folder))
+    return {match[0]: int(match[1]) for match in matches if match}
+
+
+def _read_index(folder: Path, overwrite: bool) -> tuple[StoredRows, set[str]]:
+    """Return the rows that a run would resume, and the names of their images."""
+    listed: set[str] = set()
+    if (found := file_to_resume(folder / _INDEX, overwrite)) is None:
+        return StoredRows(), listed
+    images = _images_in(folder)
+
+    def note_image(record: Any) -> None:
+        name = record.get("file") if isinstance(record, dict) else None
+        if not isinstance(name, str) or name not in images:
+            raise ValueError(f"names the file {name!r}, which is no image in that folder")
+        listed.add(name)
+
+    is_partial = found.name != _INDEX
+    return StoredRows.read("ImageSink", found, is_partial=is_partial, visit=note_image), listed
 
 
 class _Writer:
     def __init__(self, folder: Path, suffix: str, overwrite: bool) -> None:
-        self.index = PartialFile(folder / "index.jsonl", overwrite=overwrite)
+        self.index = PartialFile(folder / _INDEX, overwrite=overwrite)
+        self.stored = StoredRows()
         self._folder = folder
         self._suffix = suffix
         self._overwrite = overwrite
         self._reformatter = VideoReformatter()
         self._count = 0
 
-    def open(self) -> None:
-        folder = self._folder
-        folder.mkdir(exist_ok=True)
-        may_remove = self._overwrite or (folder / "index.jsonl.partial").exists()
-        old = [path for path in folder.iterdir() if _OURS.fullmatch(path.name)]
-        if old and not may_remove:
-            raise OutputExistsError(f"{str(old[0])!r} exists; pass overwrite=True to replace it")
-        self.index.open()
-        for path in (folder / "index.jsonl", *old):  # the index first, since it vouches for them
-            path.unlink(missing_ok=True)
+    def open(self, resume: bool) -> None:
+        self._folder.mkdir(exist_ok=True)
+        was_unfinished = self.index.partial.exists()
+        if resume:
+            self.index.lock()
+            self.stored, listed = _read_index(self._folder, self._overwrite)
+            if self.stored.path is not None:
+                self._resume(listed)
+                return
+        self.index.refuse_to_replace()
+        self.index.lock()
+        images = _images_in(self._folder)
+        if self._overwrite:
+            self.index.truncate(0)
+            for name in (_INDEX, *images):  # the index first, since it vouches for them
+                (self._folder / name).unlink(missing_ok=True)
+        elif images and not was_unfinished:
+            refuse_to_replace(self._folder / min(images))
+        elif images or has_data(self.index.partial):
+            subfolder = self._move_to_subfolder(images)
+            self.index.set_aside(subfolder / _INDEX)
 
-    def append(self, item: Frame | FrameBatch) -> Any:
-        for frame in frames_of("ImageSink", item):
-            name = f"frame_{self._count:06d}.{self._suffix}"
-            file = PartialFile(self._folder / name, overwrite=True)
-            try:
-                file.open()
-                file.append(self._encode(frame))
-                file.commit(durably=False)
-            finally:
-                file.close()
-            self.index.append(lines_of([{"file": name, **fields_of(frame.info)}]))
-            self._count += 1
+    def append(self, item: Frame | FrameBatch) -> None:
+        frames = list(frames_of("ImageSink", item))
+        with self.stored.passing_over((f.info.source, f.info.time) for f in frames) as is_new:
+            for frame in itertools.compress(frames, is_new):
+                self._write(frame)
+
+    def _resume(self, listed: set[str]) -> None:
+        images = _images_in(self._folder)
+        self._count = max((images[name] + 1 for name in listed), default=0)
+        # A kill can leave the next image without its line, and that one is written again. Any
+        # later image is not ours to replace.
+        if later := [name for name, number in images.items() if number > self._count]:
+            self._move_to_subfolder(later)
+        for name, number in images.items():
+            if number == self._count:
+                (self._folder / name).unlink()
+        self.stored.continue_in(self.index)
+
+    def _move_to_subfolder(self, names: Collection[str]) -> Path:
+        """The index is moved last. So a subfolder without one is a move that was cut short."""
+        taken = {_INDEX, self.index.partial.name, *names}
+        for number in itertools.count(1):
+            subfolder = self._folder / f"unfinished-{number}"
+            if not os.path.lexists(subfolder):
+                subfolder.mkdir()
+            if subfolder.is_dir() and taken.isdisjoint(os.listdir(subfolder)):
+                break
+        log_kept(self._folder, subfolder)
+        for name in names:
+            os.rename(self._folder / name, subfolder / name)
+        return subfolder
+
+    def _write(self, frame: Frame) -> None:
+        name = f"frame_{self._count:06d}.{self._suffix}"
+        file = PartialFile(self._folder / name, overwrite=True)
+        try:
+            file.open()
+            file.append(self._encode(frame))
+            file.commit(durably=False)
+        finally:
+            file.close()
+        self.index.append(lines_of([{"file": name, **fields_of(frame.info)}]))
+        self._count += 1
 
     def _encode(self, frame: Frame) -> bytes:
         picture = av.VideoFrame.from_numpy_buffer(frame.to_rgb(), "rgb24")

@@ -1,17 +1,28 @@
 """Results as JSON Lines."""
 
 import dataclasses
+import itertools
 import json
 import math
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Never, final
 
 import numpy as np
 
+from stages._arguments import one_of
 from stages.items._info import FrameInfo
 from stages.items._results import Result, ResultBatch
 from stages.sinks._partial_file import PartialFile, checked_path
+from stages.sinks._resume import (
+    RowKey,
+    StoredRows,
+    check_resumes,
+    file_to_resume,
+    key_of,
+    write_all,
+)
 from streamkit import InputError, Sink, StageContext
 
 
@@ -24,30 +35,76 @@ class JsonLinesSink(Sink[Any]):
 
     Args:
         overwrite: Replace `path` if it exists. Otherwise the run fails at its start.
+        resume: Add to the file of an earlier run, and pass over the rows that it has. Each line
+            then needs a source and a time, as a `Result` or a `FrameInfo` gives it.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, overwrite: bool = False, resume: bool = False
+    ) -> None:
         self._path = checked_path("JsonLinesSink", path)
         self._overwrite = overwrite
+        self._resume = one_of("JsonLinesSink", "resume", resume, (True, False))
+
+    def stopped_at(self) -> dict[str, float]:
+        """Return the time of each source's latest row in the file that a run would resume.
+
+        This reads the whole file, so it blocks. It changes nothing.
+        """
+        check_resumes("JsonLinesSink", self._resume)
+        return self._stored_rows(self._path.absolute()).last_times()
 
     async def work(self, context: StageContext[Any, Never]) -> None:
         file = PartialFile(self._path.absolute(), overwrite=self._overwrite)
-
-        def append(item: Any) -> Any:
-            file.append(lines_of(item if isinstance(item, list | ResultBatch) else [item]))
-
         context.queue.defer(file.close)
-        await context.queue.run(file.open)
-        await context.map(append)
+        stored = await context.queue.run(self._open, file)
+
+        def append(item: Any) -> None:
+            entries = item if isinstance(item, list | ResultBatch) else [item]
+            if not self._resume:
+                file.append(lines_of(entries))
+                return
+            records = [_plain(entry) for entry in entries]
+            with stored.passing_over([_checked_key(record) for record in records]) as is_new:
+                file.append(_encoded(itertools.compress(records, is_new)))
+
+        await write_all(context, append, stored)
         await context.queue.run(file.commit)
+
+    def _open(self, file: PartialFile) -> StoredRows:
+        if self._resume:
+            file.lock()
+            if (stored := self._stored_rows(file.path)).path is not None:
+                stored.continue_in(file)
+                return stored
+        file.open()
+        return StoredRows()
+
+    def _stored_rows(self, path: Path) -> StoredRows:
+        if (found := file_to_resume(path, self._overwrite)) is None:
+            return StoredRows()
+        return StoredRows.read("JsonLinesSink", found, is_partial=found != path)
 
 
 def lines_of(records: Iterable[Any]) -> bytes:
-    return "".join(f"{json.dumps(_plain(record))}\n" for record in records).encode()
+    return _encoded(map(_plain, records))
 
 
 def fields_of(info: FrameInfo) -> dict[str, Any]:
     return {"source": info.source, "index": info.index, "time": info.time}
+
+
+def _encoded(records: Iterable[Any]) -> bytes:
+    return "".join(f"{json.dumps(record)}\n" for record in records).encode()
+
+
+def _checked_key(record: Any) -> RowKey:
+    if (key := key_of(record)) is None:
+        raise InputError(
+            "JsonLinesSink: resume=True needs a source and a time in each line, as a Result or a "
+            f"FrameInfo gives them, but this has none: {json.dumps(record):.80}"
+        )
+    return key
 
 
 def _plain(value: Any) -> Any:

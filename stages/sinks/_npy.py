@@ -1,18 +1,30 @@
 """Rows streamed into one .npy file."""
 
-import io
+import contextlib
+import itertools
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Never, final
 
 import numpy as np
-from numpy.lib import format as npy
 
+from stages._arguments import one_of
+from stages._errors import OutputExistsError
+from stages.items._info import FrameInfo
 from stages.items._results import ResultBatch
 from stages.items._tensor_batch import TensorBatch
 from stages.kernels._checks import describe
 from stages.sinks._json_lines import lines_of
-from stages.sinks._partial_file import PartialFile, checked_path
+from stages.sinks._npy_file import NO_ROWS, Header, array_to_resume, index_of
+from stages.sinks._partial_file import (
+    PartialFile,
+    checked_path,
+    has_data,
+    log_kept,
+    unused_path,
+)
+from stages.sinks._resume import StoredRows, check_resumes, write_all
 from streamkit import InputError, Sink, StageContext
 
 Rows = TensorBatch | ResultBatch | np.ndarray[Any, Any]
@@ -29,6 +41,8 @@ class NpySink(Sink[Rows]):
         overwrite: Replace `path` if it exists. Otherwise the run fails at its start.
         infos: Also write each row's source, index and time, to `path` + ".jsonl".
         output: Which output of a `ResultBatch` to write, if it has several.
+        resume: Add to the file of an earlier run, and pass over the rows that it has. This needs
+            the index, so it implies `infos`.
     """
 
     def __init__(
@@ -38,71 +52,125 @@ class NpySink(Sink[Rows]):
         overwrite: bool = False,
         infos: bool = False,
         output: str | None = None,
+        resume: bool = False,
     ) -> None:
         self._path = checked_path("NpySink", path)
         self._overwrite = overwrite
-        self._infos = infos
+        self._resume = one_of("NpySink", "resume", resume, (True, False))
+        self._infos = infos or resume
         self._output = output
 
+    def stopped_at(self) -> dict[str, float]:
+        """Return the time of each source's latest row in the array that a run would resume.
+
+        This reads the whole index, so it blocks. It changes nothing.
+        """
+        check_resumes("NpySink", self._resume)
+        earlier = array_to_resume(self._path.absolute(), self._overwrite)
+        return {} if earlier is None else earlier.rows.last_times()
+
     async def work(self, context: StageContext[Rows, Never]) -> None:
-        path = self._path.absolute()
-        paths = [path, Path(f"{path}.jsonl")] if self._infos else [path]
-        files = [PartialFile(each, overwrite=self._overwrite) for each in paths]
-        for file in files:
-            context.queue.defer(file.close)
-            await context.queue.run(file.open)
-        writer = _Writer(self._output, *files)
-        await context.map(writer.append)
+        writer = _Writer(self._path.absolute(), self._output, self._overwrite, self._infos)
+        context.queue.defer(writer.close)
+        await context.queue.run(writer.resume if self._resume else writer.open)
+        await write_all(context, writer.append, writer.stored)
         await context.queue.run(writer.finish)
 
 
 class _Writer:
-    def __init__(
-        self, output: str | None, file: PartialFile, index: PartialFile | None = None
-    ) -> None:
+    def __init__(self, path: Path, output: str | None, overwrite: bool, infos: bool) -> None:
+        self.stored = StoredRows()
         self._output = output
-        self._index = index
-        self._file = file
-        self._dtype: np.dtype[Any] = np.dtype(np.float32)
-        self._row_shape: tuple[int, ...] = ()
-        self._rows = 0
+        self._overwrite = overwrite
+        self._infos = infos
+        self._file = PartialFile(path, overwrite=overwrite)
+        self._index = PartialFile(index_of(path), overwrite=overwrite)
+        self._header = NO_ROWS
         self._size = 0
 
-    def append(self, item: Rows) -> Any:
-        array = self._array_of(item)
+    def open(self) -> None:
+        """Start afresh. An earlier run's array and index are kept together, or erased together."""
+        files = [self._index, self._file] if self._infos else [self._file]
+        for file in reversed(files):
+            file.refuse_to_replace()
+            file.lock()
+        if not self._infos and has_data(self._file.partial) and has_data(self._index.partial):
+            # If another sink is writing a file of that name, it is not this array's index.
+            with contextlib.suppress(OutputExistsError):
+                self._index.lock()
+                files.insert(0, self._index)
+        if not self._overwrite and (left := [file for file in files if has_data(file.partial)]):
+            path = unused_path(self._file.path, ".jsonl", ".jsonl.partial")
+            kept = [file.set_aside(path if file is self._file else index_of(path)) for file in left]
+            log_kept(self._file.path, kept[-1])
+        for file in reversed(files):
+            file.truncate(0)
+        if not self._infos:
+            self._index.close()
+
+    def resume(self) -> None:
+        self._file.lock()
+        self._index.lock()
+        if (earlier := array_to_resume(self._file.path, self._overwrite)) is None:
+            self.open()
+            return
+        self._header, self.stored = earlier.header, earlier.rows
+        self._size = earlier.header.file_size()
+        self._file.resume(earlier.path, self._size)
+        self.stored.continue_in(self._index)
+
+    def close(self) -> None:
+        try:
+            self._index.close()
+        finally:
+            self._file.close()
+
+    def append(self, item: Rows) -> None:
+        array, header = self._array_of(item), self._header
         if not isinstance(array, np.ndarray) or not array.ndim or array.dtype.hasobject:
             raise InputError(f"NpySink takes a TensorBatch or an array of rows: {describe(array)}")
-        if not self._size:
-            self._dtype, self._row_shape = array.dtype, array.shape[1:]
-        elif (array.dtype, array.shape[1:]) != (self._dtype, self._row_shape):
+        if header != NO_ROWS and (array.dtype, array.shape[1:]) != (
+            header.dtype,
+            header.row_shape,
+        ):
             raise InputError(
-                f"NpySink: rows are {self._dtype} of shape {self._row_shape}, "
-                f"but these are {array.dtype} of shape {array.shape[1:]}"
+                f"NpySink: rows are {header.dtype} of shape {header.row_shape}, but these are "
+                f"{array.dtype} of shape {array.shape[1:]}, for {str(self._file.path)!r}"
             )
-        # numpy leaves room in the header for the first axis to grow, so its length is fixed.
-        header = self._header(self._rows + len(array))
-        start = self._size or len(header)
-        indexed = 0 if self._index is None else self._index.appended
-        try:
-            if self._index is not None:  # first, so that every row has its line
-                if isinstance(item, np.ndarray):
-                    raise InputError("NpySink: infos=True needs batches, not bare arrays")
-                self._index.append(lines_of(item.infos))
-            self._file.write_at(start, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-            self._file.write_at(0, header)  # last, so that it never promises rows that are missing
-        except OSError:
-            self._file.truncate(self._size)
-            if self._index is not None:
-                self._index.truncate(indexed)
-            raise
-        self._rows, self._size = self._rows + len(array), start + array.nbytes
+        if not self._infos:
+            self._write(array, ())
+            return
+        if isinstance(item, np.ndarray):
+            raise InputError("NpySink: with infos or resume it needs batches, not bare arrays")
+        with self.stored.passing_over((info.source, info.time) for info in item.infos) as is_new:
+            if all(is_new):
+                self._write(array, item.infos)
+            elif any(is_new):
+                self._write(array[is_new], itertools.compress(item.infos, is_new))
 
     def finish(self) -> None:
-        self._file.write_at(0, self._header(self._rows))
-        if self._index is not None:
+        self._file.write_at(0, self._header.encoded())
+        if self._infos:
             self._file.make_way()  # so that an old array never stands beside the new index
             self._index.commit()
         self._file.commit()
+
+    def _write(self, array: np.ndarray[Any, Any], infos: Iterable[FrameInfo]) -> None:
+        header = Header(array.dtype, self._header.count + len(array), array.shape[1:])
+        encoded = header.encoded()
+        start = self._size if self._header.count else len(encoded)
+        indexed = self._index.appended
+        try:
+            if self._infos:  # first, so that every row has its line
+                self._index.append(lines_of(infos))
+            self._file.write_at(start, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            self._file.write_at(0, encoded)  # last, so that it never promises rows that are missing
+        except OSError:
+            self._file.truncate(self._size)
+            if self._infos:
+                self._index.truncate(indexed)
+            raise
+        self._header, self._size = header, start + array.nbytes
 
     def _array_of(self, item: Rows) -> Any:
         if not isinstance(item, ResultBatch):
@@ -111,9 +179,3 @@ class _Writer:
         if len(names) != 1:
             raise InputError(f"NpySink: output= must name one of {list(item.outputs)}")
         return item.outputs[names[0]]
-
-    def _header(self, rows: int) -> bytes:
-        header = io.BytesIO()
-        fields = {"descr": npy.dtype_to_descr(self._dtype), "shape": (rows, *self._row_shape)}
-        npy.write_array_header_1_0(header, fields | {"fortran_order": False})
-        return header.getvalue()

@@ -1,14 +1,18 @@
-"""A file that gets its name only when it is whole. Every method blocks."""
+"""A file that gets its name only when it is whole. Everything here blocks."""
 
 import errno
-import fcntl
+import itertools
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from stages._errors import OutputExistsError
+from stages.sinks._locking import LockedFile
 from streamkit import ArgumentError
+
+_log = logging.getLogger("streamkit")
 
 
 def checked_path(sink: str, path: str | os.PathLike[str]) -> Path:
@@ -17,39 +21,96 @@ def checked_path(sink: str, path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
+def partial_of(path: Path) -> Path:
+    return Path(f"{path}.partial")
+
+
+def has_data(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
+def refuse_to_replace(path: Path) -> None:
+    if os.path.lexists(path):
+        raise OutputExistsError(f"{str(path)!r} exists; pass overwrite=True to replace it")
+
+
+def unused_path(path: Path, *endings: str) -> Path:
+    """Return "a.unfinished-1.npy" for "a.npy", with the first number that no file has.
+
+    A number is also taken if a file has that name with one of `endings` after it.
+    """
+    paths = (path.with_stem(f"{path.stem}.unfinished-{n}") for n in itertools.count(1))
+    endings = ("", ".partial", *endings)
+    return next(new for new in paths if not any(os.path.lexists(f"{new}{end}") for end in endings))
+
+
+def log_kept(path: Path, kept: Path) -> None:
+    _log.warning("an earlier run left %r unfinished; its work is kept as %r", str(path), str(kept))
+
+
 class PartialFile:
     """Writes to NAME.partial, and renames that on `commit`.
 
-    If it is closed first, the partial file stays, unless it is empty. The next run replaces it.
+    If it is closed first, the partial file stays, unless it is empty. Start with `open`; or with
+    `lock`, and then decide about an earlier run's file with `set_aside`, `truncate` or `resume`.
+
+    Attributes:
+        appended: Where `append` writes next.
     """
 
     def __init__(self, path: Path, *, overwrite: bool) -> None:
-        self._path = path
-        self._partial = Path(f"{path}.partial")
-        self._overwrite = overwrite
+        self.path = path
+        self.partial = partial_of(path)
         self.appended = 0
-        self._descriptor = -1
+        self._overwrite = overwrite
+        self._file = LockedFile()
         self._committed = False
+        self._finished_size: int | None = None
 
     def open(self) -> None:
-        if self._path.is_dir():
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(self._path))
-        self._refuse_to_replace()
-        descriptor = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        try:
-            if not self._lock(descriptor):
-                raise OutputExistsError(f"another sink is writing {str(self._path)!r}")
-            os.ftruncate(descriptor, 0)
-        except BaseException:
-            os.close(descriptor)
-            raise
-        self._descriptor = descriptor
+        """Start an empty file. Without `overwrite`, an earlier run's partial file is kept."""
+        self.refuse_to_replace()
+        self.lock()
+        if has_data(self.partial) and not self._overwrite:
+            log_kept(self.path, self.set_aside(unused_path(self.path)))
+        self.truncate(0)
+
+    def lock(self) -> None:
+        """Become the only writer of the partial file, and leave its contents as they are."""
+        if self._file.descriptor < 0:
+            self._file = self._locked(self.partial)
+
+    def set_aside(self, new_path: Path) -> Path:
+        """Make the locked file the partial file of `new_path`, and start an empty one."""
+        os.rename(self.partial, kept := partial_of(new_path))
+        self._file.release()
+        self.lock()
+        return kept
+
+    def resume(self, stored: Path, size: int, ending: bytes = b"") -> None:
+        """Go on after the first `size` bytes of `stored`, and `ending`, which they still lack.
+
+        `stored` is the locked partial file, or the finished one. That is then partial again until
+        `commit`, or until `close` if it has not grown.
+        """
+        if stored == self.path:
+            placeholder, finished = self._file, self._locked(stored)
+            try:
+                os.replace(stored, self.partial)
+            except OSError:
+                finished.release()
+                raise
+            self._file, self._finished_size = finished, size + len(ending)
+            placeholder.release()
+        self.truncate(size)
+        self.appended = size
+        self.append(ending)
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         with self._naming_the_file():
             while rest:
-                written = os.pwrite(self._descriptor, rest, offset)
+                written = os.pwrite(self._file.descriptor, rest, offset)
                 rest, offset = rest[written:], offset + written
 
     def append(self, data: bytes) -> None:
@@ -63,53 +124,55 @@ class PartialFile:
 
     def truncate(self, size: int) -> None:
         with self._naming_the_file():
-            os.ftruncate(self._descriptor, size)
+            os.ftruncate(self._file.descriptor, size)
         self.appended = min(self.appended, size)
 
     def commit(self, durably: bool = True) -> None:
+        self._check_open()
         if durably:  # or a loss of power could leave the name on missing data
             with self._naming_the_file():
-                os.fsync(self._descriptor)
-        self._refuse_to_replace()
-        os.replace(self._partial, self._path)
+                os.fsync(self._file.descriptor)
+        self.refuse_to_replace()
+        os.replace(self.partial, self.path)
         self._committed = True
 
     def make_way(self) -> None:
-        self._refuse_to_replace()
-        self._path.unlink(missing_ok=True)
+        self._check_open()
+        self.refuse_to_replace()
+        self.path.unlink(missing_ok=True)
 
     def close(self) -> None:
-        if self._descriptor < 0:
-            return
         try:
-            if not self._committed and not os.fstat(self._descriptor).st_size:
-                self._partial.unlink(missing_ok=True)
+            if self._file.descriptor >= 0 and not self._committed:
+                size = os.fstat(self._file.descriptor).st_size
+                if size == self._finished_size and not os.path.lexists(self.path):
+                    os.rename(self.partial, self.path)
+                elif not size:
+                    self.partial.unlink(missing_ok=True)
         finally:
-            os.close(self._descriptor)
-            self._descriptor = -1
+            self._file.release()
 
-    def _refuse_to_replace(self) -> None:
-        if not self._overwrite and os.path.lexists(self._path):
-            raise OutputExistsError(
-                f"{str(self._path)!r} exists; pass overwrite=True to replace it"
-            )
+    def refuse_to_replace(self) -> None:
+        if self.path.is_dir():
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(self.path))
+        if not self._overwrite:
+            refuse_to_replace(self.path)
 
-    def _lock(self, descriptor: int) -> bool:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError:
-            pass  # some network file systems have no locks
-        # Its last writer may have renamed it between our opening and our locking.
-        return self._partial.exists() and os.path.samestat(
-            os.fstat(descriptor), self._partial.stat()
-        )
+    def _locked(self, path: Path) -> LockedFile:
+        file = LockedFile()
+        if not file.acquire(path):
+            raise OutputExistsError(f"another sink is writing {str(self.path)!r}")
+        return file
+
+    def _check_open(self) -> None:
+        """A forked child's file is closed, and the child must not rename its parent's."""
+        with self._naming_the_file():
+            os.fstat(self._file.descriptor)
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            error.filename = str(self._partial)
+            error.filename = str(self.partial)
             raise

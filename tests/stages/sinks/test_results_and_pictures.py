@@ -72,6 +72,12 @@ def stored_times(path, suffix):
     return [round(time - times[0], 3) for time in times]
 
 
+def kept_as(path, number):
+    if path.suffix == "":
+        return path / f"unfinished-{number}"
+    return path.with_name(f"a.unfinished-{number}{path.suffix}")
+
+
 def assert_partial(path, least, most):
     assert not (path / "index.jsonl" if path.is_dir() else path).exists()
     assert not path.with_name(f"{path.name}.jsonl").exists()
@@ -95,8 +101,29 @@ async def test_an_error_or_a_cancel_leaves_all_results_in_a_partial_file(tmp_pat
     assert stored_times(path, "") == [0, 0.1, 0.2, 0.3, 0.4]
     await (Source(frames(2)) | SINKS[name](path, overwrite=True)).run()
     assert stored_times(path, "") == [0, 0.1]
+    for number, count in [(1, 25), (2, 12)]:
+        assert_partial(kept_as(path, number), count, count)
     left = [each.name for each in tmp_path.rglob("*") if each.is_file()]
-    assert len(left) == {"pictures": 3, "a.npy": 2}.get(name, 1)
+    assert len(left) == {"pictures": 3 + 26 + 13, "a.npy": 6}.get(name, 3)
+
+
+@pytest.mark.parametrize("name", SINKS)
+async def test_a_restart_logs_what_it_keeps_and_only_overwrite_erases_it(tmp_path, name, caplog):
+    path = tmp_path / name
+    taken = kept_as(path, 1)
+    taken.parent.mkdir(exist_ok=True)
+    taken.write_text("precious")
+    for count, overwrite in [(3, False), (4, True), (5, False)]:
+        assert not caplog.messages
+        with pytest.raises(Boom):
+            await (
+                Source(then_failing(frames(count))) | SINKS[name](path, overwrite=overwrite)
+            ).run()
+    (message,) = caplog.messages
+    assert f"left {str(path)!r} unfinished; its work is kept as '{kept_as(path, 2)}" in message
+    assert_partial(kept_as(path, 2), 4, 4)
+    assert_partial(path, 5, 5)
+    assert taken.read_text() == "precious"
 
 
 CHILD = """
