@@ -73,8 +73,11 @@ class Device:
         if faults is not None and not isinstance(faults, Faults):
             raise ArgumentError(f"Device: faults must be a Faults, not {faults!r}")
         function("Device", "clock", clock)
-        self._threads = usable_cores() if threads is None else whole("Device", "threads", threads)
-        is_host = profile == HOST
+        # A host device's own profile differs from the built-in one only in its cores.
+        is_host = replace(profile, cores=HOST.cores) == HOST
+        if threads is None:
+            threads = profile.cores if is_host and profile != HOST else usable_cores()
+        self._threads = whole("Device", "threads", threads)
         self._profile = replace(profile, cores=self._threads) if is_host else profile
         self._clock = clock
         self._executor = Executor(self._threads, clock)
@@ -84,7 +87,8 @@ class Device:
             self._simulator = Simulator(self._profile, faults, self._pool)
 
     def __repr__(self) -> str:
-        return f"<Device {self._profile.name!r}>"
+        only_named_host = self._profile.name == HOST.name and self._simulator is not None
+        return f"<Device {self._profile.name!r}{', simulated' * only_named_host}>"
 
     @property
     def profile(self) -> Profile:
@@ -164,6 +168,6 @@ class Device:
         return [view[cut] if cut else view for view, cut in views]
 
     def _held_by(self, owner: Owner) -> int:
-        if self._simulator is None or (memory := self._simulator.memory) is None:
+        if self._simulator is None or self._simulator.memory is None:
             return self._pool.held_by(owner.number)
-        return sum(lease.size for lease in memory.leases() if lease.owner is owner)
+        return owner.held

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from streamkit._errors import ClosedError
+from streamkit.device._after_fork import reset_in_children
 from streamkit.device.simulated._block import Op
 
 # A queue that is never closed must not hold a thread for ever.
@@ -19,7 +20,7 @@ class Resource:
     """Something that jobs compete for, such as a card's cores."""
 
     def __init__(self, count: int) -> None:
-        self.free = count
+        self.count = self.free = count
 
 
 class Lane:
@@ -114,13 +115,31 @@ class Executor:
     def __init__(self, budget: int, clock: Callable[[], float]) -> None:
         self._lock = threading.Lock()
         self.clock = clock
-        self._budget = budget  # what is left of it
+        self._budget = self._free_threads = budget
         self._in_background = 0
         self._lanes: deque[Lane] = deque()  # those with waiting jobs, longest unserved first
         self._idle: list[Worker] = []
+        self._jobs: set[Job] = set()  # all that are waiting or running
+        reset_in_children(self)
+
+    def reset_after_fork(self) -> None:
+        # The fork may have cut any change short, so values are set afresh and not counted back.
+        for job in self._jobs:
+            job.unfinished.clear()
+            job.callbacks.clear()
+            job.lane.waiting.clear()
+            job.lane.running = 0
+            for resource, _ in job.needs:
+                resource.free = resource.count
+            job.error = ClosedError("the work was launched by the process that forked this one")
+            job.done = job.abandoned = True
+        self._lock = threading.Lock()
+        self._free_threads, self._in_background = self._budget, 0
+        self._lanes, self._idle, self._jobs = deque(), [], set()
 
     def submit(self, job: Job) -> None:
         with self._lock:
+            self._jobs.add(job)
             job.unfinished[job] = None
             if not job.lane.waiting:
                 self._lanes.append(job.lane)
@@ -150,6 +169,7 @@ class Executor:
             del job.unfinished[job]
             job.error = ClosedError("the work was withdrawn from its queue before it started")
             job.done = True
+            self._jobs.remove(job)
             self._dispatch()
         job.call = ()
         notify(job)
@@ -208,15 +228,16 @@ class Executor:
         self._charge(job, -job.threads)
         for resource, count in job.needs:
             resource.free += count
+        self._jobs.remove(job)
 
     def _charge(self, job: Job, threads: int) -> None:
         if job.background:
             self._in_background += threads
         else:
-            self._budget -= threads
+            self._free_threads -= threads
 
     def _claim(self) -> Job | None:
-        spare = self._budget
+        spare = self._free_threads
         for lane in self._lanes:
             if lane.running >= lane.width:
                 continue

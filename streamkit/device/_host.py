@@ -1,11 +1,14 @@
 """Pooled host memory: all there is on the default profile, and what the others are made of."""
 
 import contextlib
+import threading
 import weakref
 from collections import deque
 
 import numpy as np
 from numpy.typing import NDArray
+
+from streamkit.device._after_fork import reset_in_children
 
 Bytes = NDArray[np.uint8]
 
@@ -16,7 +19,8 @@ _SPARE_BLOCKS, _SPARE_BLOCKS_WHEN_KEEPING = 16, 1024
 class HostPool:
     """Hands out pooled blocks. A block returns to the pool when its last view is gone.
 
-    Views die on any thread and inside any lock, so the pool uses atomic operations only.
+    The last view may be collected on any thread, even while that thread holds the pool's lock. So
+    a release only appends to deques, and the totals catch up when they are next read.
 
     Args:
         keep: The bytes of spare blocks that `trim` leaves.
@@ -26,15 +30,25 @@ class HostPool:
         self._keep = keep
         most = _SPARE_BLOCKS_WHEN_KEEPING if keep else _SPARE_BLOCKS
         self._spare: deque[memoryview] = deque(maxlen=most)
-        self._leases: dict[tuple[object, int], int] = {}
-        self.peak = 0
+        self._lock = threading.Lock()
+        self._allocated = self.peak = 0
+        self._held: dict[int, int] = {}  # bytes, by the owner's number
+        self._released: deque[tuple[int, int]] = deque()  # (owner's number, bytes)
+        reset_in_children(self)
+
+    def reset_after_fork(self) -> None:
+        self._lock = threading.Lock()
 
     @property
     def allocated(self) -> int:
-        return sum(self._leases.copy().values())
+        with self._lock:
+            self._subtract_released()
+            return self._allocated
 
     def held_by(self, owner: int) -> int:
-        return sum([size for (_, held), size in self._leases.copy().items() if held == owner])
+        with self._lock:
+            self._subtract_released()
+            return self._held.get(owner, 0)
 
     def allocate(self, nbytes: int, owner: int = 0) -> Bytes:
         block = self._reuse(nbytes)
@@ -46,11 +60,13 @@ class HostPool:
             block = raw[start : start + nbytes].data
         # numpy makes every view of `root` refer to it, because its own base is not an array.
         root = np.frombuffer(block, np.uint8)
-        lease = object(), owner
-        self._leases[lease] = nbytes
-        self.peak = max(self.peak, self.allocated)
+        with self._lock:
+            self._subtract_released()
+            self._allocated += nbytes
+            self._held[owner] = self._held.get(owner, 0) + nbytes
+            self.peak = max(self.peak, self._allocated)
         pool = weakref.ref(self._spare)
-        weakref.finalize(root, _release, self._leases, lease, pool, block).atexit = False
+        weakref.finalize(root, _release, self._released, owner, pool, block).atexit = False
         return root
 
     def trim(self) -> None:
@@ -64,6 +80,13 @@ class HostPool:
             while excess > 0:
                 excess -= self._spare.popleft().nbytes
 
+    def _subtract_released(self) -> None:
+        while self._released:
+            owner, nbytes = self._released.popleft()
+            self._allocated -= nbytes
+            if left := self._held.pop(owner, 0) - nbytes:
+                self._held[owner] = left
+
     def _reuse(self, nbytes: int) -> memoryview | None:
         spare = self._spare
         with contextlib.suppress(IndexError):
@@ -76,11 +99,11 @@ class HostPool:
 
 
 def _release(
-    leases: dict[tuple[object, int], int],
-    lease: tuple[object, int],
+    released: deque[tuple[int, int]],
+    owner: int,
     pool: "weakref.ref[deque[memoryview]]",
     block: memoryview,
 ) -> None:
-    del leases[lease]
+    released.append((owner, block.nbytes))
     if (spare := pool()) is not None:
         spare.append(block)

@@ -2,9 +2,11 @@
 
 import logging
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -39,6 +41,9 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _log = logging.getLogger("streamkit")
+
+# The seconds that each deferred call gets, from its own start, when a stopped run closes a queue.
+_DEFERRED_SECONDS = 0.75
 
 
 class LaunchOptions(TypedDict, total=False):
@@ -99,6 +104,7 @@ class DeviceQueue:
         self._cleanup = ExitStack()
         self._has_cleanup = False
         self._closed = False
+        self._alive_until = 0.0  # on `time.monotonic`; until then no call counts as stuck
 
     def __repr__(self) -> str:
         return f"<DeviceQueue {self._name!r}{' closed' * self._closed}>"
@@ -205,7 +211,7 @@ class DeviceQueue:
         what queued work uses. Deferred calls run last in, first out.
         """
         self._check_open()
-        self._cleanup.callback(fn)
+        self._cleanup.callback(self._run_deferred, fn)
         self._has_cleanup = True
 
     def share(self) -> "DeviceQueue":
@@ -222,6 +228,16 @@ class DeviceQueue:
         If cancelled, the running call is left to its daemon thread, which then runs the deferred
         calls and ends. Closing twice is harmless.
         """
+        await self._close(partial(_finished, self._executor))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _close(self, wait_for: Callable[[Job], Awaitable[None]]) -> None:
+        """Close the queue. A call that is still running when `wait_for` ends is abandoned."""
         if self._closed:
             return
         self._closed = True
@@ -229,24 +245,28 @@ class DeviceQueue:
             self._executor.withdraw(job)
         try:
             try:
-                await self.synchronize()
+                for job in list(self._unfinished):
+                    await wait_for(job)
+                if not self._unfinished:
+                    _observe(self._last_op)
             finally:
                 self._abandon_running()
                 cleanup = self._start_cleanup()
             if cleanup is not None:
                 try:
-                    await _finished(self._executor, cleanup)
+                    await wait_for(cleanup)
                 finally:
                     self._abandon_running()
                 take_result(cleanup)
         finally:
             await _retire_threads(self._executor)
 
-    async def __aenter__(self) -> Self:
-        return self
+    def _keep_alive(self, seconds: float) -> None:
+        self._alive_until = time.monotonic() + seconds
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
+    def _run_deferred(self, fn: Callable[[], object]) -> None:
+        self._keep_alive(_DEFERRED_SECONDS)
+        fn()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -289,8 +309,9 @@ class DeviceQueue:
         if (owner := OWNER.get()).spans is not None:
             fn = _recorded(fn, owner.spans, owner.name, self._lane.number, self._executor.clock)
         job = Job(self._lane, self._unfinished, fn, args, after)
+        job.background = background
         if threads is not None:
-            job.threads, job.background = threads, background
+            job.threads = threads
         if work is not None:
             job.needs, job.seconds = work.needs, work.seconds
             job.op = self._last_op = self._lane.last_op = work.op
@@ -357,6 +378,7 @@ class DeviceQueue:
         watched = [self._executor.watch(job, clean_up_late) for job in stuck]
         if any(watched):
             return None
+        self._keep_alive(_DEFERRED_SECONDS)
         # A lane of its own, so that it waits neither for the budget nor for a sharer's work.
         job = Job(Lane(budgeted=False), self._unfinished, self._cleanup.close, (), ())
         self._executor.submit(job)

@@ -4,7 +4,7 @@ import threading
 import anyio
 import pytest
 
-from streamkit import ArgumentError, ClosedError, Device
+from streamkit import ArgumentError, ClosedError, Device, Faults
 from tests.support.parts import Boom, Gate, fails_on, until
 
 
@@ -138,3 +138,38 @@ async def test_a_wide_call_takes_its_threads_from_the_budget_and_is_not_overtake
         for event in events:
             await event
     assert order == ["outside the budget", "wide", "narrow"]
+
+
+@pytest.mark.parametrize("how", [{}, {"threads": 1}], ids=str)
+async def test_a_background_call_holds_up_no_other(how):
+    device, gate = Device(threads=1), Gate()
+    async with device.queue() as behind, device.queue() as urgent:
+        await behind.launch(gate, background=True, **how)
+        await until(gate.reached.is_set)
+        try:
+            with anyio.fail_after(10):
+                assert await urgent.run(gate.opened.is_set) is False
+        finally:
+            gate.opened.set()
+
+
+@pytest.mark.parametrize("how", [{}, {"threads": 0}, {"threads": 1}], ids=str)
+async def test_a_background_call_waits_for_an_idle_thread(how):
+    device, gate = Device(threads=1), Gate()
+    async with device.queue() as urgent, device.queue(kernels=False) as behind:
+        await urgent.launch(gate)
+        waiting = await behind.launch(gate.opened.is_set, background=True, **how)
+        with anyio.move_on_after(0.1):
+            await waiting
+        gate.opened.set()
+        assert await waiting is True
+
+
+async def test_a_host_devices_profile_makes_another_host_device():
+    original = Device(threads=5)
+    device = Device(original.profile)
+    async with device.queue() as queue:
+        await queue.run(abs, 1)
+    assert (device.profile, device.threads) == (original.profile, 5)
+    assert (repr(device), device.stats().launches) == ("<Device 'host'>", 0)
+    assert repr(Device(faults=Faults())) == "<Device 'host', simulated>"

@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from dataclasses import dataclass
 
+from streamkit.device._after_fork import reset_in_children
 from streamkit.device._errors import DeviceMemoryError
 from streamkit.device._host import HostPool
 from streamkit.device._loop import Signal, from_any_thread
@@ -47,6 +48,17 @@ class Memory:
         self._leases: dict[int, Lease] = {}
         self._numbers = itertools.count(1)
         self._lock = threading.RLock()  # a collection may release a block while it is held
+        reset_in_children(self)
+
+    def reset_after_fork(self) -> None:
+        """Also take back what the parent's runs hold, since nothing in the child will free it."""
+        self._lock, self.waiters = threading.RLock(), []
+        self._leases = {
+            number: lease
+            for number, lease in self._leases.copy().items()
+            if lease.owner is None or lease.owner.run is None
+        }
+        self.used = sum(lease.size for lease in self.leases())
 
     def leases(self) -> list[Lease]:
         return list(self._leases.copy().values())
@@ -66,15 +78,19 @@ class Memory:
             await self._wait(waiter := Waiter(size, owner))
             forced = waiter.forced
         number = next(self._numbers)
+        lease = Lease(f"buffer {number if name is None else repr(name)}", size, owner)
+        with self._lock:
+            self._leases[number] = lease
+            owner.held += size
         try:
-            block = self._block(nbytes, f"buffer {number if name is None else repr(name)}")
+            block = self._block(nbytes, lease.name)
         except BaseException:
-            self._release(number, size)
+            self._release(number)
             raise
-        lease = self._leases[number] = Lease(block.name, size, owner)
-        release = block.release = weakref.finalize(block, self._release, number, size)
+        lease.name = block.name
+        release = block.release = weakref.finalize(block, self._release, number)
         release.atexit = False
-        block.disown = lambda: setattr(lease, "owner", None)
+        block.disown = lambda: self._disown(lease)
         return block
 
     def shortage(self, size: int, owner: Owner, why: str) -> DeviceMemoryError:
@@ -116,9 +132,16 @@ class Memory:
             self.peak = max(self.peak, self.used)
             return True
 
-    def _release(self, number: int, size: int) -> None:
+    def _disown(self, lease: Lease) -> None:
         with self._lock:
-            self._leases.pop(number, None)
-            self.used -= size
+            owner, lease.owner = lease.owner, None
+            if owner is not None:
+                owner.held -= lease.size
+
+    def _release(self, number: int) -> None:
+        with self._lock:
+            if (lease := self._leases.pop(number, None)) is not None:
+                self.used -= lease.size
+                self._disown(lease)
         for waiter in list(self.waiters):
             waiter.wake()

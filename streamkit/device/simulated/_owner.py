@@ -17,6 +17,7 @@ class Owner:
         run: The same object for all the stages of a run.
         finding: The first thing that a check found, in case the stage never looks.
         largest: The most memory that it has asked for at once.
+        held: The bytes that it holds of a simulated card's own memory.
         peak: The most that it has held.
         spans: Where its queues' calls are recorded, if the run is traced.
     """
@@ -26,7 +27,7 @@ class Owner:
         self.run = run
         self.number = next(_numbers)
         self.finding: DeviceCheckError | None = None
-        self.largest = self.peak = 0
+        self.largest = self.held = self.peak = 0
         self.spans: deque[Any] | None = None
 
     def waits(self, waiting: bool) -> None:
