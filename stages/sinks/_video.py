@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any, Never, final
 
@@ -18,6 +18,10 @@ from stages.sinks._partial_file import PartialFile, checked_path
 from streamkit import ArgumentError, InputError, Sink, StageContext
 
 _CLOCK = 90_000
+# The seconds that one step may take before a stopped run takes it for stuck. An encoder only
+# computes, but VP9's may work through all the frames that it holds before it gives a packet.
+_ENCODER_SECONDS = 300
+_DISK_SECONDS = 30
 # Each is written in pieces of a second that stand alone. The MP4 becomes a plain one at the end.
 _MATROSKA = {"cluster_time_limit": "1000"}
 _CONTAINERS = {
@@ -71,7 +75,7 @@ class VideoSink(Sink[Frame | FrameBatch]):
 
     async def work(self, context: StageContext[Frame | FrameBatch, Never]) -> None:
         file = PartialFile(self._path.absolute(), overwrite=self._overwrite)
-        writer = _Writer(self, file, context.device.threads)
+        writer = _Writer(self, file, context.device.threads, context.keep_alive)
         context.queue.defer(file.close)
         context.queue.defer(writer.give_up)
         await context.queue.run(file.open)
@@ -111,7 +115,10 @@ class _Output:
 class _Writer:
     _first: Frame
 
-    def __init__(self, sink: VideoSink, file: PartialFile, threads: int) -> None:
+    def __init__(
+        self, sink: VideoSink, file: PartialFile, threads: int, keep_alive: Callable[[float], None]
+    ) -> None:
+        self._keep_alive = keep_alive
         self._sink = sink
         self._file = file
         self._threads = threads
@@ -123,6 +130,7 @@ class _Writer:
 
     def append(self, item: Frame | FrameBatch) -> Any:
         for frame in frames_of("VideoSink", item):
+            self._keep_alive(_ENCODER_SECONDS)
             if self._container is None:
                 self._start(frame)
             if frame.info.source != self._first.info.source:
@@ -200,9 +208,15 @@ class _Writer:
         return picture
 
     def _encode(self, picture: av.VideoFrame | None) -> None:
-        for packet in self._stream.encode(picture):
-            packet.duration = self._gap  # it matters only for the last
+        """Encode and write a picture, or with None all the pictures that the encoder holds."""
+        self._keep_alive(_ENCODER_SECONDS)
+        for packet in self._stream.codec_context.encode_lazy(picture):
+            packet.stream = self._stream
+            packet.duration = self._gap  # Only the last packet's duration is stored.
+            self._keep_alive(_DISK_SECONDS)
             self._container.mux(packet)
+            self._keep_alive(_ENCODER_SECONDS)
+        self._keep_alive(_DISK_SECONDS)
         self._output.check()
 
     def _close(self) -> None:

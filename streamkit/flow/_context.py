@@ -53,12 +53,16 @@ class StageContext(Generic[In, Out]):
 
     @property
     def source(self) -> str:
-        """The name of the source that the latest item came from. It is unique in the run."""
+        """The name of the source that the current item came from. It is unique in the run.
+
+        In a function under `map` or `map_batches`, that is the item of the call that asks. A batch
+        that mixes sources gives the source of its last row. Elsewhere it is the latest item.
+        """
         if self._node.source is not None:
             return self._node.source.name
-        if (last := self._stage.last) is None:
+        if (current := self._stage.current_call() or self._stage.last) is None:
             raise UsageError(f"{self.name!r} has had no item yet, so it has no source")
-        return last.source.name
+        return current.source.name
 
     @property
     def stopping(self) -> bool:
@@ -158,7 +162,7 @@ class StageContext(Generic[In, Out]):
     ) -> None:
         """Account for frames that are not passed on.
 
-        In a stage they belong to the item in hand, by default all of it. In a source they were
+        In a stage they belong to the current item, by default all of it. In a source they were
         read and not emitted, by default one, and any thread may call this.
         """
         if outcome not in ("filtered", "dropped", "failed", "discarded"):
@@ -167,6 +171,17 @@ class StageContext(Generic[In, Out]):
                 f"not {outcome!r}"
             )
         self._node.count(outcome, None if frames is None else whole(self.name, "frames", frames, 0))
+
+    def keep_alive(self, seconds: float) -> None:
+        """Say that a blocking call is making progress, and that its next step may take `seconds`.
+
+        After a stop, the calls on the stage's queue are not abandoned until that time has passed,
+        so leaving the run waits for them. Call this from the blocking or deferred call, before
+        each step of work that must not be lost. Each call replaces the last one's time.
+        """
+        seconds = positive(self.name, "seconds", seconds, or_zero=True)
+        if (queue := self._node._queue) is not None:
+            queue._keep_alive(seconds)
 
     def report(self, kind: str, message: str = "") -> None:
         """Add an event for those who watch `Run.events`. Any thread may call this."""

@@ -1,4 +1,5 @@
 import asyncio
+import collections
 import contextlib
 import itertools
 
@@ -303,3 +304,20 @@ async def test_the_blocking_iterator_works_even_where_a_loop_is_running():
     assert_balanced(run.stats(), "Source")
     with pytest.raises(Boom), (Source([1]) | Map(fails_on(1))).open_blocking() as run:
         list(run)
+
+
+Layers = collections.namedtuple("Layers", "boxes scores")
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@virtual
+async def test_layers_are_not_taken_for_rows_when_there_are_as_many_as_callers(size):
+    def layers(batch):
+        return np.array(batch), -np.array(batch)
+
+    async with (Inlet() | Batcher(size) | Map(layers)).open() as run:
+        answers = await call_all(run, range(size))
+    assert [(a.tolist(), b.tolist()) for a, b in answers] == [([n], [-n]) for n in range(size)]
+    async with (Inlet() | Batcher(size) | Map(lambda b: Layers(*layers(b)))).open() as run:
+        answers = await call_all(run, range(size))
+    assert [type(answer) for answer in answers] == [NoResultError] * size

@@ -45,6 +45,8 @@ def row_count(item: Any) -> int | None:
     if type(item) is tuple:
         counts = {row_count(member) for member in item}
         return counts.pop() if len(counts) == 1 else None
+    if isinstance(item, tuple) and hasattr(item, "__match_args__"):
+        return None  # A named tuple's length is its number of fields, whatever the batch size.
     if isinstance(item, str | bytes | Mapping) or not hasattr(item, "__getitem__"):
         return None
     try:

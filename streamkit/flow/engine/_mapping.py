@@ -12,6 +12,7 @@ import anyio
 from streamkit._errors import ArgumentError, ClosedError
 from streamkit.device._executor import Job
 from streamkit.device._loop import Signal, from_any_thread, spawn, wait_until
+from streamkit.flow.engine._call_state import CURRENT_CALL, CallState
 from streamkit.flow.engine._channel import LINK_BYTES, LINK_FRAMES
 from streamkit.flow.engine._node import Stopped, is_async, not_awaitable
 from streamkit.flow.engine._parcel import Entry, Mark, Parcel
@@ -76,7 +77,7 @@ def _deliver(node: StageNode, parcel: Parcel, result: Any) -> int:
 class _Slot:
     """An entry in the window, and how the call on it stands."""
 
-    __slots__ = ("done", "entry", "error", "job", "scope", "started", "value")
+    __slots__ = ("done", "entry", "error", "job", "scope", "started", "state", "value")
 
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
@@ -85,6 +86,15 @@ class _Slot:
         self.error: BaseException | None = None
         self.job: Job | None = None
         self.scope: anyio.CancelScope | None = None
+        self.state: CallState | None = None
+
+    def record_counts(self) -> bool:
+        """Put what the call counted into the ledger. Return whether it counted anything."""
+        if self.state is None or not self.state.counts:
+            return False
+        assert isinstance(self.entry, Parcel)
+        self.state.record_counts(self.entry)
+        return True
 
 
 class _Window:
@@ -149,8 +159,12 @@ class _Window:
                 await self.abort()
             finally:
                 while self.slots:
-                    if isinstance(entry := self.slots.popleft().entry, Parcel):
-                        node.settle(entry, "discarded")
+                    self._discard(self.slots.popleft())
+
+    def _discard(self, slot: _Slot) -> None:
+        if isinstance(slot.entry, Parcel):
+            slot.record_counts()
+            self.node.settle(slot.entry, "discarded")
 
     def _next_done(self) -> _Slot | None:
         slots = self.slots
@@ -162,6 +176,7 @@ class _Window:
 
     def _pass_on(self, slot: _Slot) -> None:
         if isinstance(entry := slot.entry, Parcel):
+            slot.record_counts()
             self.nbytes = max(entry.nbytes, _deliver(self.node, entry, slot.value))
             self.node.last = entry.origins[-1]
         else:
@@ -177,8 +192,9 @@ class _Window:
         self.rewind()
         again = [slot.entry]
         if slot.error is not None:
+            repeatable = not slot.record_counts()  # Another try would count the frames again.
             with self.node.interruptible():
-                again = await self.node.judge(slot.entry, slot.error, repeatable=True)
+                again = await self.node.judge(slot.entry, slot.error, repeatable)
         for parcel in reversed(again):
             self.slots.insert(place, _Slot(parcel))
 
@@ -193,7 +209,7 @@ class _Window:
         for slot in slots:
             if not slot.started and self.may_start() and not self.node.stopping:
                 assert isinstance(slot.entry, Parcel)
-                slot.started = True
+                slot.started, slot.state = True, CallState(self.node.ledger, slot.entry)
                 self.start(slot, slot.entry)
 
     async def _wait(self, blocked: bool) -> None:
@@ -231,6 +247,7 @@ class _AsyncWindow(_Window):
 
         async def call() -> None:
             nonlocal answered
+            CURRENT_CALL.set(slot.state)
             try:
                 with scope:
                     slot.value = await self.fn(parcel.item)
@@ -285,11 +302,14 @@ class _BlockingWindow(_Window):
         return max(self.least_size, min(LINK_FRAMES, self._queue._depth, by_time, by_bytes))
 
     def start(self, slot: _Slot, parcel: Parcel) -> None:
-        slot.job = self._queue._submit(self._call, (parcel.item, self._halt))
+        slot.job = self._queue._submit(self._call, (parcel.item, slot.state, self._halt))
 
-    def _call(self, item: Any, halt: list[bool]) -> Any:
+    def _call(self, item: Any, state: CallState, halt: list[bool]) -> Any:
         if halt:
             return _NOT_RUN
+        CURRENT_CALL.set(state)
+        if self.concurrency == 1:  # Threads that the function starts do not inherit the variable.
+            self.node.only_call = state
         started = time.perf_counter()
         try:
             return not_awaitable(self.fn, self.fn(item))
@@ -298,6 +318,8 @@ class _BlockingWindow(_Window):
                 halt.append(True)
             raise
         finally:
+            if self.node.only_call is state:
+                self.node.only_call = None
             self._seconds = time.perf_counter() - started
 
     def collect(self) -> None:

@@ -6,6 +6,7 @@ ends its outputs as broken, so the nodes after it finish what they have and then
 
 import inspect
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,8 @@ import anyio
 
 from streamkit._errors import ArgumentError, ClosedError, UsageError
 from streamkit.device._errors import DeviceCheckError
-from streamkit.device._loop import Signal, spawn
+from streamkit.device._executor import Job
+from streamkit.device._loop import Signal, from_any_thread, spawn
 from streamkit.device._queue import DeviceQueue
 from streamkit.device.simulated._owner import OWNER
 from streamkit.flow.engine._channel import Channel
@@ -30,6 +32,9 @@ if TYPE_CHECKING:
 # Seconds after a stop: until the task is cancelled, and until its blocking call is abandoned.
 GRACE = 0.5
 _ABANDON_AFTER = 0.75
+# A stage's clean-up may be what tells its blocking call to return, so however long the clean-up
+# took, the call gets this many seconds after it.
+_AFTER_CLEAN_UP = 0.25
 # Sources may come and go for ever.
 _MOST_NAMED_INPUTS = 255
 
@@ -73,7 +78,7 @@ class Node:
         self._signal = Signal()
         self._queue: DeviceQueue | None = None
         self._work_scope = anyio.CancelScope()
-        self._close_scope = anyio.CancelScope(shield=True)
+        self._abandon_at = math.inf
         self._interruptible: list[anyio.CancelScope] = []
         graph.nodes.append(self)
 
@@ -242,7 +247,7 @@ class Node:
             self.stopping = True
             now = anyio.current_time()
             self._work_scope.deadline = now + GRACE
-            self._close_scope.deadline = now + _ABANDON_AFTER
+            self._abandon_at = now + _ABANDON_AFTER
             if not self._parked:
                 for scope in self._interruptible:
                     scope.cancel()
@@ -295,10 +300,25 @@ class Node:
             channel.close(unneeded=self._good)
         try:
             if self._queue is not None:
-                with self._close_scope:
-                    await self._queue.aclose()
+                self._abandon_at = max(self._abandon_at, anyio.current_time() + _AFTER_CLEAN_UP)
+                with anyio.CancelScope(shield=True):
+                    await self._queue._close(self._wait_unless_stuck)
         except BaseException as error:
             self._interpret(error)
+
+    async def _wait_unless_stuck(self, job: Job) -> None:
+        """Wait for a blocking call. After a stop, give up once it has run out of time."""
+        queue, wake = self.queue, from_any_thread(self._signal.set)
+        queue._executor.watch(job, wake)
+        while not job.done:
+            now = anyio.current_time()
+            if now < self._abandon_at:
+                await self._signal.wait(self._abandon_at)
+            elif (left := queue._alive_until - time.monotonic()) > 0:
+                # The call may shorten its time as well as extend it, so look again soon.
+                await self._signal.wait(now + min(left, _AFTER_CLEAN_UP))
+            else:
+                return
 
     def _interpret(self, error: BaseException) -> None:
         quiet = (Stopped, anyio.get_cancelled_exc_class())

@@ -10,6 +10,7 @@ import anyio.lowlevel
 
 from streamkit._errors import StageTimeoutError, UsageError
 from streamkit.device._errors import DeviceCheckError
+from streamkit.flow.engine._call_state import CURRENT_CALL, CallState
 from streamkit.flow.engine._intake import Intake
 from streamkit.flow.engine._node import Node, Stopped, add_note
 from streamkit.flow.engine._options import Failure, Options
@@ -73,6 +74,7 @@ class StageNode(WorkNode):
         self.used = self.uploads = False
         self.source_ended: SourceEnded | None = None
         self.last: Origin | None = None
+        self.only_call: CallState | None = None
         self._ending: Origin | None = None
         self._open_sources: dict[SourceState, None] = {}
 
@@ -149,12 +151,22 @@ class StageNode(WorkNode):
             self.start_timer(left)
 
     def count(self, outcome: Outcome, frames: int | None) -> None:
-        if (held := self.held) is None or (frames or 0) > held.frames:
+        call = self.current_call()
+        if (held := call or self.held) is None or (frames or 0) > held.frames:
             raise UsageError(f"{self.name!r} counted more frames as {outcome} than it has in hand")
         frames = held.frames if frames is None else frames
-        self.ledger.outcomes[outcome] += frames
         held.frames -= frames
-        self.used = True
+        if call is None:
+            self.ledger.outcomes[outcome] += frames
+            self.used = True
+        else:
+            call.counts.append((outcome, frames))
+
+    def current_call(self) -> CallState | None:
+        """Return the call of a mapped function that the caller is part of, if there is one."""
+        call = CURRENT_CALL.get()
+        # A call may run a pipeline of its own, whose stages then inherit the variable.
+        return call if call is not None and call.ledger is self.ledger else self.only_call
 
     def suspend(self) -> int:
         """Leave the frames in hand in flight, for the caller to settle. Return their number."""
