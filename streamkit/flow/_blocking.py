@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
 from typing import Generic, Self, TypeVar, final
 
@@ -11,6 +11,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from streamkit.flow._run import Run
 from streamkit.observe._stats import Stats
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
@@ -26,7 +27,7 @@ class BlockingRun(Generic[T_co]):
         return self
 
     def __next__(self) -> T_co:
-        results = [] if self._portal is None else self._portal.call(self._next)
+        results = [] if self._portal is None else _call(self._portal, self._next)
         if not results:
             raise StopIteration
         return results[0]
@@ -39,6 +40,29 @@ class BlockingRun(Generic[T_co]):
         async for item in self._run:
             return [item]
         return []
+
+
+def wait_blocking(main: Callable[[], Awaitable[T]]) -> T:
+    """Await `main()` on a new loop's thread. Ctrl-C cancels it, and waits until it has ended."""
+    with start_blocking_portal(name="streamkit-loop") as portal:
+        return _call(portal, main)
+
+
+def _call(portal: BlockingPortal, main: Callable[[], Awaitable[T]]) -> T:
+    """Like `portal.call`, except that a stage's `SystemExit` does not also end the event loop."""
+    exits: list[BaseException] = []
+
+    async def catching_exits() -> list[T]:
+        try:
+            return [await main()]
+        except (SystemExit, KeyboardInterrupt) as error:
+            exits.append(error)
+            return []
+
+    results = portal.call(catching_exits)
+    if exits:
+        raise exits.pop()
+    return results[0]
 
 
 @contextmanager

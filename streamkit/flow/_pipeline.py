@@ -2,9 +2,9 @@
 
 import copy
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
-from typing import TYPE_CHECKING, Any, Generic, Never, Self, TypeVar
+from typing import Any, Generic, Never, Self, TypeVar
 
 import anyio
 
@@ -12,8 +12,11 @@ from streamkit._arguments import whole
 from streamkit._errors import ArgumentError
 from streamkit.device._device import Device
 from streamkit.device._queue import DeviceQueue
+from streamkit.flow._blocking import BlockingRun, open_blocking, wait_blocking
 from streamkit.flow._context import StageContext
 from streamkit.flow._joints import declared
+from streamkit.flow._pipeline_base import PipelineBase
+from streamkit.flow._run import Opening, Run
 from streamkit.flow._stage import Stage, check_is_stage
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._node import Node
@@ -23,15 +26,11 @@ from streamkit.observe._progress import progress_bar
 from streamkit.observe._stats import Stats
 from streamkit.observe._trace import Trace
 
-if TYPE_CHECKING:
-    from streamkit.flow._blocking import BlockingRun
-    from streamkit.flow._run import Run
-
 T_co = TypeVar("T_co", covariant=True)
 Next = TypeVar("Next")
 
 
-class Pipeline(ABC, Generic[T_co]):
+class Pipeline(PipelineBase, Generic[T_co]):
     """An immutable description that ends in items of type T. It can be run many times."""
 
     def __or__(self, stage: Stage[T_co, Next]) -> "Pipeline[Next]":
@@ -44,7 +43,7 @@ class Pipeline(ABC, Generic[T_co]):
         *,
         keep_on_device: bool = False,
         trace: Trace | None = None,
-    ) -> AbstractAsyncContextManager["Run[T_co]"]:
+    ) -> AbstractAsyncContextManager[Run[T_co]]:
         """Run the pipeline for the length of an `async with` block.
 
         Leaving the block cancels what is unfinished and waits until nothing is left of the run.
@@ -55,8 +54,6 @@ class Pipeline(ABC, Generic[T_co]):
             keep_on_device: Leave results in device memory, where they count against it.
             trace: Records what each stage and queue does.
         """
-        from streamkit.flow._run import Opening  # a run adds pipelines, so it imports this module
-
         if device is not None and not isinstance(device, Device):
             raise ArgumentError(f"open: device must be a Device, not {device!r}")
         if trace is not None and not isinstance(trace, Trace):
@@ -65,10 +62,8 @@ class Pipeline(ABC, Generic[T_co]):
 
     def open_blocking(
         self, device: Device | None = None, *, trace: Trace | None = None
-    ) -> AbstractContextManager["BlockingRun[T_co]"]:
+    ) -> AbstractContextManager[BlockingRun[T_co]]:
         """Like `open`, for a plain `with` and `for`. It runs an event loop on its own thread."""
-        from streamkit.flow._blocking import open_blocking
-
         return open_blocking(self.open(device, trace=trace))
 
     async def run(
@@ -109,21 +104,31 @@ class Pipeline(ABC, Generic[T_co]):
             run._require_no_feeding("collect")
             return [item async for item in run]
 
+    def run_blocking(
+        self,
+        device: Device | None = None,
+        *,
+        trace: Trace | None = None,
+        progress: bool | int = False,
+    ) -> Stats:
+        """Like `run`, but not awaited. It runs an event loop on its own thread.
+
+        So it also works where a loop is running, as in a notebook, and holds that loop meanwhile.
+        Ctrl-C cancels the run, and is raised once nothing is left of it.
+        """
+        return wait_blocking(lambda: self.run(device, trace=trace, progress=progress))
+
+    def collect_blocking(
+        self, device: Device | None = None, *, trace: Trace | None = None
+    ) -> list[T_co]:
+        """Like `collect`, but not awaited. See `run_blocking`."""
+        return wait_blocking(lambda: self.collect(device, trace=trace))
+
     def __repr__(self) -> str:
         return f"<Pipeline {self._label()}>"
 
-    def _label(self) -> str:
-        return type(self).__name__
-
-    def _is_sink(self) -> bool:
-        return False
-
     def _gives(self) -> Any:
         return (declared(type(self), Pipeline) or (Any,))[0]
-
-    @abstractmethod
-    def _build(self, graph: Graph) -> Node:
-        """Add the nodes of one run, and return the last."""
 
 
 class Producer(Pipeline[T_co]):
@@ -193,11 +198,3 @@ class _Extended(Pipeline[Any]):
 
     def _build(self, graph: Graph) -> Node:
         return self._stage._attach(graph, self._before._build(graph))
-
-
-def check_inputs(owner: str, pipelines: tuple[object, ...]) -> None:
-    for pipeline in pipelines:
-        if not isinstance(pipeline, Pipeline):
-            raise ArgumentError(f"{owner}: needs pipelines, starting at a source, not {pipeline!r}")
-        if pipeline._is_sink():
-            raise ArgumentError(f"{owner}: {pipeline._label()} ends in a sink, so it gives nothing")

@@ -6,14 +6,15 @@ from typing import Any, Generic, NoReturn, Self, TypeVar, final
 from streamkit._errors import ClosedError, UsageError
 from streamkit.device._device import Device
 from streamkit.device._loop import wait_until
-from streamkit.flow._pipeline import Pipeline
+from streamkit.flow._joints import check_joint
+from streamkit.flow._pipeline_base import PipelineBase, check_inputs
 from streamkit.flow.engine._download import to_host
 from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._inlet_node import InletNode
+from streamkit.flow.engine._merge_node import MergeNode, drain
 from streamkit.flow.engine._outlet import Outlet, Replies
 from streamkit.flow.engine._parcel import Call
 from streamkit.flow.engine._residence import check_for_leaks
-from streamkit.flow.parts._inlet import InletNode
-from streamkit.flow.parts._merge import MergeNode, drain
 from streamkit.observe._events import RunEvent, Watcher
 from streamkit.observe._stats import Stats
 from streamkit.observe._trace import Trace
@@ -31,13 +32,14 @@ class Run(Generic[T_co]):
     """
 
     def __init__(
-        self, pipeline: Pipeline[T_co], device: Device, keep_on_device: bool, trace: Trace | None
+        self, pipeline: PipelineBase, device: Device, keep_on_device: bool, trace: Trace | None
     ) -> None:
         graph = self._graph = Graph(device, trace)
         last = pipeline._build(graph)
         self._inlets = [node for node in graph.nodes if isinstance(node, InletNode)]
         merges = [node for node in graph.nodes if isinstance(node, MergeNode)]
-        self._merges = [m for m in merges if not any(outer.contains(m) for outer in merges)]
+        inner = {node for merge in merges for node in merge.upstream_nodes()}
+        self._merges = [merge for merge in merges if merge not in inner]
         self._outlet: Outlet | None = None
         if not pipeline._is_sink():
             last = to_host(graph, last, last.options, keep=keep_on_device)
@@ -130,7 +132,7 @@ class Run(Generic[T_co]):
         result: T_co = call.result
         return result
 
-    async def add_source(self, source: Pipeline[Any]) -> str:
+    async def add_source(self, source: PipelineBase) -> str:
         """Start `source` as one more input of the `Merge`, and return its name in this run.
 
         Raises:
@@ -139,7 +141,9 @@ class Run(Generic[T_co]):
         merge = self._merge("add_source")
         if not merge.is_open:
             self._raise_closed()
-        return merge.add(source)
+        check_inputs("add_source", (source,))
+        check_joint(source._label(), source._gives(), merge.name, merge.item_type)
+        return merge.start_input(source._build)
 
     async def remove_source(self, name: str) -> None:
         """End the input of the `Merge` that has the source `name`, and wait for it to close.
@@ -174,11 +178,15 @@ class Run(Generic[T_co]):
         graph = self._graph
         graph.cancel()
         try:
-            await wait_until(lambda: not graph.running, graph.changed)
+            await wait_until(lambda: not graph.running, graph.ended)
             if leaving_with is None:
                 self._raise_error()
                 if graph.memory is not None and graph.cause is None:
                     check_for_leaks(graph, graph.memory)
+        except KeyboardInterrupt:
+            # Trio delivers Ctrl-C through a shield. A second one means "do not wait any longer".
+            graph.honours_keep_alive = not isinstance(leaving_with, KeyboardInterrupt)
+            raise
         finally:
             # What is already being raised keeps its type, so that the caller's handlers match.
             if isinstance(leaving_with, Exception) and graph.cause is None and graph.peek_error():
@@ -186,7 +194,8 @@ class Run(Generic[T_co]):
             graph.log_errors(graph.nodes)
             if self._outlet is not None:
                 self._outlet.ledger.stop_clock()
-            graph.dismantle()
+            if not graph.running:
+                graph.dismantle()
 
 
 class Opening(Generic[T_co]):
@@ -194,7 +203,7 @@ class Opening(Generic[T_co]):
 
     def __init__(
         self,
-        pipeline: Pipeline[T_co],
+        pipeline: PipelineBase,
         device: Device | None,
         keep_on_device: bool,
         trace: Trace | None,

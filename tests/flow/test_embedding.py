@@ -1,6 +1,7 @@
 import asyncio
 import collections
 import contextlib
+import contextvars
 import itertools
 
 import anyio
@@ -13,6 +14,7 @@ from streamkit import (
     Batcher,
     Buffer,
     ClosedError,
+    Device,
     Filter,
     Fork,
     Inlet,
@@ -321,3 +323,26 @@ async def test_layers_are_not_taken_for_rows_when_there_are_as_many_as_callers(s
     async with (Inlet() | Batcher(size) | Map(lambda b: Layers(*layers(b)))).open() as run:
         answers = await call_all(run, range(size))
     assert [type(answer) for answer in answers] == [NoResultError] * size
+
+
+async def test_the_blocking_forms_of_run_and_collect_work_where_a_loop_is_running():
+    request = contextvars.ContextVar("request")
+    request.set("r")
+    pipeline = Source("ab") | Map(lambda item: item + request.get())
+    assert pipeline.collect_blocking() == ["ar", "br"]
+    assert pipeline.run_blocking(Device(clock=lambda: 7.0)).elapsed == 0
+    assert pipeline.run_blocking()["consumer"].consumed == 2
+    with pytest.raises(ArgumentError, match="progress must be"):
+        pipeline.run_blocking(progress=-1)
+    with pytest.raises(UsageError, match="would wait for ever"):
+        Inlet().collect_blocking()
+
+
+@pytest.mark.parametrize("error", [Boom, SystemExit, KeyboardInterrupt])
+@pytest.mark.parametrize("form", ["run_blocking", "collect_blocking", "open_blocking"])
+async def test_a_blocking_form_raises_a_stages_error_as_itself(form, error):
+    def fail(item):
+        raise error
+
+    with pytest.raises(error), getattr(Source([1]) | Map(fail), form)() as run:
+        list(run)

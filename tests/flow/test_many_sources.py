@@ -17,12 +17,21 @@ from streamkit import (
     Map,
     Merge,
     Producer,
+    Reduce,
     Source,
     UsageError,
     Zip,
 )
 from tests.support.clocks import virtual
-from tests.support.parts import Boom, assert_balanced, same, then_failing, ticking, until
+from tests.support.parts import (
+    Boom,
+    assert_balanced,
+    same,
+    then_failing,
+    then_silent,
+    ticking,
+    until,
+)
 
 
 class Counter(Producer):
@@ -162,3 +171,32 @@ async def test_a_closed_run_still_answers():
     with pytest.raises(ClosedError):
         await run.add_source(Source([3]))
     assert run.stats()["consumer"].consumed == 1
+
+
+@virtual
+async def test_a_merge_inside_a_merge_may_start_its_inputs_later():
+    failures = []
+    files = [Source([n]).configure(name=name) for n, name in enumerate("abc")]
+    files.append(Source(then_failing([3])).configure(name="d"))
+    pipeline = Merge(Merge(*files, concurrency=1), on_error=failures.append) | Reduce(max, 0)
+    assert [(r.source, r.value, type(r.error)) for r in await pipeline.collect()] == [
+        *((name, n, type(None)) for n, name in enumerate("abc")),
+        ("d", 3, Boom),
+    ]
+    assert [(failure.source, type(failure.error)) for failure in failures] == [("d", Boom)]
+
+
+@virtual
+async def test_added_sources_take_the_lowest_free_name_and_their_rows_come_before_the_merge():
+    async with (Merge() | Map(same)).open() as run:
+
+        async def add(name="cam"):
+            return await run.add_source(Source(then_silent([])).configure(name=name))
+
+        names = [await add(), await add("cam#3"), await add(), await add(), await add()]
+        assert names == ["cam", "cam#3", "cam#2", "cam#4", "cam#5"]
+        rows = [stage.name for stage in run.stats().stages]
+        assert [row.split("(")[0] for row in rows] == [*["Source"] * 5, "Merge", "Map", "consumer"]
+        for name in ("cam#5", "cam#2"):
+            await run.remove_source(name)
+        assert [await add(), await add(), await add()] == ["cam#2", "cam#5", "cam#6"]

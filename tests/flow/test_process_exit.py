@@ -1,5 +1,6 @@
 """Ctrl-C and exit, in real processes. A hang shows as a timeout."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -97,3 +98,69 @@ def test_exit_with_a_run_still_open(kind, clip):
     result = subprocess.run(command, capture_output=True, text=True, timeout=30)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr
+
+
+SLOW_TO_CLOSE = """
+import anyio, asyncio, signal, sys, threading, time, trio
+from streamkit import Producer
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+class SlowToClose(Producer):
+    async def work(self, context):
+        def close():
+            context.keep_alive(60)
+            print("closing", flush=True)
+            sys.stdin.readline()
+            print("closed", flush=True)
+
+        context.queue.defer(close)
+        print("ready", flush=True)
+        await anyio.sleep_forever()
+
+async def in_a_loop():
+    SlowToClose().collect_blocking()
+
+try:
+    {main}
+except KeyboardInterrupt:
+    print([thread.name for thread in threading.enumerate() if "streamkit" in thread.name])
+"""
+MAINS = [
+    "SlowToClose().run_blocking()",
+    "SlowToClose().collect_blocking()",
+    "trio.run(in_a_loop)",
+    "asyncio.run(SlowToClose().run())",
+    "trio.run(SlowToClose().run)",
+]
+
+
+@contextlib.contextmanager
+def interrupted(main):
+    """Give a process that is closing its run after one Ctrl-C, until it is sent a line."""
+    command = [sys.executable, "-c", SLOW_TO_CLOSE.format(main=main)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as child:
+        try:
+            assert child.stdout.readline() == "ready\n"
+            child.send_signal(signal.SIGINT)
+            assert child.stdout.readline() == "closing\n"
+            yield child
+        finally:
+            child.kill()
+
+
+@pytest.mark.parametrize("main", MAINS)
+def test_ctrl_c_is_raised_once_nothing_is_left(main):
+    with interrupted(main) as child:
+        assert child.communicate("\n", timeout=30) == ("closed\n[]\n", "")
+
+
+@pytest.mark.parametrize("main", MAINS)
+def test_a_second_ctrl_c_does_not_wait_for_slow_work(main):
+    with interrupted(main) as child:
+        child.send_signal(signal.SIGINT)
+        child.wait(timeout=20)
+        assert (child.returncode, "closed" in child.stdout.read()) == (0, False), (
+            child.stderr.read()
+        )

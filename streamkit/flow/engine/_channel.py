@@ -24,6 +24,8 @@ class Channel:
     channel is in its reader's account.
 
     Attributes:
+        depth: The frames that are waiting.
+        frames: The same, plus one for each mark. This is what `max_frames` bounds.
         ended: The writer has no more. If also `broken`, it stopped short or failed.
         closed: The reader wants no more. If also `unneeded`, it had enough and nothing is wrong.
     """
@@ -34,7 +36,7 @@ class Channel:
         self.entries: deque[Entry] = deque()
         self.max_frames = LINK_FRAMES
         self.max_bytes: float = LINK_BYTES
-        self.frames = 0
+        self.frames = self.depth = 0
         self.nbytes = 0
         self.full = False
         self.stamped = False
@@ -46,10 +48,6 @@ class Channel:
     @property
     def exhausted(self) -> bool:
         return self.ended and not self.entries
-
-    @property
-    def depth(self) -> int:
-        return sum([entry.frames for entry in self.entries if type(entry) is Parcel])
 
     def push(self, parcel: Parcel) -> None:
         reader, frames = self.reader, parcel.frames
@@ -66,8 +64,9 @@ class Channel:
         if ledger.entered >= ledger.latencies.due:
             ledger.time_arrival()
         self._append(parcel)
-        if self.frames > ledger.peak_queue_depth:
-            ledger.peak_queue_depth = max(ledger.peak_queue_depth, self.depth)
+        self.depth += frames
+        if self.depth > ledger.peak_queue_depth:
+            ledger.peak_queue_depth = self.depth
 
     def push_mark(self, mark: Mark) -> None:
         if not self.closed:
@@ -77,6 +76,8 @@ class Channel:
         if not self.entries:
             return None
         entry = self.entries.popleft()
+        if type(entry) is Parcel:
+            self.depth -= entry.frames
         self.frames -= entry.frames
         self.nbytes -= entry.nbytes
         if self.full:
@@ -104,7 +105,7 @@ class Channel:
 
     def end(self, *, broken: bool) -> None:
         self.ended, self.broken = True, broken
-        self.reader.wake()
+        self.reader.input_ready(self)
 
     def close(self, *, unneeded: bool) -> None:
         if self.closed and (self.unneeded or not unneeded):
@@ -121,7 +122,7 @@ class Channel:
 
     def _append(self, entry: Entry) -> None:
         if not self.entries:
-            self.reader.wake()
+            self.reader.input_ready(self)
         self.entries.append(entry)
         self.frames += entry.frames
         self.nbytes += entry.nbytes

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 from streamkit.device._device import Device
 from streamkit.device._loop import Signal
+from streamkit.flow.engine._names import Names
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._parcel import SourceState
 from streamkit.flow.engine._residence import let_go, review_waiters
@@ -22,43 +23,50 @@ _log = logging.getLogger("streamkit")
 _RETIRED_ROWS = 64
 
 
-class Names:
-    """Hands out names that are unique among those in use: "Map", "Map#2"."""
-
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
-
-    def claim(self, wanted: str) -> str:
-        numbered = (f"{wanted}#{n}" for n in itertools.count(2))
-        name = next(n for n in itertools.chain([wanted], numbered) if n not in self._taken)
-        self._taken.add(name)
-        return name
-
-    def release(self, name: str) -> None:
-        self._taken.discard(name)
-
-
 class Graph:
     def __init__(self, device: Device, trace: Trace | None) -> None:
         self.spans = None if trace is None else trace._start(self.stats)
         self.device = device
         self.context = contextvars.copy_context()
-        self.nodes: list[Node] = []
+        self.nodes: dict[Node, None] = {}  # an ordered set
         self.stage_names = Names()
         self.events = EventLog(device.now)
         self.memory = None if device._simulator is None else device._simulator.memory
         self.has_calls = False
+        self.honours_keep_alive = True
         self.on_stuck: Callable[[Node], None] | None = None
         self.running = 0
-        self.changed = Signal()  # set whenever a node finishes
+        self.ended = Signal()  # set when the last running node finishes
         self.cause: BaseException | None = None  # the run's error, once it has been raised
         self._source_names = Names()
         self._named_sources: set[SourceState] = set()
-        self._failed: list[Node] = []
+        self._failed: dict[Node, None] = {}  # an ordered set
+        self._numbers = itertools.count()
         self._retired: deque[Ledger] = deque()
         self._earlier: Ledger | None = None
-        self._started = device.now()
-        self._ended: float | None = None
+        self._start_time = device.now()
+        self._end_time: float | None = None
+
+    def add(self, node: Node) -> None:
+        node.position = (next(self._numbers),)
+        self.nodes[node] = None
+
+    def build(self, builder: "Builder") -> tuple[Node, list[Node]]:
+        """Let `builder` add its nodes. Return the last of its pipeline, and all that it added."""
+        before = len(self.nodes)
+        last = builder(self)
+        added = list(itertools.islice(reversed(self.nodes), len(self.nodes) - before))
+        return last, added[::-1]
+
+    def place_before(self, nodes: list[Node], merge: Node) -> None:
+        """Make `nodes` sort just before `merge`, after any that were placed there earlier."""
+        *outer, number = merge.position
+        for node in nodes:
+            node.position = (*outer, number - 1, *node.position)
+
+    def in_flow_order(self) -> list[Node]:
+        """Return the nodes, each after those that feed it."""
+        return sorted(self.nodes, key=lambda node: node.position)
 
     def new_source(self, name: str) -> SourceState:
         source = SourceState(self._source_names.claim(name))
@@ -82,7 +90,7 @@ class Graph:
 
     async def finished(self) -> None:
         while self.running:
-            await self.changed.wait()
+            await self.ended.wait()
 
     def node_finished(self, node: Node) -> None:
         if self.memory is not None and node.error is not None:
@@ -91,18 +99,18 @@ class Graph:
             self.events.add("source_ended", node.name, node.source.name)
         self.running -= 1
         if not self.running:
-            self._ended = self.device.now()
+            self._end_time = self.device.now()
+            self.ended.set()
             self.events.end()
             self.device._pool.trim()
         self.check_memory()
-        self.changed.set()
 
     def check_memory(self) -> None:
         if self.memory is not None and self.memory.waiters:
             review_waiters(self, self.memory)
 
     def node_failed(self, node: Node) -> None:
-        self._failed.append(node)
+        self._failed[node] = None
         self.events.add("failed", node.name, node.source_name, repr(node.error))
 
     def peek_error(self) -> BaseException | None:
@@ -114,7 +122,7 @@ class Graph:
             return None
         self.cause = first
         for node in [n for n in self._failed if n.fails_the_run]:
-            self._failed.remove(node)
+            del self._failed[node]
             if node.error is not first:
                 first.add_note(f"stage {node.name!r} also failed: {node.error!r}")
         return first
@@ -123,14 +131,14 @@ class Graph:
         """Log the errors of `nodes` that will never be raised."""
         for node in nodes:
             if node in self._failed:
-                self._failed.remove(node)
+                del self._failed[node]
                 _log.warning("stage %r failed: %r", node.name, node.error)
 
     def retire(self, nodes: list[Node]) -> None:
         """Forget finished nodes, so that a run with endless changes of source stays bounded."""
         self.log_errors(nodes)
         for node in nodes:
-            self.nodes.remove(node)
+            del self.nodes[node]
             node.ledger.memory = 0  # what it left is no longer followed
             self._retired.append(node.ledger)
             node.dismantle()
@@ -144,20 +152,26 @@ class Graph:
 
     def dismantle(self) -> None:
         """Keep only the accounts of a run that has closed."""
-        for node in self.nodes:
+        for node in self.in_flow_order():
             node.update_ledger()
             self._retired.append(node.ledger)
             node.dismantle()
-        self.nodes, self.on_stuck = [], None
+        self.nodes, self.on_stuck = {}, None
 
     def stats(self) -> Stats:
-        for node in self.nodes:
+        nodes = self.in_flow_order()
+        for node in nodes:
             node.update_ledger()
-        rows = [ledger.snapshot() for ledger in (*self._retired, *(n.ledger for n in self.nodes))]
+        rows = [ledger.snapshot() for ledger in (*self._retired, *(n.ledger for n in nodes))]
         busiest = max(rows, key=lambda row: row.busy)
         earlier = [] if self._earlier is None else [self._earlier.snapshot()]
+        end = self.device.now() if self._end_time is None else self._end_time
         return Stats(
             stages=(*earlier, *rows),
-            elapsed=(self.device.now() if self._ended is None else self._ended) - self._started,
+            elapsed=end - self._start_time,
             bottleneck=busiest.name if busiest.busy else None,
         )
+
+
+# Adds the nodes of one pipeline to a graph, and returns the last.
+Builder = Callable[[Graph], Node]

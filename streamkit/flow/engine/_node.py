@@ -80,7 +80,9 @@ class Node:
         self._work_scope = anyio.CancelScope()
         self._abandon_at = math.inf
         self._interruptible: list[anyio.CancelScope] = []
-        graph.nodes.append(self)
+        self._ended = Signal()
+        self.position: tuple[int, ...] = ()
+        graph.add(self)
 
     async def work(self) -> None:
         raise NotImplementedError
@@ -114,8 +116,11 @@ class Node:
     def feed(self, reader: "Node") -> None:
         channel = self.new_channel(reader)
         self.outputs.append(channel)
-        reader.inputs.append(channel)
-        reader.ledger.inputs = (*reader.ledger.inputs[-_MOST_NAMED_INPUTS:], self.name)
+        reader.add_input(channel)
+
+    def add_input(self, channel: Channel) -> None:
+        self.inputs.append(channel)
+        self.ledger.inputs = (*self.ledger.inputs[-_MOST_NAMED_INPUTS:], channel.writer.name)
 
     def new_channel(self, reader: "Node") -> Channel:
         return Channel(self, reader)
@@ -169,6 +174,14 @@ class Node:
     def wake(self) -> None:
         self.stuck_on, self.starved = (), False
         self._signal.set()
+
+    def input_ready(self, channel: Channel) -> None:
+        """Called when `channel` stops being empty, and when it ends."""
+        self.wake()
+
+    async def wait_finished(self) -> None:
+        while not self.finished:
+            await self._ended.wait()
 
     async def park(
         self,
@@ -311,10 +324,10 @@ class Node:
         queue, wake = self.queue, from_any_thread(self._signal.set)
         queue._executor.watch(job, wake)
         while not job.done:
-            now = anyio.current_time()
+            now, left = anyio.current_time(), queue._alive_until - time.monotonic()
             if now < self._abandon_at:
                 await self._signal.wait(self._abandon_at)
-            elif (left := queue._alive_until - time.monotonic()) > 0:
+            elif left > 0 and self.graph.honours_keep_alive:
                 # The call may shorten its time as well as extend it, so look again soon.
                 await self._signal.wait(now + min(left, _AFTER_CLEAN_UP))
             else:
@@ -346,6 +359,7 @@ class Node:
         self.update_ledger()
         self.ledger.stop_clock()
         self.finished = True
+        self._ended.set()
         good = (self._good or self.draining) and self.error is None
         for channel in self.outputs:
             channel.end(broken=not good)

@@ -93,7 +93,7 @@ def review_waiters(graph: "Graph", memory: Memory) -> None:
         if _any_can_go_on(memory, waiters):
             return
     if yielding := [waiter for waiter in waiters if memory.fits(waiter.size)]:
-        order: list[Owner] = [node.owner for node in graph.nodes]
+        order: list[Owner] = [node.owner for node in graph.in_flow_order()]
         chosen = max(yielding, key=lambda waiter: order.index(waiter.owner))
         chosen.forced = True
     else:
@@ -120,6 +120,7 @@ def _all_wait(graph: "Graph", memory: Memory) -> bool:
         for node in graph.nodes
         if node.ledger.in_flight or (node.is_consumer and None in owners) or _is_active(node)
     ]
+    seen = set(holders)
     for node in holders:
         if node.finished:  # a Buffer's items outlive its task
             channels = node.outputs
@@ -130,7 +131,8 @@ def _all_wait(graph: "Graph", memory: Memory) -> bool:
         else:
             return False
         peers = (c.reader if c.writer is node else c.writer for c in channels)
-        holders += [peer for peer in dict.fromkeys(peers) if peer not in holders]
+        holders += (unseen := set(peers) - seen)
+        seen |= unseen
     return True
 
 

@@ -72,6 +72,7 @@ class _Store(Channel):
         if self.stamped:
             parcel.queued = anyio.current_time()
         self.items += 1
+        self.depth += parcel.frames
         self.nbytes += parcel.nbytes
         self._append(parcel)
         if self.items > self._most_items:
@@ -101,6 +102,7 @@ class _Store(Channel):
 
     def _forget(self, parcel: Parcel) -> None:
         self.items -= 1
+        self.depth -= parcel.frames
         self.nbytes -= parcel.nbytes
 
     def _discard(self) -> None:
@@ -110,7 +112,7 @@ class _Store(Channel):
 
     def _append(self, entry: Entry) -> None:
         self.entries.append(entry)
-        self.reader.wake()
+        self.reader.input_ready(self)
 
 
 class _BufferNode(Node):

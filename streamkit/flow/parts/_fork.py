@@ -1,6 +1,6 @@
 """Gives every item to several branches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, final, overload
 
 from streamkit._errors import ArgumentError, JointError, StallError
@@ -124,12 +124,8 @@ def _free_if_deadlocked(waiter: Node) -> None:
     Every such ring passes through a fork with a full link. Either another branch left frames
     out, which a probe reveals to the join, or it needs more input, and the link has to grow.
     """
-    ring = [waiter]
-    for node in ring:
-        if not node.stuck_on:
-            return
-        peers = (c.reader if c.writer is node else c.writer for c in node.stuck_on)
-        ring += [peer for peer in dict.fromkeys(peers) if peer not in ring]
+    if (ring := _deadlocked_with(waiter)) is None:
+        return
     full = [
         (node, channel)
         for node in ring
@@ -154,6 +150,28 @@ def _free_if_deadlocked(waiter: Node) -> None:
                 "closer batch sizes, or a batch timeout, or put a Buffer in the one that is ahead"
             )
         )
+
+
+def _deadlocked_with(waiter: Node) -> list[Node] | None:
+    """Return `waiter` and all that it waits for, or None if one of them can still move.
+
+    The search goes depth first, so a merge of many inputs costs only the path to one source.
+    """
+    found: dict[Node, None] = {}
+    pending: list[Iterator[Node]] = [iter([waiter])]
+    while pending:
+        if (node := next(pending[-1], None)) is None:
+            pending.pop()
+        elif not node.stuck_on:
+            return None
+        elif node not in found:
+            found[node] = None
+            pending.append(_waited_for_by(node))
+    return list(found)
+
+
+def _waited_for_by(node: Node) -> Iterator[Node]:
+    return (c.reader if c.writer is node else c.writer for c in node.stuck_on)
 
 
 def _grow(channel: Channel) -> None:

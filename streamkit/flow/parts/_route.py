@@ -11,8 +11,8 @@ from streamkit.flow.engine._channel import Channel
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._parcel import Mark, SourceState
+from streamkit.flow.engine._round_robin import RoundRobinNode
 from streamkit.flow.parts._fork import check_branches
-from streamkit.flow.parts._merge import TurnTaker
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -71,7 +71,7 @@ class Route(Stage[In, Out]):
         return collector
 
 
-class _Collector(TurnTaker):
+class _Collector(RoundRobinNode):
     """Passes a source's end on once it has come through every branch."""
 
     def __init__(self, graph: Graph, name: str) -> None:

@@ -9,7 +9,8 @@ import anyio
 
 from streamkit._arguments import positive
 from streamkit._errors import ArgumentError, InputError
-from streamkit.flow._pipeline import Pipeline, check_inputs
+from streamkit.flow._pipeline import Pipeline
+from streamkit.flow._pipeline_base import check_inputs
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._items import infos_of
 from streamkit.flow.engine._node import GRACE, Node

@@ -1,0 +1,38 @@
+"""What a run needs of a pipeline.
+
+This stands apart from `Pipeline`, which opens runs, so that the two do not import each other.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from streamkit._errors import ArgumentError
+from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._node import Node
+
+
+class PipelineBase(ABC):
+    """Any `Pipeline`, whatever the type of its items."""
+
+    def _label(self) -> str:
+        """Return what messages call the pipeline."""
+        return type(self).__name__
+
+    def _is_sink(self) -> bool:
+        return False
+
+    @abstractmethod
+    def _gives(self) -> Any:
+        """Return the declared type of the items that come out."""
+
+    @abstractmethod
+    def _build(self, graph: Graph) -> Node:
+        """Add the nodes of one run, and return the last."""
+
+
+def check_inputs(owner: str, pipelines: tuple[object, ...]) -> None:
+    for pipeline in pipelines:
+        if not isinstance(pipeline, PipelineBase):
+            raise ArgumentError(f"{owner}: needs pipelines, starting at a source, not {pipeline!r}")
+        if pipeline._is_sink():
+            raise ArgumentError(f"{owner}: {pipeline._label()} ends in a sink, so it gives nothing")

@@ -1,0 +1,185 @@
+"""The node of a `Merge`: it starts its inputs, marks the end of each source, and retires them."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from streamkit._errors import ArgumentError
+from streamkit.flow.engine._channel import Channel
+from streamkit.flow.engine._graph import Builder, Graph
+from streamkit.flow.engine._node import Node
+from streamkit.flow.engine._options import Failure, Options
+from streamkit.flow.engine._parcel import Mark, Origin, SourceState
+from streamkit.flow.engine._round_robin import RoundRobinNode
+
+
+class _Input:
+    """One of the pipelines that feed a merge.
+
+    Stages know a source by its name. So an input that reuses the name of a removed source is held
+    back until the input that had the name has ended.
+
+    Attributes:
+        nodes: The nodes that it was built with.
+        open_sources: Its sources whose end has not been passed on yet.
+        in_rotation: When it ends, the next of the merge's unstarted inputs takes its place.
+        waits_for: How many earlier inputs still hold it back.
+        holds_back: The channels of the later inputs that wait for this one.
+    """
+
+    def __init__(self, nodes: list[Node], in_rotation: bool) -> None:
+        self.nodes = nodes
+        self.open_sources = {node.source: None for node in nodes if node.source is not None}
+        self.in_rotation = in_rotation
+        self.waits_for = 0
+        self.holds_back: list[Channel] = []
+
+    def all_nodes(self) -> list[Node]:
+        """Return its nodes, with those that a merge among them has started since."""
+        found = dict.fromkeys(self.nodes)
+        for node in self.nodes:
+            if isinstance(node, MergeNode):
+                found.update(dict.fromkeys(node.upstream_nodes()))
+        return list(found)
+
+
+class MergeNode(RoundRobinNode):
+    """Puts a mark after the last item of each source, for the stages that keep state by source.
+
+    Args:
+        item_type: What its inputs are declared to give, to check those that are added later.
+        unstarted: The inputs that wait for a place under the merge's `concurrency`.
+    """
+
+    only_passes_on = True
+
+    def __init__(
+        self,
+        graph: Graph,
+        options: Options,
+        keep_open: bool,
+        item_type: Any,
+        unstarted: Iterator[Builder],
+    ) -> None:
+        super().__init__(graph, "Merge", options)
+        self.item_type = item_type
+        self._keep_open = keep_open
+        self._unstarted = unstarted
+        self._sealed = False
+        self._input_at: dict[Channel, _Input] = {}
+        self._inputs_by_name: dict[str, list[_Input]] = {}  # for each open source; oldest first
+
+    @property
+    def is_open(self) -> bool:
+        """Whether an input may still be added."""
+        return not (self._sealed or self.stopping) and bool(self._keep_open or self.inputs)
+
+    def expects_more(self) -> bool:
+        return self._keep_open and not self._sealed
+
+    def is_held_back(self, channel: Channel) -> bool:
+        return self._input_at[channel].waits_for > 0
+
+    def may_give_device_memory(self) -> bool:
+        return True  # An input that is added later may give it.
+
+    def dismantle(self) -> None:
+        super().dismantle()
+        self._input_at, self._inputs_by_name = {}, {}
+
+    def seal(self) -> None:
+        """Take no more inputs, and end when the present ones have."""
+        self._sealed = True
+        self.wake()
+
+    def upstream_nodes(self) -> list[Node]:
+        return [node for each in self._input_at.values() for node in each.all_nodes()]
+
+    def connect(self, last: Node, nodes: list[Node], *, in_rotation: bool) -> None:
+        """Take the pipeline that consists of `nodes`, and ends at `last`, as an input."""
+        last.feed(self)
+        channel = self.inputs[-1]
+        new = self._input_at[channel] = _Input(nodes, in_rotation)
+        for source in new.open_sources:
+            namesakes = self._inputs_by_name.setdefault(source.name, [])
+            if namesakes:
+                namesakes[-1].holds_back.append(channel)
+                new.waits_for += 1
+            namesakes.append(new)
+        for node in nodes:
+            node.excused = node.excused or self.excused or self.options.on_error != "raise"
+
+    def start_input(self, builder: Builder, *, in_rotation: bool = False) -> str:
+        """Add an input to the running merge, and return the name of its first source."""
+        last, nodes = self.graph.build(builder)
+        self.graph.place_before(nodes, self)
+        self.connect(last, nodes, in_rotation=in_rotation)
+        self.graph.start(nodes)
+        self.wake()
+        return next((node.source.name for node in nodes if node.source is not None), last.name)
+
+    async def remove(self, name: str) -> None:
+        """Drain the input that has the source `name`, and wait until its sources have closed."""
+        if name not in self._inputs_by_name:
+            names = [*self._inputs_by_name]
+            raise ArgumentError(f"remove_source: no source is named {name!r}; there are {names}")
+        leaving = self._inputs_by_name[name][-1]
+        for source in leaving.open_sources:
+            self.graph.free_name(source)
+        drain(nodes := leaving.all_nodes())
+        for node in nodes:
+            if node.source is not None:
+                await node.wait_finished()
+
+    def mark_arrived(self, channel: Channel, mark: Mark) -> None:
+        self._close_source(self._input_at[channel], mark.origin.source)
+        self.outputs[0].push_mark(mark)
+
+    async def input_ended(self, channel: Channel) -> None:
+        if channel.broken and self.options.on_error == "raise":
+            self.stop_now()
+        ended = self._input_at[channel]
+        nodes = ended.all_nodes()
+        for node in nodes:
+            if not node.finished:
+                with self.interruptible():
+                    await node.wait_finished()
+        failed = next((node for node in nodes if node.error is not None), None)
+        error = failed.error if failed is not None and channel.broken else None
+        built_with = set(ended.nodes)
+        sources = [*ended.open_sources]
+        sources += [n.source for n in nodes if n.source is not None and n not in built_with]
+        for source in sources:
+            source.error = source.error or error
+            self._close_source(ended, source)
+            self.outputs[0].push_mark(Mark("end", Origin(source, -1)))
+            self.graph.free_name(source)
+        del self._input_at[channel]
+        for later in ended.holds_back:
+            self._input_at[later].waits_for -= 1
+            self.input_ready(later)
+        # A node whose error must still be raised stays in the graph.
+        self.graph.retire([n for n in nodes if n in self.graph.nodes and not n.fails_the_run])
+        if failed is not None and error is not None and callable(self.options.on_error):
+            name = sources[0].name if sources else failed.name
+            with self.interruptible():
+                await self.call(self.options.on_error, Failure(failed.name, name, None, error))
+        if ended.in_rotation and self.is_open and (builder := next(self._unstarted, None)):
+            self.start_input(builder, in_rotation=True)
+
+    def _close_source(self, owner: _Input, source: SourceState) -> None:
+        # A source that an inner merge started later was never listed here.
+        if source in owner.open_sources:
+            del owner.open_sources[source]
+            namesakes = self._inputs_by_name[source.name]
+            namesakes.remove(owner)
+            if not namesakes:
+                del self._inputs_by_name[source.name]
+
+
+def drain(nodes: Iterable[Node]) -> None:
+    """End the sources among `nodes` without an error, and let their merges take no more inputs."""
+    for node in nodes:
+        if node.source is not None and not node.stopping:
+            node.stop(draining=True)
+        elif isinstance(node, MergeNode):
+            node.seal()
