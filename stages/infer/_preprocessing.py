@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from stages._arguments import is_number, positive
 from stages._errors import ModelError
 from stages.items._frame import Frame
 from stages.items._tensor_batch import TensorBatch
@@ -19,28 +20,34 @@ from streamkit import Stage
 
 
 class _Kind(NamedTuple):
-    """What a processor does where its file is silent, and what a lone number means as its size."""
+    """What a processor of transformers 5 does where its file is silent.
+
+    Attributes:
+        ignores: The keys that this processor does not read, though others do.
+    """
 
     resample: int
-    crops: bool
-    number_is: Literal["side", "shortest_edge"]
-    normalises: bool = True
+    default_to_square: bool
+    do_center_crop: bool = False
+    do_normalize: bool = True
+    do_pad: bool = False
+    ignores: tuple[str, ...] = ()
 
 
 _KINDS = {
-    "ViT": _Kind(2, False, "side"),
-    "DeiT": _Kind(3, True, "side"),
-    "Siglip": _Kind(3, False, "side"),
-    "Segformer": _Kind(2, False, "side"),
-    "RTDetr": _Kind(2, False, "side", normalises=False),
-    "CLIP": _Kind(3, True, "shortest_edge"),
-    "Bit": _Kind(3, True, "shortest_edge"),
-    "MobileNetV2": _Kind(2, True, "shortest_edge"),
-    "ConvNext": _Kind(3, False, "shortest_edge"),
-    "Detr": _Kind(2, False, "shortest_edge"),
+    "ViT": _Kind(2, True),
+    "DeiT": _Kind(3, True, do_center_crop=True),
+    "Siglip": _Kind(3, False),
+    "Segformer": _Kind(2, True, ignores=("do_center_crop", "do_pad")),
+    "RTDetr": _Kind(2, True, do_normalize=False, ignores=("do_center_crop", "default_to_square")),
+    "CLIP": _Kind(3, False, do_center_crop=True),
+    "Bit": _Kind(3, False, do_center_crop=True),
+    "MobileNetV2": _Kind(2, False, do_center_crop=True, ignores=("do_pad",)),
+    "ConvNext": _Kind(3, False, ignores=("do_pad", "default_to_square")),
+    "Detr": _Kind(2, False, do_pad=True, ignores=("do_center_crop", "default_to_square")),
 }
 _FILTERS: dict[int, Literal["bilinear", "bicubic"]] = {2: "bilinear", 3: "bicubic"}
-_STEPS = ("resize", "center_crop", "rescale", "normalize", "convert_rgb")
+_STEPS = ("resize", "center_crop", "rescale", "normalize", "convert_rgb", "pad")
 _NOT_FOR_PIXELS = ("convert_annotations", "reduce_labels")
 
 
@@ -52,10 +59,11 @@ def preprocessing(
     size: tuple[int, int] | None = None,
     dtype: Literal["float32", "float16"] = "float32",
 ) -> Stage[Frame, TensorBatch]:
-    """Return the `Resize | Format` that match a Hugging Face `preprocessor_config.json`.
+    """Return the `Resize | Format` that match a Hugging Face image processor.
 
     Args:
-        config: That file, its folder, or its contents.
+        config: Its `preprocessor_config.json` or `processor_config.json`, the folder with either,
+            or the contents of either.
         size: (width, height), for a processor such as DETR's, whose size follows each picture's.
             Frames are letterboxed to it. Without it, that is what the processor would make of a
             16:9 picture, and a warning says so.
@@ -65,12 +73,12 @@ def preprocessing(
     """
     shown = "the preprocessor config" if isinstance(config, Mapping) else repr(os.fsdecode(config))
     try:
-        fields = {k: v for k, v in _read(config).items() if v is not None}
-        name, kind = _kind_of(fields)
-        if (interpolation := _FILTERS.get(fields.get("resample", kind.resample))) is None:
+        name, fields = _with_defaults(_read(config))
+        if (interpolation := _FILTERS.get(fields["resample"])) is None:
             raise ValueError(f"resample is {fields['resample']!r}; only 2 and 3 are supported")
-        geometry = _geometry(fields, name, kind, size)
-        mean, std = _normalisation(fields, kind)
+        geometry = _geometry(fields, name, size)
+        _refuse_padding(fields, geometry)
+        mean, std = _normalisation(fields)
         Resize(**geometry) | Format(mean=mean, std=std)  # so that bad values are the file's fault
     except KeyError as error:
         raise ModelError(f"cannot follow {shown}: it lacks {error}") from None
@@ -88,48 +96,90 @@ def preprocessing(
 
 
 def _read(config: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the image processor's fields. A whole processor has them under a key of its own."""
     if isinstance(config, Mapping):
-        return config
-    path = Path(config)
-    fields = json.loads((path / "preprocessor_config.json" if path.is_dir() else path).read_bytes())
-    if not isinstance(fields, dict):
-        raise ValueError("it is not a JSON object")
+        fields = config
+    elif not (path := Path(config)).is_dir():
+        fields = _read_object(path)
+    else:
+        whole = path / "processor_config.json"
+        fields = _read_object(whole) if whole.exists() else {}
+        if fields.get("image_processor") is None:  # This is the order that transformers looks in.
+            fields = _read_object(path / "preprocessor_config.json")
+    if (nested := fields.get("image_processor")) is not None:
+        if not isinstance(nested, Mapping):
+            raise ValueError("its image_processor is not a JSON object")
+        return nested
+    if "processor_class" in fields and not any(key.startswith(("do_", "size")) for key in fields):
+        raise ValueError("it has no image_processor; give the preprocessor_config.json instead")
     return fields
 
 
-def _kind_of(fields: Mapping[str, Any]) -> tuple[str, _Kind]:
+def _read_object(path: Path) -> Mapping[str, Any]:
+    fields = json.loads(path.read_bytes())
+    if not isinstance(fields, dict):
+        raise ValueError(f"{path.name} is not a JSON object")
+    return fields
+
+
+def _with_defaults(given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Return the processor's name, and the fields as that processor reads them."""
+    fields: dict[str, Any] = {}
+    for key, value in given.items():
+        if key.startswith("do_") or key in ("default_to_square", "use_square_size"):
+            fields[key] = bool(value)  # A switch that is null is off, whatever its default.
+        elif value is not None:
+            fields[key] = value
+    kind = _KINDS[name := _name_of(fields)]
+    if name == "Detr" and "pad_and_return_pixel_mask" in fields:  # the older name of do_pad
+        fields.setdefault("do_pad", fields["pad_and_return_pixel_mask"])
+    defaults = {"do_resize": True, "do_rescale": True, "rescale_factor": 1 / 255} | kind._asdict()
+    fields = defaults | {key: value for key, value in fields.items() if key not in kind.ignores}
+    for key, value in fields.items():
+        if key.startswith("do_") and value and key[3:] not in (*_STEPS, *_NOT_FOR_PIXELS):
+            raise ValueError(f"{key} is not supported")
+    if not fields["do_resize"]:
+        raise ValueError("do_resize is false or null, and a batch needs one size")
+    return name, fields
+
+
+def _name_of(fields: Mapping[str, Any]) -> str:
     # The oldest files name no class. They are ViT's, unless they say how to crop.
     plain = "ViT" if {"crop_size", "crop_pct", "max_size"}.isdisjoint(fields) else "unnamed"
     full_name = fields.get("image_processor_type") or fields.get("feature_extractor_type") or plain
     name = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", full_name)
     if name not in _KINDS:
         raise ValueError(f"its processor is {full_name}, and those known are {', '.join(_KINDS)}")
-    known = (*_STEPS, *_NOT_FOR_PIXELS, *["pad"] * (name == "Detr" and "pad_size" not in fields))
-    for key, value in fields.items():
-        if key.startswith("do_") and value and key[3:] not in known:
-            raise ValueError(f"{key} is not supported")
-    if not fields.get("do_resize", True):
-        raise ValueError("do_resize is false, and a batch needs one size")
-    return name, _KINDS[name]
+    return name
 
 
 def _geometry(
-    fields: Mapping[str, Any], name: str, kind: _Kind, fixed: tuple[int, int] | None
+    fields: Mapping[str, Any], name: str, fixed: tuple[int, int] | None
 ) -> dict[str, Any]:
-    size = _size(fields["size"], kind.number_is)
-    short = size.get("shortest_edge")
-    crop = _size(fields["crop_size"], "side") if fields.get("do_center_crop", kind.crops) else None
-    if name == "ConvNext":  # from 384 on it stretches
+    size = _size(fields, "size", fields["default_to_square"])
+    crop = _size(fields, "crop_size") if fields["do_center_crop"] else None
+    if name == "CLIP" and fields.get("use_square_size"):
+        size = _square(size["shortest_edge"]) if "shortest_edge" in size else size
+        if size != _square(224):
+            _warn_of_version_5(f"takes use_square_size to mean 224x224, and not {size}")
+    if name == "ConvNext":  # From 384 on it stretches. Below that it makes a crop of its own.
         side = size["shortest_edge"]
-        crop = {"width": side, "height": side}
-        size = {"shortest_edge": int(side / fields.get("crop_pct", 0.875))} if side < 384 else crop
-        short = size.get("shortest_edge")
+        if crop not in (None, _square(side)):
+            _warn_of_version_5(f"makes a second crop for do_center_crop, of {crop}")
+        crop = _square(side)
+        size = crop
+        if side < 384:
+            share = positive("ConvNext", "crop_pct", fields.get("crop_pct", 0.875))
+            size = {"shortest_edge": int(side / share)}
+    short = size.get("shortest_edge")
     if crop is None and short is not None:
-        longest = (
-            size.get("longest_edge") or fields.get("max_size") or (1333 if name == "Detr" else 0)
-        )
-        wide = min(short * 16 // 9, longest or short * 2)
-        width, height = fixed or (wide, round(wide * 9 / 16))
+        longest = size.get("longest_edge")
+        if name == "Detr":
+            longest = longest or fields.get("max_size") or 1333
+        width, height = short * 16 // 9, short
+        if longest and longest < width:
+            width, height = longest, round(longest * 9 / 16)
+        width, height = fixed or (width, height)
         return {"width": width, "height": height, "fit": "letterbox"}
     if fixed is not None:
         raise ValueError("it fixes the size itself, so size= does not apply")
@@ -146,17 +196,38 @@ def _geometry(
     }
 
 
-def _size(given: Any, number_is: str) -> dict[str, int]:
+def _warn_of_version_5(difference: str) -> None:
+    warnings.warn(f"preprocessing follows transformers 4 here; 5 {difference}", stacklevel=4)
+
+
+def _refuse_padding(fields: Mapping[str, Any], geometry: Mapping[str, Any]) -> None:
+    """Without a pad_size, pictures are padded to the largest in the batch, which adds nothing."""
+    if fields["do_pad"] and "pad_size" in fields:
+        size = {side: geometry[side] for side in ("height", "width")}
+        if geometry["fit"] == "letterbox" or _size(fields, "pad_size") != size:
+            raise ValueError(f"padding to a pad_size of {fields['pad_size']} is not supported")
+
+
+def _size(fields: Mapping[str, Any], key: str, is_square: bool = True) -> dict[str, int]:
+    """A lone number is both sides if `is_square`, and otherwise the shorter."""
+    given = fields[key]
     if isinstance(given, Mapping):
-        return {key: value for key, value in given.items() if value is not None}
-    if isinstance(given, list | tuple):
-        return dict(zip(("height", "width"), given, strict=True))
-    return {"height": given, "width": given} if number_is == "side" else {number_is: given}
+        size = {side: value for side, value in given.items() if value is not None}
+    elif isinstance(given, list | tuple):
+        size = dict(zip(("height", "width"), given, strict=True))
+    else:
+        size = _square(given) if is_square else {"shortest_edge": given}
+    if "max_height" in size or not all(map(is_number, size.values())):
+        raise ValueError(f"a {key} of {given!r} is not supported")
+    return size
 
 
-def _normalisation(fields: Mapping[str, Any], kind: _Kind) -> list[Any]:
+def _square(side: int) -> dict[str, int]:
+    return {"height": side, "width": side}
+
+
+def _normalisation(fields: Mapping[str, Any]) -> list[Any]:
     """Return the mean and the std for values in 0..1."""
-    top = 255 * fields.get("rescale_factor", 1 / 255) if fields.get("do_rescale", True) else 255
-    normalises = fields.get("do_normalize", kind.normalises)
-    pair = (fields["image_mean"], fields["image_std"]) if normalises else (0, 1)
+    top = 255 * fields["rescale_factor"] if fields["do_rescale"] else 255
+    pair = (fields["image_mean"], fields["image_std"]) if fields["do_normalize"] else (0, 1)
     return [(np.broadcast_to(np.asarray(values, float), 3) * (1 / top)).tolist() for values in pair]

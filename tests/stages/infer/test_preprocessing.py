@@ -41,6 +41,19 @@ def tensor(stage, frame):
         ({"size": 64, "image_mean": MEAN, "image_std": STD}, (64, 64), (64, 64), 2),
         (config("DeiT", size=128, crop_size=112), (128, 128), (112, 112), 3),
         (config("CLIP", size=100, crop_size=100), (179, 100), (100, 100), 3),
+        (config("CLIP", size=224, crop_size=224, use_square_size=True), (224, 224), (224, 224), 3),
+        (config("Bit", size=100, crop_size=100, use_square_size=True), (179, 100), (100, 100), 3),
+        (config("CLIP", size=100, crop_size=80, default_to_square=True), (100, 100), (80, 80), 3),
+        (
+            config("DeiT", size=100, crop_size=100, default_to_square=False),
+            (179, 100),
+            (100, 100),
+            3,
+        ),
+        (config("DeiT", size=128, crop_size=112, do_center_crop=None), (128, 128), (128, 128), 3),
+        (config("Segformer", size=96, crop_size=48, do_center_crop=True), (96, 96), (96, 96), 2),
+        (config("ViT", size=96, do_pad=True, pad_size=96), (96, 96), (96, 96), 2),
+        (config("ViT", size=96, pad_size=128, resample=None), (96, 96), (96, 96), 2),
         (
             config("Bit", size={"shortest_edge": 90}, crop_size=[71, 71], resample=2),
             (161, 90),
@@ -70,6 +83,7 @@ def test_it_matches_the_processors_steps(fields, scaled, crop, resample):
     [
         ({"do_normalize": False}, 102 / 255),
         ({"do_normalize": False, "do_rescale": False}, 102),
+        ({"do_normalize": None, "do_rescale": None}, 102),
         ({"rescale_factor": 1 / 127.5, "image_mean": 1, "image_std": 2}, -0.1),
     ],
 )
@@ -87,6 +101,39 @@ def test_detr_can_only_be_approached_and_that_is_said():
     assert tensor(preprocessing(fields, size=(64, 48)), gray_frame()).shape == (3, 48, 64)
 
 
+@pytest.mark.parametrize(
+    ("fields", "message", "shape"),
+    [
+        (config("Siglip", size=95), "letterboxed to 168x95", (95, 168)),
+        (config("CLIP", size=90, do_center_crop=None, max_size=99), "letterboxed", (90, 160)),
+        (
+            config("Detr", size=90, max_size=128, pad_size=256, do_pad=None),
+            "letterboxed",
+            (72, 128),
+        ),
+        (config("CLIP", size=90, crop_size=60, use_square_size=True), "5 takes use_sq", (60, 60)),
+        (config("ConvNext", size=64, crop_size=8, do_center_crop=True), "5 makes a sec", (64, 64)),
+    ],
+)
+def test_a_result_that_may_differ_from_the_processors_comes_with_a_warning(fields, message, shape):
+    with pytest.warns(UserWarning, match=message) as warned:
+        assert tensor(preprocessing(fields), gray_frame()).shape[1:] == shape
+    assert [warning.filename for warning in warned] == [__file__]
+
+
+def test_a_whole_processors_config_comes_before_the_image_processors_own(tmp_path):
+    whole, path = {"processor_class": "SiglipProcessor"}, tmp_path / "processor_config.json"
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config("ViT", size=4, **whole)))
+    path.write_text(json.dumps(whole))
+    assert tensor(preprocessing(tmp_path), gray_frame()).shape == (3, 4, 4)
+    with pytest.raises(ModelError, match="it has no image_processor"):
+        preprocessing(path)
+    whole["image_processor"] = config("Siglip", size={"height": 6, "width": 8})
+    path.write_text(json.dumps(whole))
+    for given in (tmp_path, path, whole):
+        assert tensor(preprocessing(given), gray_frame()).shape == (3, 6, 8)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_it_reads_a_file_or_a_folder(tmp_path, encoding):
     text = json.dumps(config("ViT", size=8), indent=1).replace("\n", "\r\n")
@@ -102,9 +149,15 @@ def test_it_reads_a_file_or_a_folder(tmp_path, encoding):
         (config("ViT", size=8, resample=1), "resample is 1"),
         (config("ViT", size=8, do_flip_channel_order=True), "do_flip_channel_order is not"),
         (config("ViT", size=8, do_resize=False), "do_resize is false"),
+        (config("ViT", size=8, do_resize=None), "do_resize is false or null"),
+        (config("ViT", size=8, do_pad=True, pad_size=16), "padding to a pad_size of 16"),
+        (config("Detr", size=8, pad_size=[16, 16]), "padding to a pad_size"),
+        (config("RTDetr", size={"max_height": 8, "max_width": 8}), "a size of .*max_height"),
+        ({"image_processor": "ViT"}, "its image_processor is not a JSON object"),
+        (config("ConvNext", size=8, crop_pct="n/a"), "crop_pct must be a number above 0"),
         (config("ViT"), "it lacks 'size'"),
         (config("ViT", size=8, image_std=[0, 1, 1]), "std must be above 0"),
-        (config("ViT", size="big"), ""),
+        (config("ViT", size="big"), "a size of 'big'"),
         (config("DeiT", size=8, crop_size=16), "a crop of"),
         (config("CLIP", size=16, crop_size=[8, 16]), "a crop of"),
         ("absent.json", "No such file"),
