@@ -43,6 +43,67 @@ def test_preprocessing_matches_each_real_processor(kind, sparse):
     assert np.abs(batch.array - theirs).mean() < 0.008 * np.ptp(theirs)
 
 
+CHANGES = [
+    {"use_square_size": True},
+    *({"size": 256, "default_to_square": value} for value in (True, False, None)),
+    *({f"do_{step}": None} for step in ("resize", "center_crop", "rescale", "normalize")),
+    {"do_center_crop": True, "crop_size": 192},
+    *({"pad_size": {"height": 1400, "width": 1400}} | more for more in ({}, {"do_pad": True})),
+    {"do_pad": True},
+    {"size": 288, "max_size": 384},
+]
+
+
+@pytest.mark.parametrize("kind", _KINDS)
+def test_each_key_that_a_real_processor_reads_is_followed_or_refused(kind):
+    import transformers
+
+    if not (made := getattr(transformers, f"{kind}ImageProcessorPil", None)):
+        pytest.skip("transformers 4 reads fewer keys")
+    (frame,) = anyio.run(Decode(real_video("bench/cars-432p.mp4"), times=[6.4]).collect)
+    followed = 0
+    for change in CHANGES:
+        config = made().to_dict() | change
+        try:
+            theirs = made.from_dict(config)(frame.to_rgb(), return_tensors="np")["pixel_values"]
+            with warnings.catch_warnings(record=True, action="always") as warned:
+                stages = preprocessing(config)
+        except (AttributeError, ValueError, ModelError):  # One of the two refuses it.
+            continue
+        if not any("follows transformers 4" in str(warning.message) for warning in warned):
+            (batch,) = anyio.run((Source([frame]) | stages).collect)
+            assert batch.array.shape == theirs.shape, change
+            assert np.abs(batch.array - theirs).mean() < 0.008 * np.ptp(theirs), change
+            followed += 1
+    assert followed >= 7
+
+
+def test_a_processor_that_transformers_saved_is_loaded(tmp_path):
+    import transformers
+
+    images = transformers.CLIPImageProcessor(size=64, crop_size=48)
+    transformers.CLIPProcessor(images, transformers.CLIPTokenizer()).save_pretrained(tmp_path)
+    (batch,) = anyio.run((Source([noise_frame(96, 64)]) | preprocessing(tmp_path)).collect)
+    assert batch.array.shape == (1, 3, 48, 48)
+
+
+def test_a_real_models_layers_in_bfloat16():
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8, "image_size": 32}
+    config = transformers.ViTConfig(num_hidden_layers=2, output_hidden_states=True, **sizes)
+    model = transformers.ViTModel(config).to(torch.bfloat16).eval()
+    pixels = torch.rand(3, 3, 32, 32)  # as many frames as there are hidden states
+    (results,) = anyio.run(
+        (Source([tensors(pixels.numpy(), layout="nchw")]) | Infer(model)).collect
+    )
+    for n, states in enumerate(model(pixels).hidden_states):
+        assert np.allclose(
+            results.outputs[f"hidden_states_{n}"], states.detach().float(), atol=0.05
+        )
+
+
 def test_torch_takes_batches_with_no_copy_and_its_modules_are_checked():
     import torch
 

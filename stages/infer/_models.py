@@ -1,5 +1,7 @@
 """The kinds of model. Every call blocks."""
 
+import ctypes
+import math
 import os
 import sys
 import weakref
@@ -12,9 +14,11 @@ from numpy.typing import NDArray
 
 from stages._errors import ModelError
 from stages.infer._fit import Input
+from stages.infer._outputs import Outputs, named_outputs
 from streamkit import Device
 
-Outputs = dict[str, NDArray[Any]]
+Provider = str | tuple[str, Mapping[str, Any]]
+_BFLOAT16 = "tensor(bfloat16)"
 _ONNX_TYPES = {"float": "float32", "double": "float64"}
 _kept: weakref.WeakKeyDictionary[Device, dict[object, Any]] = weakref.WeakKeyDictionary()
 
@@ -39,7 +43,7 @@ def load(
     model: Any,
     threads: int | None,
     cores: int,
-    providers: tuple[str, ...],
+    providers: Sequence[Provider],
     device: Device,
     sessions: list[Any],
 ) -> Model:
@@ -50,8 +54,8 @@ def load(
     if isinstance(model, str | os.PathLike | bytes):
         source = model if isinstance(model, bytes) else os.fsdecode(model)
         kept = _kept.get(device, {})
-        if (key := (source, threads or cores, providers)) not in kept:
-            kept[key] = _open_session(*key)
+        if (key := (source, threads or cores, repr(providers))) not in kept:
+            kept[key] = _open_session(source, threads or cores, providers)
         sessions.append(kept[key])
         return _of_session(sessions, threads or cores)
     if _is_session(model):
@@ -60,13 +64,13 @@ def load(
         return _of_session(sessions, threads or own or cores)
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module):
-        return Model(lambda array: _named(model(array)), Input(), threads or 1)
+        return Model(lambda array: named_outputs(model(array), len(array)), Input(), threads or 1)
 
     def run(array: NDArray[Any]) -> Outputs:
         # torch has no read-only tensors, and such an array is shared with another branch.
         tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
         with torch.inference_mode():
-            return _named(model(tensor.to(place)))
+            return named_outputs(model(tensor.to(place)), len(array))
 
     weight = next(model.parameters(), None)
     place = "cpu" if weight is None else weight.device
@@ -78,7 +82,7 @@ def _is_session(model: object) -> bool:
     return runtime is not None and isinstance(model, runtime.InferenceSession)
 
 
-def _open_session(source: str | bytes, threads: int, providers: Sequence[str]) -> Any:
+def _open_session(source: str | bytes, threads: int, providers: Sequence[Provider]) -> Any:
     try:
         import onnxruntime
     except ImportError as error:
@@ -110,12 +114,29 @@ def _of_session(sessions: list[Any], threads: int) -> Model:
     kind = kind.removeprefix("tensor(").removesuffix(")")
     shape = tuple(size if isinstance(size, int) and size > 0 else None for size in sizes)
     names = [output.name for output in sessions[0].get_outputs()]
+    has_bfloat16 = any(output.type == _BFLOAT16 for output in sessions[0].get_outputs())
 
     def run(array: NDArray[Any]) -> Outputs:
-        values = sessions[0].run(names, {name: np.ascontiguousarray(array)})
-        return _named(dict(zip(names, values, strict=True)))
+        array = np.ascontiguousarray(array)
+        if has_bfloat16:
+            given = sys.modules["onnxruntime"].OrtValue.ortvalue_from_numpy(array)
+            values = list(map(_from_ort, sessions[0].run_with_ort_values(names, {name: given})))
+        else:
+            values = sessions[0].run(names, {name: array})
+        return named_outputs(dict(zip(names, values, strict=True)), len(array))
 
     return Model(run, Input(shape or Input().shape, _ONNX_TYPES.get(kind, kind)), threads)
+
+
+def _from_ort(value: Any) -> Any:
+    """ONNX Runtime cannot give numpy a bfloat16, which is the upper half of a float32."""
+    if value.data_type() != _BFLOAT16:
+        return value.numpy()
+    if value.device_name() != "cpu":
+        raise ModelError(f"cannot read a bfloat16 output on {value.device_name()}")
+    data = ctypes.string_at(value.data_ptr(), 2 * math.prod(value.shape()))
+    halves = np.frombuffer(data, np.uint16).reshape(value.shape())
+    return (halves.astype(np.uint32) << 16).view(np.float32)
 
 
 def _torch_input(torch: Any, model: Any) -> Input:
@@ -125,24 +146,3 @@ def _torch_input(torch: Any, model: Any) -> Input:
     if not isinstance(model, torch.nn.Conv2d):
         return Input()
     return Input((None, model.in_channels, None, None), str(model.weight.dtype).split(".")[-1])
-
-
-def _named(value: Any) -> Outputs:
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        value = value._asdict()
-    elif isinstance(value, tuple):
-        value = {f"output_{n}": each for n, each in enumerate(value)}
-    elif not isinstance(value, Mapping):
-        value = {"output": value}
-    return {str(name): _array(each) for name, each in value.items() if each is not None}
-
-
-def _array(value: Any) -> NDArray[Any]:
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-    elif isinstance(value, list) and not all(isinstance(row, int | float | str) for row in value):
-        rows = np.empty(len(value), object)  # such as a different number of boxes for each frame
-        for n, row in enumerate(value):
-            rows[n] = row
-        return rows
-    return np.asarray(value)

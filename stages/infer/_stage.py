@@ -1,7 +1,7 @@
 """A model as a stage."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any, final
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from stages._arguments import integer
 from stages._errors import ModelError
-from stages.infer._models import Model, Outputs, is_model, load
+from stages.infer._models import Model, Provider, is_model, load
+from stages.infer._outputs import Outputs
 from stages.items._results import ResultBatch
 from stages.items._tensor_batch import TensorBatch
 from stages.tensors._base import checked_batch
@@ -28,14 +29,16 @@ class Infer(Stage[TensorBatch, ResultBatch]):
     Args:
         model: An ONNX file's path or bytes, which each run loads anew; an ONNX Runtime
             session; a torch module; or a function of a numpy array. It may return an array, which
-            is named "output"; a list with an entry for each frame; or a tuple or dict of those.
+            is named "output"; a list with an entry for each frame; or a tuple or dict of those,
+            whose members may be tuples or dicts too.
         input_shape: What it takes, where it does not say so itself. None is an axis of any length.
         input_dtype: Likewise, such as "float32".
         concurrency: How many batches may be in the model at once.
         threads: The cores that each call keeps busy. An ONNX file is given that many, by default
             its part of the whole budget. For the others it only says what they take: by default
             what the session or torch is set to, and 1 for a function.
-        providers: ONNX Runtime's execution providers for an ONNX file.
+        providers: ONNX Runtime's execution providers for an ONNX file: each a name, or a pair of
+            a name and its options.
     """
 
     def __init__(
@@ -46,7 +49,7 @@ class Infer(Stage[TensorBatch, ResultBatch]):
         input_dtype: str | None = None,
         concurrency: int = 1,
         threads: int | None = None,
-        providers: Sequence[str] = ("CPUExecutionProvider",),
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] = ("CPUExecutionProvider",),
     ) -> None:
         if not is_model(model):
             raise ArgumentError(
@@ -66,7 +69,10 @@ class Infer(Stage[TensorBatch, ResultBatch]):
         self._model = model
         self._concurrency = integer("Infer", "concurrency", concurrency)
         self._threads = None if threads is None else integer("Infer", "threads", threads)
-        self._providers = (providers,) if isinstance(providers, str) else tuple(providers)
+        self._providers = [
+            _checked_provider(each)
+            for each in ([providers] if isinstance(providers, str) else providers)
+        ]
 
     async def work(self, context: StageContext[TensorBatch, ResultBatch]) -> None:
         cores = max(1, context.device.threads // self._concurrency)
@@ -93,6 +99,17 @@ class Infer(Stage[TensorBatch, ResultBatch]):
     def _load(self, cores: int, device: Device, sessions: list[Any]) -> Model:
         model = load(self._model, self._threads, cores, self._providers, device, sessions)
         return replace(model, takes=replace(model.takes, **self._declared))
+
+
+def _checked_provider(provider: object) -> Provider:
+    match provider:
+        case str():
+            return provider
+        case (str(name), Mapping() as options):
+            return name, dict(options)
+    raise ArgumentError(
+        f"Infer: providers must be a list of names or (name, options) pairs, but has {provider!r}"
+    )
 
 
 def _infer(model: Model, array: NDArray[Any]) -> Outputs:

@@ -1,12 +1,14 @@
 import sys
 import threading
 
+import anyio
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from stages import Format, Infer, ModelError, Resize, ResultBatch
+from stages.infer._models import keep_sessions
 from streamkit import ArgumentError, Batcher, Device, Fork, Inlet, InputError, Map, Source, Unbatch
 from streamkit.tensor import Quant
 from tests.support.media import noise_frame, tensors
@@ -111,6 +113,86 @@ async def test_a_function_is_padded_for_and_its_outputs_are_named(model, names):
     assert [[(n, len(a)) for n, a in b.outputs.items()] for b in batches] == [
         [(name, count) for name in names] for count in (3, 3, 1)
     ]
+
+
+async def outputs_of(model, frames, **keywords):
+    batch = tensors(np.arange(frames * 12, dtype="f4").reshape(frames, 3, 2, 2), layout="nchw")
+    (results,) = await (Source([batch]) | Infer(model, **keywords)).collect()
+    return batch.array, results.outputs
+
+
+@pytest.mark.parametrize("frames", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("model", "factors"),
+    [
+        (lambda a: {"x": a, "states": (a * 2, a * 3)}, {"x": 1, "states_0": 2, "states_1": 3}),
+        (lambda a: (a, (a * 2,)), {"output_0": 1, "output_1_0": 2}),
+        (
+            lambda a: {"past": ((a, a * 2), (None, a))},
+            {"past_0_0": 1, "past_0_1": 2, "past_1_1": 1},
+        ),
+        (lambda a: {"heads": {"depth": a * 2}}, {"heads_depth": 2}),
+    ],
+)
+async def test_each_layer_is_an_output_whatever_the_batch_size(model, factors, frames):
+    array, outputs = await outputs_of(model, frames)
+    assert {name: value.tolist() for name, value in outputs.items()} == {
+        name: (array * factor).tolist() for name, factor in factors.items()
+    }
+
+
+async def test_a_tuple_that_can_only_be_rows_stays_rows():
+    _, outputs = await outputs_of(lambda a: {"label": ("cat", "dog")}, 2)
+    assert outputs["label"].tolist() == ["cat", "dog"]
+    with pytest.warns(UserWarning, match="the tuple '.' is taken to have an entry for each frame"):
+        array, outputs = await outputs_of(lambda a: {"x": tuple(a), "y": ({"a": a}, {})}, 2)
+    assert np.array_equal(outputs["x"], array)
+    assert [list(entry) for entry in outputs["y"]] == [["a"], []]
+    with pytest.raises(ModelError, match="would both be named 'x_0'"):
+        await outputs_of(lambda a: {"x_0": a, "x": (a * 2,)}, 2)
+
+
+async def test_an_onnx_models_bfloat16_becomes_float32():
+    nodes = [
+        helper.make_node("Neg", ["x"], ["plain"]),
+        helper.make_node("Cast", ["plain"], ["half"], to=TensorProto.BFLOAT16),
+    ]
+    x, plain = (helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in ("x", "plain"))
+    half = helper.make_tensor_value_info("half", TensorProto.BFLOAT16, None)
+    graph = helper.make_graph(nodes, "negate", [x], [plain, half])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
+    array, outputs = await outputs_of(model.SerializeToString(), 2, threads=1)
+    assert [(a.dtype, a.tolist()) for a in outputs.values()] == [("f4", (-array).tolist())] * 2
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e5m2"])
+def test_torchs_types_that_numpy_lacks_become_float32(dtype):
+    torch = pytest.importorskip("torch")
+    values = torch.tensor([[1.5, -0.25], [4096, 0]]).to(getattr(torch, dtype))
+    _, outputs = anyio.run(outputs_of, lambda a: {"x": values, "layers": (values, values)}, 2)
+    expected = ("f4", [[1.5, -0.25], [4096, 0]])
+    assert [(array.dtype, array.tolist()) for array in outputs.values()] == [expected] * 3
+
+
+async def test_providers_get_their_options_and_a_kept_session_is_only_for_the_same(monkeypatch):
+    asked, real = [], onnxruntime.InferenceSession
+
+    class Session(real):
+        def __init__(self, *arguments, providers):
+            asked.append(providers)
+            super().__init__(*arguments, providers=providers)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    keep_sessions(device := Device())
+    choices = [[("CPUExecutionProvider", {"use_arena": n})] for n in (0, 1)]
+    for providers in (*choices, [list(choices[0][0])]):
+        batches = await (prepared() | Infer(means(), threads=1, providers=providers)).collect(
+            device
+        )
+        assert np.allclose(np.concatenate([b.outputs["logits"] for b in batches]), await expected())
+    assert asked == choices
+    with pytest.raises(ArgumentError, match=r"Infer: providers must be a list of names or \(name"):
+        Infer(means(), providers=choices[0][0])
 
 
 async def test_tensors_reach_a_model_and_other_libraries_with_no_copy():
