@@ -33,7 +33,8 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
 
     Each has "source", "index", "time" and the results by name. An index that is unknown is -1, and
     such a time is NaN. Each video is read by just one loader worker of one rank, so the ranks may
-    get different numbers of frames.
+    get different numbers of frames. Accelerate divides a loader among the ranks once more, so give
+    `rank=0, world_size=1` to a dataset whose loader it prepares.
 
     Args:
         videos: Paths, URLs or `Decode`s, in the same order on every rank.
@@ -84,6 +85,11 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker is outside the process group, so it is told its rank."""
         return vars(self) | {"_parents_place": _place_in_group() or self._parents_place}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle or a deep copy has an epoch of its own, which its own workers must see."""
+        self.__dict__.update(state)
+        self._epoch.share_memory_()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         videos = list(self._videos)

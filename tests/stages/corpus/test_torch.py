@@ -1,5 +1,7 @@
+import copy
 import importlib.util
 import json
+import pickle
 import subprocess
 import sys
 
@@ -62,6 +64,20 @@ def test_each_epoch_has_its_own_order_also_in_persistent_workers(videos):
     assert orders[0] == orders[2] != orders[1]
     assert sorted(orders[0]) == sorted(orders[1]) == sorted(videos)
     assert order(dataset(firsts, PREPARE, shuffle=True, seed=1)) != orders[0]
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_copy_has_its_own_epoch_which_reaches_its_persistent_workers(videos, copied, start):
+    original = dataset([Decode(video, end=0.01) for video in videos], PREPARE, shuffle=True)
+    expected = [original.set_epoch(epoch) or order(original) for epoch in (0, 1)]
+    assert expected[0] != expected[1]
+    twin = copied(original)
+    workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": start}
+    samples = loader(twin, batch_size=None, **workers)
+    assert order(samples) == expected[1]
+    twin.set_epoch(0)
+    assert [order(samples), order(original)] == expected
 
 
 def test_the_rank_comes_from_the_environment(videos, monkeypatch):
