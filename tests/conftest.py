@@ -15,6 +15,7 @@ pytest.register_assert_rewrite("tests.support", "tests.flow.random_graphs")
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, default=400, help="how many random graphs to run")
     parser.addoption("--real-models", action="store_true", help="fetch and run real models")
+    parser.addoption("--require-media", action="store_true", help="skip no test of a real video")
     parser.addoption("--kernel-library", type=Path, help="test this build of the C kernels")
 
 
@@ -30,6 +31,21 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if inspect.iscoroutinefunction(getattr(item, "obj", None)):
             item.obj = _leak_checked(item.obj)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With --require-media, a test that asks for a real video and is then skipped fails."""
+    from tests.support.media import ASKED_FOR  # This must follow register_assert_rewrite.
+
+    report = yield
+    is_skipped = report.skipped and not hasattr(report, "wasxfail")
+    if is_skipped and ASKED_FOR and item.config.getoption("--require-media"):
+        report.outcome = "failed"
+        report.longrepr = f"the test of {ASKED_FOR[-1]} must run. {report.longrepr[-1]}"
+    if report.when == "teardown":
+        ASKED_FOR.clear()
+    return report
 
 
 def _leak_checked(test):

@@ -14,9 +14,11 @@ from stages import Frame, FrameInfo, TensorBatch
 from tests.support import ROOT
 
 MEDIA = Path(os.environ.get("STREAMKIT_MEDIA", ROOT.parent / "shared" / "media"))
+ASKED_FOR = []  # the real videos that the running test has asked for
 
 
 def real_video(name):
+    ASKED_FOR.append(name)
     if not (MEDIA / name).exists():
         pytest.skip("the sample videos are absent; STREAMKIT_MEDIA names their folder")
     return MEDIA / name
