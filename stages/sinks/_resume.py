@@ -162,13 +162,13 @@ async def write_all(
 ) -> None:
     """Call the blocking `append` on each item, and count what it passes over as filtered."""
 
-    async def append_and_count(item: T) -> Any:
+    def append_and_count(item: T) -> Any:
         offered, passed_over = stored.offered, stored.passed_over
-        await context.queue.run(append, item)
+        append(item)
         offered, passed_over = stored.offered - offered, stored.passed_over - passed_over
         if passed_over:
             # A list that was made from one frame is one frame, however many rows it has.
             with contextlib.suppress(UsageError):
                 context.count("filtered", None if passed_over == offered else passed_over)
 
-    await context.map(append_and_count if stored.count else append)
+    await context.map(append_and_count)
