@@ -14,7 +14,11 @@ from PIL import Image
 
 from stages import Decode, Format, Resize, kernels
 from stages.kernels._concat import concat_channels
-from stages.kernels._format import FormatJob, format_frames
+from stages.kernels._format import FormatJob, format_planes
+from stages.kernels._resize import resize_planes
+from stages.transform._formatting import colour_table
+from stages.transform._resizing import prepare_batch
+from stages.transform._specs import FormatSpec, ResizeSpec
 from streamkit import Source, Take
 
 BATCH = 8
@@ -39,9 +43,9 @@ def pictures_of(video, count):
 
 
 def our_resize(frames, **keywords):
-    op = Resize(224, 224, **keywords)._op
-    y, uv = (np.empty((BATCH, *shape), np.uint8) for shape in ((224, 224), op.chroma_shape))
-    return functools.partial(op._kernel, frames, y, uv), y, uv
+    spec = ResizeSpec(224, 224, **keywords)
+    y, uv = (np.empty((BATCH, *shape), np.uint8) for shape in ((224, 224), spec.chroma_shape))
+    return lambda: resize_planes(prepare_batch(spec, frames, y, uv)), y, uv
 
 
 def swscale(pictures, format_name, flags=Interpolation.BILINEAR):
@@ -50,10 +54,10 @@ def swscale(pictures, format_name, flags=Interpolation.BILINEAR):
 
 
 def our_format(y, uv, layout, dtype, full_chroma=False):
-    table = Format(dtype=dtype)._colours("bt601", "limited")
+    table = colour_table(FormatSpec(dtype=dtype), "bt601", "limited")
     shape = (3, *y.shape[1:]) if layout == "nchw" else (*y.shape[1:], 3)
     job = FormatJob(y, uv, [table] * BATCH, np.empty((BATCH, *shape), dtype), full_chroma)
-    return functools.partial(format_frames, job, planar=layout == "nchw"), job.target
+    return functools.partial(format_planes, job, planar=layout == "nchw"), job.target
 
 
 def report_resize(video, rounds):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import av
 from av.video.reformatter import ColorPrimaries, ColorTrc
@@ -14,9 +14,9 @@ from stages.decode._planes import Look, PlaneReader
 from stages.decode._settings import Settings
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo
-from stages.kernels._checks import Plane
-from stages.resize._ahead import ResizeAhead
-from stages.resize._operator import ResizeOperator, geometry
+from stages.resize._operator import ResizeOperator
+from stages.transform._renderer import Renderer
+from stages.transform._specs import Transform
 
 _TRANSFERS, _PRIMARIES = (
     {tag.value: tag.name.lower() for tag in tags if tag.name != "UNSPECIFIED"}
@@ -49,9 +49,7 @@ class FrameMaker:
         self._source = source
         self._arrive = arrive
         self._planes = PlaneReader()
-        self._ahead = None if resize is None else ResizeAhead(resize)
-        self._kind: object = None
-        self._may_repeat = False  # the last picture that was resized was of this kind
+        self._renderer = None if resize is None else Renderer(Transform(resize.spec, None))
         self._traits: tuple[object, ...] = ()
         self._facts: dict[str, Any] = {}
 
@@ -74,11 +72,7 @@ class FrameMaker:
                 self._study(picture)
                 self._traits = traits
             look = self._look
-            planes = (
-                self._planes.read(picture, look)
-                if self._ahead is None
-                else self._resized(picture, self._ahead)
-            )
+            planes = self._planes.read(picture, look)
         except (ValueError, av.FFmpegError) as error:
             reason = error if type(error) is ValueError else f"FFmpeg cannot convert {traits[0]}"
             raise DecodeError(f"cannot decode {self._demuxer.shown}: {reason}") from None
@@ -86,21 +80,10 @@ class FrameMaker:
         if self._settings.keep_frame:  # a twin, since a frame in its own info would be a cycle
             info = replace(info, frame=Frame._from_planes(planes, look.matrix, look.levels, info))
         frame = Frame._from_planes(planes, look.matrix, look.levels, info)
-        if self._ahead is not None:
-            frame._resized_at = self._ahead.latest
-        return frame
-
-    def _resized(self, picture: av.VideoFrame, ahead: ResizeAhead) -> list[Plane]:
-        if self._may_repeat:
-            resized = ahead.repeat(
-                [(plane.buffer_ptr, plane.line_size) for plane in picture.planes]
-            )
-            if resized is not None:
-                return resized
-        look = self._look
-        self._may_repeat = not (look.convert or look.turns or picture.planes[0].line_size < 0)
-        planes = self._planes.read(picture, look)
-        return ahead.resize(planes, self._facts["pixel_aspect"], look.levels)
+        if self._renderer is None:
+            return frame
+        # The decoders only pass the result on, and the `Resize` after them takes either kind.
+        return cast(Frame, self._renderer.resize(frame))
 
     def _study(self, picture: av.VideoFrame) -> None:
         settings = self._settings
@@ -112,7 +95,8 @@ class FrameMaker:
         width, height = picture.width, picture.height
         if look.transpose:
             width, height, aspect = height, width, 1 / aspect
-        facts: dict[str, Any] = {
+        self._look = look
+        self._facts = {
             "source": self._source,
             "width": width,
             "height": height,
@@ -121,8 +105,3 @@ class FrameMaker:
             "color_transfer": _TRANSFERS.get(picture.color_trc),
             "color_primaries": _PRIMARIES.get(picture.color_primaries),
         }
-        if self._ahead is not None:
-            facts["geometry"] = geometry(self._ahead.op, width, height, aspect)
-        kind = picture.format.name, look, facts
-        self._may_repeat = self._may_repeat and kind == self._kind
-        self._kind, self._look, self._facts = kind, look, facts

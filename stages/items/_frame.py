@@ -9,21 +9,19 @@ from numpy.typing import ArrayLike, NDArray
 
 from stages._arguments import one_of
 from stages.items._color import BLACK, MATRICES, ColorMatrix, ColorRange
+from stages.items._copying import for_pickling, frozen
 from stages.items._info import FrameInfo, Geometry, moved
 from stages.items._rgb import from_rgb, to_rgb
 from stages.kernels._checks import Plane, check_plane, chroma_shape, describe
+from stages.kernels._interleave import interleave_chroma
 from streamkit import ArgumentError, InputError
-
-
-def frozen(array: NDArray[Any]) -> NDArray[Any]:
-    view = array.view()
-    view.flags.writeable = False
-    return view
 
 
 @final
 class Frame:
     """One NV12 picture. Its planes are read-only, and their rows may be padded.
+
+    `numpy.asarray(frame)` is `frame.to_rgb()`.
 
     Args:
         y: Luma, uint8 of shape (H, W). It is not copied.
@@ -33,7 +31,7 @@ class Frame:
         nbytes: The size of both planes, without row padding.
     """
 
-    __slots__ = ("_chroma", "_resized_at", "_y", "color_matrix", "color_range", "info", "nbytes")
+    __slots__ = ("_chroma", "_y", "color_matrix", "color_range", "info", "nbytes")
 
     def __init__(
         self,
@@ -49,8 +47,6 @@ class Frame:
         height, width = y.shape
         check_plane("Frame: y", y, (height, width))
         check_plane("Frame: uv", uv, chroma_shape(height, width))
-        # If its decoder did the work of the next `Resize`: the address of its dense Y, then UV.
-        self._resized_at = 0
         self.nbytes: int = y.size + uv.size
         self._y: Plane = frozen(y)
         self._chroma: tuple[Plane, ...] = (frozen(uv),)
@@ -62,10 +58,13 @@ class Frame:
     def _from_planes(
         cls, planes: Sequence[Plane], matrix: ColorMatrix, levels: ColorRange, info: FrameInfo
     ) -> "Frame":
-        """Wrap read-only Y and UV, or Y, U and V, which are interleaved only if someone asks."""
+        """Wrap read-only Y and UV, or Y, U and V, with no checks.
+
+        The resize kernel reads either form, so U and V are interleaved only when `uv` is read.
+        """
         frame = cls.__new__(cls)
-        frame._y, frame._chroma, frame._resized_at = planes[0], tuple(planes[1:]), 0
-        frame.nbytes = planes[0].size + planes[1].size * (len(planes) - 1)
+        frame._y, frame._chroma = planes[0], tuple(planes[1:])
+        frame.nbytes = planes[0].nbytes + planes[1].nbytes * (len(planes) - 1)
         frame.color_matrix, frame.color_range, frame.info = matrix, levels, info
         return frame
 
@@ -79,7 +78,7 @@ class Frame:
         """Chroma as U, V, U, V, of shape (ceil(H/2), 2 * ceil(W/2))."""
         if len(chroma := self._chroma) == 2:
             uv = np.empty(chroma_shape(self.height, self.width), np.uint8)
-            uv[:, 0::2], uv[:, 1::2] = chroma
+            interleave_chroma(chroma[0], chroma[1], uv)
             chroma = self._chroma = (frozen(uv),)
         return chroma[0]
 
@@ -133,9 +132,22 @@ class Frame:
         return Frame._from_planes(planes, self.color_matrix, self.color_range, info)
 
     def map_arrays(self, fn: Callable[[Plane], Plane]) -> "Frame":
-        """Return the same frame with `fn(plane)` for each plane. The run moves it by this."""
-        planes = [fn(plane) for plane in (self._y, *self._chroma)]
+        """Return a copy that holds `fn(y)` and `fn(uv)`. A run moves frames to a device by this."""
+        planes = fn(self._y), fn(self.uv)
         return Frame._from_planes(planes, self.color_matrix, self.color_range, self.info)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a Frame holds NV12, so it cannot become RGB without a copy")
+        return np.asarray(self.to_rgb(), dtype)
+
+    def __copy__(self) -> "Frame":
+        planes = self._y, *self._chroma
+        return Frame._from_planes(planes, self.color_matrix, self.color_range, self.info)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        planes = for_pickling((self._y, *self._chroma))
+        return Frame._from_planes, (planes, self.color_matrix, self.color_range, self.info)
 
     def __repr__(self) -> str:
         return (

@@ -8,17 +8,20 @@ import numpy as np
 
 from stages._arguments import one_of
 from stages.items._color import ColorMatrix, ColorRange
-from stages.items._frame import Frame, frozen
+from stages.items._copying import Copyable, frozen
+from stages.items._frame import Frame
 from stages.items._info import FrameInfo, kept_bytes
+from stages.items._resized_frame import ResizedFrame
 from stages.kernels._checks import Plane, chroma_shape, describe
 from streamkit import InputError
 
 Subsampling = Literal["4:2:0", "4:4:4"]
+# One array with N in front, or one array for each frame.
 Planes = Plane | tuple[Plane, ...]
 
 
 @final
-class FrameBatch:
+class FrameBatch(Copyable):
     """N pictures of one size, which `Resize` makes. Iterating it gives NV12 `Frame`s.
 
     Attributes:
@@ -50,20 +53,21 @@ class FrameBatch:
                 f"{len(infos)} {subsampling} frames with a matrix and a range each"
             )
         self._planes: tuple[Planes, Planes] = y, uv
-        self._addresses: tuple[int, ...] = ()
-        self._size: tuple[int, ...] = y.shape[1:]
         self.infos = tuple(infos)
         self.color_matrices = tuple(color_matrices)
         self.color_ranges = tuple(color_ranges)
         self.subsampling = subsampling
 
     @classmethod
-    def _of_resized(cls, frames: Sequence[Frame], subsampling: Subsampling) -> "FrameBatch":
-        """Keep each frame's own planes, which are stacked only if someone asks."""
+    def _of_resized(cls, frames: Sequence[ResizedFrame], subsampling: Subsampling) -> "FrameBatch":
+        """Batch the frames with no copy.
+
+        `Format` reads their planes where they lie, so those are stacked only when `y` or `uv` is
+        read.
+        """
         batch = cls.__new__(cls)
-        batch._planes = tuple([f._y for f in frames]), tuple([f._chroma[0] for f in frames])
-        batch._addresses = tuple([frame._resized_at for frame in frames])
-        batch._size, batch.subsampling = frames[0]._y.shape, subsampling
+        batch._planes = tuple([f.y for f in frames]), tuple([f.uv for f in frames])
+        batch.subsampling = subsampling
         batch.infos = tuple([frame.info for frame in frames])
         batch.color_matrices = tuple([frame.color_matrix for frame in frames])
         batch.color_ranges = tuple([frame.color_range for frame in frames])
@@ -81,23 +85,23 @@ class FrameBatch:
 
     @property
     def width(self) -> int:
-        return self._size[1]
+        return self._luma_shape()[-1]
 
     @property
     def height(self) -> int:
-        return self._size[0]
+        return self._luma_shape()[-2]
 
     @property
     def nbytes(self) -> int:
         """The size of the planes, and of any source frames that the infos keep."""
-        rows, row = chroma_shape(self.height, self.width, self.subsampling == "4:4:4")
-        return len(self) * (self.height * self.width + rows * row) + kept_bytes(self.infos)
+        sizes = [len(p) * p[0].nbytes if isinstance(p, tuple) else p.nbytes for p in self._planes]
+        return sum(sizes) + kept_bytes(self.infos)
 
     def map_arrays(self, fn: Callable[[Plane], Plane]) -> Self:
-        """Return the same batch with `fn(array)` for each array. The run moves it by this."""
+        """Return a copy that holds `fn(y)` and `fn(uv)`. A run moves it to a device by this."""
+        y, uv = self._stacked()
         twin = copy.copy(self)
-        y, uv = (tuple(map(fn, p)) if isinstance(p, tuple) else fn(p) for p in self._planes)
-        twin._planes, twin._addresses = (y, uv), ()
+        twin._planes = fn(y), fn(uv)
         return twin
 
     def __len__(self) -> int:
@@ -105,21 +109,26 @@ class FrameBatch:
 
     def __getitem__(self, rows: slice) -> "FrameBatch":
         check_slice(self, rows)
-        twin, (y, uv) = copy.copy(self), self._planes if self.infos[rows] else self._stacked()
+        # An empty tuple of planes would not know the pictures' size.
+        y, uv = self._planes if self.infos[rows] else self._stacked()
+        twin = copy.copy(self)
         twin._planes, twin.infos = (y[rows], uv[rows]), self.infos[rows]
-        twin._addresses = ()
         twin.color_matrices, twin.color_ranges = self.color_matrices[rows], self.color_ranges[rows]
         return twin
 
     def __iter__(self) -> Iterator[Frame]:
         y, uv = self._planes
         for n, info in enumerate(self.infos):
-            chroma = _halved(uv[n]) if self.subsampling == "4:4:4" else uv[n]
+            chroma = _subsampled(uv[n]) if self.subsampling == "4:4:4" else uv[n]
             planes = frozen(y[n]), frozen(chroma)
             yield Frame._from_planes(planes, self.color_matrices[n], self.color_ranges[n], info)
 
     def __repr__(self) -> str:
         return f"<FrameBatch of {len(self)}, {self.width}x{self.height}>"
+
+    def _luma_shape(self) -> tuple[int, ...]:
+        y = self._planes[0]
+        return y[0].shape if isinstance(y, tuple) else y.shape
 
     def _stacked(self) -> tuple[Plane, Plane]:
         y, uv = self._planes
@@ -128,13 +137,13 @@ class FrameBatch:
         return y, uv
 
 
-def _halved(uv: Plane) -> Plane:
+def _subsampled(uv: Plane) -> Plane:
     """Average the chroma of each 2x2 pixels."""
     pairs = uv.reshape(len(uv), -1, 2).astype(np.uint16)
     pairs = np.pad(pairs, [(0, side % 2) for side in pairs.shape], "edge")
     sums = pairs[0::2, 0::2] + pairs[0::2, 1::2] + pairs[1::2, 0::2] + pairs[1::2, 1::2]
-    halved: Plane = ((sums + 2) // 4).astype(np.uint8).reshape(len(sums), -1)
-    return halved
+    means: Plane = ((sums + 2) // 4).astype(np.uint8).reshape(len(sums), -1)
+    return means
 
 
 def frames_of(stage: str, item: object) -> Iterable[Frame]:

@@ -6,6 +6,7 @@ from typing import Any, final
 
 from numpy.typing import NDArray
 
+from stages.items._copying import Copyable
 from stages.items._frame_batch import check_slice
 from stages.items._info import FrameInfo, kept_bytes
 from streamkit import InputError
@@ -13,7 +14,7 @@ from streamkit import InputError
 
 @final
 @dataclass(frozen=True, eq=False)
-class Result:
+class Result(Copyable):
     """One frame's row of each of the model's outputs, by name, and its info."""
 
     outputs: dict[str, NDArray[Any]]
@@ -26,7 +27,7 @@ class Result:
 
 
 @final
-class ResultBatch:
+class ResultBatch(Copyable):
     """The results for N frames. Iterating it gives each frame's `Result`.
 
     Attributes:
@@ -49,7 +50,7 @@ class ResultBatch:
         return sum(array.nbytes for array in self.outputs.values()) + kept_bytes(self.infos)
 
     def map_arrays(self, fn: Callable[[NDArray[Any]], NDArray[Any]]) -> "ResultBatch":
-        """Return the same batch with `fn(array)` for each array. The run moves it by this."""
+        """Return a copy with `fn(array)` for each output. A run moves it to a device by this."""
         return ResultBatch({name: fn(array) for name, array in self.outputs.items()}, self.infos)
 
     def __len__(self) -> int:

@@ -4,14 +4,14 @@ import numpy as np
 
 from stages.items._color import ColorMatrix, ColorRange, conversion
 from stages.kernels._checks import Plane
-from stages.kernels._format import COLUMNS, FormatJob, format_frames
+from stages.kernels._format import COLUMNS, FormatJob, format_planes
 
 
 def to_rgb(y: Plane, uv: Plane, matrix: ColorMatrix, levels: ColorRange) -> Plane:
     colours = np.zeros((3, COLUMNS), np.float32)
     colours[:, :4], colours[:, 4] = conversion("rgb", matrix, levels), 1
     rgb = np.empty((*y.shape, 3), np.uint8)
-    format_frames(FormatJob([y], [uv], [colours], rgb[None]), planar=False)
+    format_planes(FormatJob([y], [uv], [colours], rgb[None]), planar=False)
     return rgb
 
 

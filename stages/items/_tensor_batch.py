@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages._arguments import integer, one_of, quantisation
-from stages.items._frame import frozen
+from stages.items._copying import Copyable, frozen
 from stages.items._frame_batch import check_slice
 from stages.items._info import FrameInfo, kept_bytes
 from stages.kernels._checks import describe
@@ -20,7 +20,7 @@ Layout = Literal["nhwc", "nchw"]
 
 
 @final
-class TensorBatch:
+class TensorBatch(Copyable):
     """N tensors in one array. Iterating it gives batches of one.
 
     `numpy.asarray` and `torch.from_dlpack` take it as its array, with no copy.
@@ -61,6 +61,11 @@ class TensorBatch:
             raise InputError(f"quant has {quant.channels} scales, for {self.channels} channels")
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """The array's shape."""
+        return self.array.shape
+
+    @property
     def width(self) -> int:
         return int(self.array.shape[self.layout.index("w")])
 
@@ -91,9 +96,16 @@ class TensorBatch:
         return (pack4(self.array) if packed else self.array).tobytes()
 
     def map_arrays(self, fn: Callable[[NDArray[Any]], NDArray[Any]]) -> Self:
-        """Return the same batch with `fn(array)` as its array. The run moves it by this."""
+        """Return a copy that holds `fn(array)`. A run moves batches to a device by this.
+
+        If `fn` changes the number of channels, `channels` follows, and padding stays padding.
+        """
         twin = copy.copy(self)
+        vars(twin).pop("fpga_scale", None)
         twin.array = fn(self.array)
+        if getattr(self.array, "ndim", None) == getattr(twin.array, "ndim", None) == 4:
+            before, after = (batch.shape[self.layout.index("c")] for batch in (self, twin))
+            twin.channels = after if self.channels == before else min(self.channels, after)
         return twin
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:

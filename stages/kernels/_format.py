@@ -1,5 +1,6 @@
 """Converts NV12 to normalised tensors."""
 
+import ctypes
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,12 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages.kernels._checks import Plane, address, check_dense, check_plane, chroma_shape, describe
+from stages.kernels._library import Native
 from stages.kernels._table import native
 from streamkit import InputError
 
+ColourTable = NDArray[np.float32]
 COLUMNS = 10
 _TYPES = {"float32": 0, "float16": 1, "uint8": 2, "int8": 2, "uint16": 3, "int16": 3}
 _TYPE_CODES = {np.dtype(name): code for name, code in _TYPES.items()}
+_Y, _UV, _TARGET = 0, 2, 5  # The places of these addresses in the C structure `job`.
 
 
 class FormatJob(NamedTuple):
@@ -22,19 +26,17 @@ class FormatJob(NamedTuple):
     scale, bias: times scale, plus bias
     step, zero, low, high: unless step is 0, round(clamp(that / step, low, high)) + zero
 
-    The first channel's black and y serve all. `addresses` spares the checks on planes that the
-    caller made itself: each is that of a dense Y of the target's size, with its UV right after.
+    The first channel's black and y serve all.
     """
 
     y: Iterable[Plane]
     uv: Iterable[Plane]
-    colours: Sequence[NDArray[np.float32]]
+    colours: Sequence[ColourTable]
     target: NDArray[Any]
     full_chroma: bool = False
-    addresses: Sequence[int] = ()
 
 
-def format_frames(job: FormatJob, *, planar: bool) -> None:
+def format_planes(job: FormatJob, *, planar: bool) -> None:
     """Fill the target, NCHW if `planar` and else NHWC. Lanes beyond the channels become zero."""
     rows = _checked_fields(job, planar)
     if (kernel := native("format")) is not None:
@@ -51,12 +53,34 @@ def format_frames(job: FormatJob, *, planar: bool) -> None:
                 shared = shared.repeat(2, 0).repeat(2, 1)[: y.shape[0], : y.shape[1]]
             value = (y.astype(np.float32) - black) * ky + shared
             with np.errstate(over="ignore"):
-                value = finish(value.clip(0, 255), colour)
+                value = stored_value(value.clip(0, 255), colour)
                 plane[...] = value if target.dtype.kind == "f" else np.rint(value)
 
 
-def finish(level: Any, colour: NDArray[np.float32]) -> Any:
-    """Take float32 levels in 0..255 to what one channel stores."""
+class PreparedFormat:
+    """A checked call for one frame, which can be repeated on other memory with no checks."""
+
+    def __init__(self, kernel: Native, job: FormatJob, planar: bool) -> None:
+        (fields,) = _checked_fields(job, planar)
+        self._kernel = kernel
+        self._colours = job.colours  # The fields point into this.
+        self._fields = (ctypes.c_int64 * len(fields))(*fields)
+        self._address = ctypes.addressof(self._fields)
+
+    @classmethod
+    def of(cls, job: FormatJob, *, planar: bool) -> "PreparedFormat | None":
+        """Return None if numpy does the work."""
+        return None if (kernel := native("format")) is None else cls(kernel, job, planar)
+
+    def run(self, y: Plane, uv: Plane, target: NDArray[Any]) -> None:
+        """The caller must see that each array has the shape, strides and dtype of the job's."""
+        fields = self._fields
+        fields[_Y], fields[_UV], fields[_TARGET] = y.ctypes.data, uv.ctypes.data, target.ctypes.data
+        self._kernel.run(self._address, 1)
+
+
+def stored_value(level: Any, colour: NDArray[np.float32]) -> Any:
+    """Return what one channel stores for float32 levels in 0..255."""
     scale, bias, step, zero, low, high = colour[4:]
     value = level * scale + bias
     return np.rint(np.clip(value / step, low, high)) + zero if step else value
@@ -76,7 +100,7 @@ def _checked_fields(job: FormatJob, planar: bool) -> list[tuple[int, ...]]:
     at, step = address(target), target.nbytes // len(target)
     rows: list[tuple[int, ...]] = []
     checked, table = None, 0
-    for n, (y, uv, colours) in enumerate(zip(job.y, job.uv, job.colours, strict=True)):
+    for y, uv, colours in zip(job.y, job.uv, job.colours, strict=True):
         if colours is not checked:
             check_dense("the colour table", colours)
             if (
@@ -88,12 +112,9 @@ def _checked_fields(job: FormatJob, planar: bool) -> list[tuple[int, ...]]:
                     f"a colour table of {describe(colours)} does not fit {lanes} lanes"
                 )
             checked, table = colours, address(colours)
-        if job.addresses:
-            planes = job.addresses[n], width, job.addresses[n] + height * width, chroma[1]
-        else:
-            check_plane("the Y plane", y, size)
-            check_plane("the UV plane", uv, chroma)
-            planes = address(y), y.strides[0], address(uv), uv.strides[0]
+        check_plane("the Y plane", y, size)
+        check_plane("the UV plane", uv, chroma)
+        planes = address(y), y.strides[0], address(uv), uv.strides[0]
         rows.append((*planes, table, at, width, height, len(colours), *kind))
         at += step
     return rows

@@ -47,7 +47,7 @@ def natives() -> dict[tuple[str, str], Native]:
                 _loaded = {}
                 _log.warning(
                     "streamkit's native kernels are not available (%s), so numpy does their work, "
-                    "more slowly. Install a C compiler and then reinstall streamkit.",
+                    "more slowly. Install a C compiler and then reinstall streamkit-video.",
                     error,
                 )
         return _loaded

@@ -14,10 +14,15 @@ from streamkit import InputError
 
 _ROW_BITS = 6
 _ONE_PLANE, _TWO_PLANES, _INTERLEAVED = range(3)
+# The places of the addresses in the C structure `job`.
+_SOURCE, _SECOND_SOURCE, _TARGET = 1, 3, 5
 
 
 class PlaneJob(NamedTuple):
-    """Luma, or with `pairs` chroma: from one interleaved plane or two, to an interleaved one."""
+    """The resize of a luma plane or, with `pairs`, of chroma.
+
+    Chroma comes from one interleaved plane or from two separate ones, and is written interleaved.
+    """
 
     sources: Sequence[Plane]
     target: Plane
@@ -38,30 +43,37 @@ def resize_planes(jobs: Sequence[PlaneJob]) -> None:
             target[:, lane :: 1 + pairs] = _resample(source, x, y)
 
 
-class Repeater:
-    """The jobs of one frame, for others of the same shapes. It checks nothing, and so saves the
-    tens of microseconds that the checks take: the caller answers for the shapes."""
+class PreparedResize:
+    """A checked call for one frame, which can be repeated on other memory with no checks."""
 
-    def __init__(self, kernel: Native, jobs: Sequence[PlaneJob], target: int) -> None:
-        luma, chroma = (_fields(job, _check(job)) for job in jobs)
+    def __init__(self, kernel: Native, luma: PlaneJob, chroma: PlaneJob, target: int) -> None:
+        first, second = (_fields(job, _check(job)) for job in (luma, chroma))
         self._kernel = kernel
-        self._taps = [(job.x, job.y) for job in jobs]  # the table points into them
-        self._table = (ctypes.c_int64 * (2 * len(luma)))(*luma, *chroma)
-        self._second = len(luma)
-        self._offsets = luma[5] - target, chroma[5] - target
+        self._taps = luma.x, luma.y, chroma.x, chroma.y  # The fields point into these.
+        self._fields = (ctypes.c_int64 * (2 * len(first)))(*first, *second)
+        self._address = ctypes.addressof(self._fields)
+        self._source_places = _SOURCE, len(first) + _SOURCE, len(first) + _SECOND_SOURCE
+        self._target_offsets = (
+            (_TARGET, first[_TARGET] - target),
+            (len(first) + _TARGET, second[_TARGET] - target),
+        )
 
     @classmethod
-    def of(cls, jobs: Sequence[PlaneJob], target: int) -> "Repeater | None":
-        """`jobs` are for luma and chroma, and write to memory that starts at `target`."""
-        return None if (kernel := native("resize")) is None else cls(kernel, jobs, target)
+    def of(cls, luma: PlaneJob, chroma: PlaneJob, target: int) -> "PreparedResize | None":
+        """Return None if numpy does the work. Both jobs write to the buffer at `target`."""
+        return None if (kernel := native("resize")) is None else cls(kernel, luma, chroma, target)
 
-    def run(self, sources: Sequence[tuple[int, int]], target: int) -> None:
-        """`sources` has each plane's address and stride."""
-        table, second = self._table, self._second
-        for place, source in zip((1, second + 1, second + 3), sources, strict=False):
-            table[place], table[place + 1] = source
-        table[5], table[second + 5] = target + self._offsets[0], target + self._offsets[1]
-        self._kernel.run(ctypes.addressof(table), 2)
+    def run(self, sources: Sequence[Plane], target: int) -> None:
+        """Resize into the buffer at the address `target`, which has the first one's layout.
+
+        The caller must see that each source has the shape, strides and dtype of the jobs'.
+        """
+        fields = self._fields
+        for place, source in zip(self._source_places, sources, strict=False):
+            fields[place] = source.ctypes.data
+        for place, offset in self._target_offsets:
+            fields[place] = target + offset
+        self._kernel.run(self._address, 2)
 
 
 def _check(job: PlaneJob) -> int:

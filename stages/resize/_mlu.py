@@ -10,11 +10,12 @@ from typing import Any, Self, final
 import anyio
 import numpy as np
 
-from stages._arguments import MAX_SIDE, integer, one_of
+from stages._arguments import MAX_SIDE, check_size, integer, one_of
 from stages.items._frame import Frame
 from stages.kernels._checks import Plane, chroma_shape, describe
 from stages.kernels._taps import Interpolation
 from stages.resize._operator import ResizeOperator
+from stages.transform._specs import ResizeSpec
 from streamkit import ArgumentError, ClosedError, Device, DeviceQueue, InputError, UsageError
 
 Memory = Plane | bytes | bytearray | memoryview
@@ -82,16 +83,10 @@ class MluResize:
         if not isinstance(attr, ResizeAttr):
             raise ArgumentError(f"MluResize: attr must be a ResizeAttr, not {attr!r}")
         self._attr = attr
-        self._op = ResizeOperator.checked(
-            "MluResize",
-            attr.dst_w,
-            attr.dst_h,
-            "stretch",
-            interpolation,
-            antialias,
-            attr.core,
-            attr.channel_id,
+        spec = ResizeSpec.checked(
+            "MluResize", attr.dst_w, attr.dst_h, interpolation=interpolation, antialias=antialias
         )
+        self._op = ResizeOperator(spec, attr.core, attr.channel_id)
         max_pending = 4 * attr.batch_size if max_pending is None else max_pending
         self._max_pending = integer("MluResize", "max_pending", max_pending, attr.batch_size)
         self._fifo: deque[Frame] = deque()
@@ -209,7 +204,7 @@ class MluResize:
         try:
             frames = list(itertools.islice(self._fifo, count))
             into = await self._resize(frames, into)
-            for _ in range(min(count, self.pending)):  # none are left if it was destroyed
+            for _ in range(min(count, self.pending)):  # `destroy` may have emptied the FIFO.
                 self._fifo.popleft()
             return into
         finally:
@@ -220,7 +215,10 @@ class MluResize:
         self, frames: list[Frame], into: tuple[Plane, Plane] | None
     ) -> tuple[Plane, Plane]:
         queue = self._handle
-        direct = into if into and queue.device.profile.memory is None else ()
+        on_host = queue.device.profile.memory is None
+        if on_host and into is None:
+            check_size("MluResize", len(frames), self._op.spec.frame_bytes)
+        direct = into if into and on_host else ()
         batch = await self._op.run(queue, await queue.upload(frames), direct)
         if into is None:
             return await queue.download((batch.y, batch.uv))
@@ -252,7 +250,7 @@ class MluResize:
 
 
 async def _close(*queues: DeviceQueue | None) -> None:
-    with anyio.CancelScope(shield=True):  # at most one kernel is left to wait for
+    with anyio.CancelScope(shield=True):  # At most one kernel is left to wait for.
         for queue in queues:
             if queue is not None:
                 await queue.aclose()

@@ -1,12 +1,14 @@
 """The resize as a stage."""
 
-from typing import final
+from typing import Any, final
 
-from stages._arguments import integer, seconds
+from stages._arguments import check_size, gather_limit, integer, seconds
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
+from stages.items._resized_frame import ResizedFrame
 from stages.kernels._taps import Interpolation
-from stages.resize._operator import Fit, ResizeOperator
+from stages.resize._operator import ResizeOperator
+from stages.transform._specs import Fit, FormatSpec, ResizeSpec
 from streamkit import InputError, Stage, StageContext
 
 
@@ -47,27 +49,41 @@ class Resize(Stage[Frame, FrameBatch]):
         cores: int = 1,
         channel: int | None = None,
     ) -> None:
-        self._op = ResizeOperator.checked(
+        self._spec = ResizeSpec.checked(
             "Resize",
             width,
             height,
-            fit,
-            interpolation,
-            antialias,
-            cores,
-            channel,
-            full_chroma,
-            crop_fraction,
+            fit=fit,
+            crop_fraction=crop_fraction,
+            interpolation=interpolation,
+            antialias=antialias,
+            full_chroma=full_chroma,
         )
+        channel = None if channel is None else integer("Resize", "channel", channel, least=0)
+        self._op = ResizeOperator(self._spec, integer("Resize", "cores", cores), channel)
         self._batch_size = integer("Resize", "batch_size", batch_size)
         seconds("Resize", "batch_timeout", batch_timeout)
         self._batch_timeout = batch_timeout
 
     async def work(self, context: StageContext[Frame, FrameBatch]) -> None:
-        async def resize(frames: list[Frame]) -> FrameBatch:
+        spec, batch_size = self._spec, self._batch_size
+        owner, frame_bytes = "Resize", spec.frame_bytes
+        # A size that the next Format would refuse is refused here, before frames are resized to it.
+        if isinstance(next_spec := getattr(context.next_stage, "_spec", None), FormatSpec):
+            owner = "Resize | Format"
+            frame_bytes = max(frame_bytes, next_spec.row_bytes(spec.width, spec.height))
+        if on_host := context.device.profile.memory is None:
+            check_size(owner, 1, frame_bytes)
+            batch_size = gather_limit(batch_size, frame_bytes)
+
+        async def resize(frames: list[Any]) -> FrameBatch:
+            if on_host:
+                check_size(owner, len(frames), frame_bytes)
+            if set(map(type, frames)) == {ResizedFrame}:
+                return FrameBatch._of_resized(frames, spec.subsampling)
             for frame in frames:
-                if not isinstance(frame, Frame):
+                if not isinstance(frame, Frame | ResizedFrame):
                     raise InputError(f"Resize takes a Frame, not {type(frame).__name__}")
             return await self._op.run(context.queue, frames)
 
-        await context.map_batches(resize, self._batch_size, timeout=self._batch_timeout)
+        await context.map_batches(resize, batch_size, timeout=self._batch_timeout)

@@ -9,10 +9,11 @@ from typing import Literal, Never, TypeVar, final
 
 import numpy as np
 
-from stages._arguments import MAX_SIDE, integer, one_of, positive, quantisation
+from stages._arguments import MAX_SIDE, check_size, integer, one_of, positive, quantisation
 from stages._errors import DecodeError, SourceNotFoundError
 from stages.items._color import BLACK, MATRICES, ColorMatrix, ColorRange
-from stages.items._frame import Frame, frozen
+from stages.items._copying import frozen
+from stages.items._frame import Frame
 from stages.items._info import FrameInfo
 from stages.items._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import chroma_shape
@@ -61,8 +62,10 @@ class _RawSource(Producer[T]):
                     f"{self._path!r} has {length:,} bytes, which is {count} times "
                     f"{self._record_name} and {rest:,} bytes over"
                 )
+            per_item = min(self._per_item, count)
+            check_size(type(self).__name__, per_item, self._record_bytes)
             indices, (width, height) = iter(range(count)), self._size
-            while group := list(itertools.islice(indices, self._per_item)):
+            while group := list(itertools.islice(indices, per_item)):
                 data = bytearray(len(group) * self._record_bytes)
                 if file.readinto(data) != len(data):
                     raise DecodeError(f"{self._path!r} became shorter while it was read")

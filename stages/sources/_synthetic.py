@@ -7,11 +7,13 @@ from typing import Never, final
 import anyio
 import numpy as np
 
-from stages._arguments import MAX_SIDE, integer, positive
+from stages._arguments import MAX_SIDE, integer, is_number, positive
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo
 from stages.kernels._checks import chroma_shape
-from streamkit import DeviceEvent, Producer, StageContext
+from streamkit import ArgumentError, DeviceEvent, Producer, StageContext
+
+_MAX_THREADS = 65536
 
 
 @final
@@ -41,8 +43,12 @@ class Synthetic(Producer[Frame]):
         self._height = integer("Synthetic", "height", height, most=MAX_SIDE)
         for name, value in {"seconds": seconds, "fps": fps}.items():
             positive("Synthetic", name, value)
+        if not is_number(seconds * fps):
+            raise ArgumentError(f"Synthetic: {seconds} seconds at {fps} fps are too many frames")
         self._count, self._fps, self._live = round(seconds * fps), fps, live
-        self._threads = None if threads is None else integer("Synthetic", "threads", threads)
+        self._threads = (
+            None if threads is None else integer("Synthetic", "threads", threads, most=_MAX_THREADS)
+        )
 
     async def work(self, context: StageContext[Never, Frame]) -> None:
         device, size = context.device, (self._height, self._width)
@@ -90,4 +96,4 @@ class Synthetic(Producer[Frame]):
 
 
 def _decode(planes: object) -> None:
-    """Only its cost matters."""
+    """Stands for the decoding of one frame. The profile gives the launch its cost."""

@@ -5,7 +5,7 @@ from typing import Any, Literal, final
 
 import numpy as np
 
-from stages._arguments import integer, is_number, one_of
+from stages._arguments import MAX_TENSOR_BYTES, integer, is_number, one_of
 from stages.items._info import Geometry, moved
 from stages.items._tensor_batch import Layout, TensorBatch
 from stages.tensors._base import Form, TensorStage, checked_batch, store
@@ -93,7 +93,9 @@ class Pad(TensorStage):
         self, *, top: int = 0, bottom: int = 0, left: int = 0, right: int = 0, value: float = 0.0
     ) -> None:
         sides = {"top": top, "bottom": bottom, "left": left, "right": right}
-        top, bottom, left, right = (integer("Pad", *side, least=0) for side in sides.items())
+        top, bottom, left, right = (
+            integer("Pad", *side, least=0, most=MAX_TENSOR_BYTES) for side in sides.items()
+        )
         if not is_number(value):
             raise ArgumentError(f"Pad: value must be a finite number, not {value!r}")
         self._fixed = (top, bottom), (left, right)
@@ -110,7 +112,9 @@ class Pad(TensorStage):
         value: float = 0.0,
     ) -> "Pad":
         """Pad as a convolution with SAME padding would. A pair is (rows, columns)."""
-        same_padding((1, 1), kernel, stride, dilation)  # to refuse bad arguments now
+        # A picture of one pixel needs the most padding, so bad arguments show now.
+        for _, after in same_padding((1, 1), kernel, stride, dilation):
+            integer("Pad.same", "the padding", after, least=0, most=MAX_TENSOR_BYTES)
         pad = cls(value=value)
         pad._window = kernel, stride, dilation
         return pad

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stages._arguments import check_size
 from stages.items._info import FrameInfo
 from stages.items._tensor_batch import Layout, TensorBatch
 from streamkit import Device, InputError, Stage, StageContext
@@ -41,10 +42,12 @@ class Form:
         )
         return replace(same, **changes)
 
-    async def allocate(self, device: Device) -> TensorBatch:
+    async def allocate(self, owner: str, device: Device) -> TensorBatch:
         sizes = {"n": len(self.infos), "h": self.height, "w": self.width, "c": self.lanes}
         shape = [sizes[axis] for axis in self.layout]
         dtype = self.dtype if self.quant is None else self.quant.storage
+        if device.profile.memory is None:  # A card refuses what its own memory cannot hold.
+            check_size(owner, shape[0], self.height * self.width * self.lanes * dtype.itemsize)
         (array,) = await device.empty((shape, dtype))
         return TensorBatch(
             array, self.infos, layout=self.layout, channels=self.channels, quant=self.quant
@@ -77,7 +80,7 @@ class TensorStage(Stage[TensorBatch, TensorBatch]):
     async def work(self, context: StageContext[TensorBatch, TensorBatch]) -> None:
         async def apply(item: TensorBatch) -> TensorBatch:
             batch = checked_batch(type(self).__name__, item)
-            out = await self._form(batch).allocate(context.device)
+            out = await self._form(batch).allocate(type(self).__name__, context.device)
             await context.queue.run(
                 self._kernel, batch, out, writes=out, kernel=type(self).__name__, reformats=True
             )

@@ -47,7 +47,7 @@ class Concat(Stage[tuple[TensorBatch, ...], TensorBatch]):
                 lanes=aligned(channels, self._align),
                 quant=self._quant or _common_quant(batches),
             )
-            out = await form.allocate(context.device)
+            out = await form.allocate("Concat", context.device)
             await context.queue.run(
                 _kernel, batches, out, writes=out, kernel="Concat", reformats=True
             )

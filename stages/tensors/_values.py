@@ -96,7 +96,7 @@ class TopK(Stage[TensorBatch, tuple[TensorBatch, TensorBatch]]):
             values, indices = [
                 await Form.like(
                     batch, channels=self._k, lanes=self._k, dtype=dtype, quant=None
-                ).allocate(context.device)
+                ).allocate("TopK", context.device)
                 for dtype in (real_type, np.dtype(np.int32))
             ]
             await context.queue.run(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from stages import Format, Frame, Resize, kernels
-from stages.kernels._format import FormatJob, format_frames
+from stages.kernels._format import FormatJob, format_planes
 from streamkit import InputError, Source
 from streamkit.tensor import Quant
 from tests.support import reference
@@ -136,4 +136,4 @@ def test_bad_arrays_never_reach_c(change, message):
     frame, colours = noise_frame(4, 4), np.zeros((3, 10), np.float32)
     job = FormatJob([frame.y], [frame.uv], [colours], np.zeros((1, 4, 4, 3), np.float32))
     with pytest.raises(InputError, match=message):
-        format_frames(job._replace(**change), planar=False)
+        format_planes(job._replace(**change), planar=False)

@@ -1,8 +1,9 @@
+import anyio
 import numpy as np
 import pytest
 
 from stages import Format, Frame, FrameInfo, Resize, TensorBatch
-from streamkit import ArgumentError, InputError, Source
+from streamkit import ArgumentError, Device, InputError, Source
 from tests.support import reference
 from tests.support.media import noise_frame, tensors
 from tests.support.reference import largest_error
@@ -102,6 +103,8 @@ def test_a_frame_checks_its_planes():
         {"mean": float("nan")},
         {"std": (1, 0, 1)},
         {"align": 0},
+        {"batch_size": 0},
+        {"batch_timeout": -1},
         {"align": "FPGA"},
         {"mean": 0.5, "dtype": "uint8"},
     ],
@@ -110,3 +113,40 @@ def test_a_frame_checks_its_planes():
 def test_bad_arguments_are_named(bad):
     with pytest.raises(ArgumentError, match=rf"^Format: {next(iter(bad))} "):
         Format(**bad)
+
+
+@pytest.mark.parametrize("profile", ["host", "mlu"])
+async def test_frames_are_batched_without_a_resize(profile):
+    frames = [
+        noise_frame(16, 8, seed, color_range=("limited", "full")[seed % 2]) for seed in range(7)
+    ]
+    batches = await (Source(frames) | Format(batch_size=3)).collect(Device(profile))
+    assert list(map(len, batches)) == [3, 3, 1]
+    assert [info for batch in batches for info in batch.infos] == [f.info for f in frames]
+    for row, frame in zip(np.concatenate(batches), frames, strict=True):
+        expected = reference.to_rgb(frame.y, frame.uv, "bt601", frame.color_range)
+        assert largest_error(row * 255, expected) < 1e-3
+
+
+async def test_a_short_batch_goes_out_after_the_timeout():
+    async def one_frame_and_then_silence():
+        yield noise_frame(4, 4)
+        await anyio.sleep_forever()
+
+    stage = Format(batch_size=8, batch_timeout=0.001)
+    async with (Source(one_frame_and_then_silence()) | stage).open() as run:
+        assert len(await anext(aiter(run))) == 1
+
+
+async def test_frames_of_different_sizes_never_share_a_batch():
+    frames = Source([noise_frame(4, 4), noise_frame(4, 4), noise_frame(6, 4)])
+    assert [b.width for b in await (frames | Format(batch_size=2)).collect()] == [4, 6]
+    with pytest.raises(InputError, match=r"^Format: frames of 4x4 .* and 6x4 .* put a Resize"):
+        await (frames | Format(batch_size=3)).run()
+    singly = await (frames | Format(batch_size=3).configure(on_error="skip")).collect()
+    assert [batch.width for batch in singly] == [4, 4, 6]
+
+
+async def test_only_single_frames_are_batched():
+    with pytest.raises(InputError, match="gathers single Frames, not FrameBatch"):
+        await only(noise_frame(4, 4), Resize(4, 4) | Format(batch_size=2))

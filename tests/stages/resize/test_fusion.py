@@ -4,8 +4,8 @@ import anyio
 import numpy as np
 import pytest
 
-from stages import Decode, Format, Resize
-from stages.resize import _ahead
+from stages import Decode, Format, Frame, FrameBatch, Resize
+from stages.transform import _pool
 from streamkit import Buffer, Device, Fork, Map, Merge, Producer, Source
 from tests.support.clips import write_moving
 from tests.support.media import ffmpeg, noise_frame
@@ -39,22 +39,22 @@ def facts(batches):
 
 
 @pytest.fixture
-def blocks(monkeypatch):
-    made, make = [], _ahead._Block
-    monkeypatch.setattr(_ahead, "_Block", lambda nbytes: made.append(nbytes) or make(nbytes))
+def buffers(monkeypatch):
+    made, make = [], _pool.FrameBuffer
+    monkeypatch.setattr(_pool, "FrameBuffer", lambda spec: made.append(spec) or make(spec))
     return made
 
 
 @pytest.mark.parametrize("fit", ["stretch", "letterbox", "crop"])
 @pytest.mark.parametrize("full_chroma", [False, True])
-def test_the_values_are_the_same(implementation, changing, fit, full_chroma, blocks):
+def test_the_values_are_the_same(implementation, changing, fit, full_chroma, buffers):
     resize = Resize(45, 51, batch_size=7, fit=fit, full_chroma=full_chroma)
     apart = anyio.run((Decode(changing) | Map(same) | resize).collect)
-    assert not blocks
+    assert not buffers
     for threads in (1, 3):
         with (Decode(changing) | resize).open_blocking(Device(threads=threads)) as run:
             assert facts(run) == facts(apart)  # these are let go, so their memory is used again
-    assert blocks
+    assert buffers
     ours, theirs = (
         anyio.run((source | resize | Format()).collect)
         for source in (Decode(changing), Decode(changing) | Map(same))
@@ -62,7 +62,21 @@ def test_the_values_are_the_same(implementation, changing, fit, full_chroma, blo
     assert all(np.array_equal(a.array, b.array) for a, b in zip(ours, theirs, strict=True))
 
 
-async def test_memory_is_used_again_only_when_no_view_of_it_is_left(tmp_path, blocks):
+async def test_the_main_job_launches_no_resize_and_copies_no_plane(clip, monkeypatch):
+    for owner, name in [
+        ("stages.resize._operator.ResizeOperator", "run"),
+        ("stages.items._frame", "interleave_chroma"),
+    ]:
+        monkeypatch.setattr(f"{owner}.{name}", None)
+    monkeypatch.setattr(FrameBatch, "_stacked", None)
+    monkeypatch.setattr(Frame, "map_arrays", None)
+    batches = await (Decode(clip) | Resize(32, 32, batch_size=8) | Format()).collect()
+    assert sum(map(len, batches)) == 90
+    with pytest.raises(TypeError, match="not callable"):
+        await (Decode(clip) | Map(same) | Resize(32, 32)).run()
+
+
+async def test_memory_is_used_again_only_when_no_view_of_it_is_left(tmp_path, buffers):
     source = Decode(write_moving(tmp_path / "h264.mp4", frames=1200, size=(32, 32)))
     kept = []
     async with (source | Resize(8, 8)).open(Device(threads=2)) as run:
@@ -71,7 +85,7 @@ async def test_memory_is_used_again_only_when_no_view_of_it_is_left(tmp_path, bl
                 (frame,) = batch
                 kept.append((frame.uv[1:], frame.uv[1:].copy()))
     assert all(np.array_equal(view, copy) for view, copy in kept)
-    assert len(blocks) < 400
+    assert len(buffers) < 400
 
 
 async def test_a_batch_may_mix_such_frames_with_others_and_be_cut_and_forked(clip):

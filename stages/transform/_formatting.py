@@ -1,0 +1,76 @@
+"""Carries out a `FormatSpec`: colour conversion, normalisation and quantisation."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.items._color import ColorMatrix, ColorRange, conversion
+from stages.items._copying import frozen
+from stages.items._frame import Frame
+from stages.items._frame_batch import FrameBatch
+from stages.items._info import FrameInfo
+from stages.kernels._checks import Plane
+from stages.kernels._format import COLUMNS, ColourTable, FormatJob, format_planes, stored_value
+from stages.transform._geometry import lines_beside_picture
+from stages.transform._specs import FormatSpec
+
+
+def format_frames(
+    spec: FormatSpec, frames: FrameBatch | Sequence[Frame], target: NDArray[Any]
+) -> None:
+    """Fill each row of `target` with the tensor of one frame, in one call of the kernel."""
+    infos: Sequence[FrameInfo]
+    if isinstance(frames, FrameBatch):
+        infos, full_chroma = frames.infos, frames.subsampling == "4:4:4"
+        tags = list(zip(frames.color_matrices, frames.color_ranges, strict=True))
+        y, uv = frames._planes
+    else:
+        infos, full_chroma = [frame.info for frame in frames], False
+        tags = [(frame.color_matrix, frame.color_range) for frame in frames]
+        y, uv = tuple(frame.y for frame in frames), tuple(frame.uv for frame in frames)
+    tables = {tag: colour_table(spec, *tag) for tag in set(tags)}
+    colours, planar = [tables[tag] for tag in tags], spec.layout == "nchw"
+    format_planes(FormatJob(y, uv, colours, target, full_chroma), planar=planar)
+    if full_chroma:
+        return
+    previous, lines = None, []
+    for n, info in enumerate(infos):
+        if (position := (info.geometry, info.region, info.width, info.height)) != previous:
+            previous, lines = position, lines_beside_picture(info)
+        if lines:
+            blacken_padding(lines, y[n], colours[n], target[n], planar=planar)
+
+
+@functools.lru_cache(maxsize=64)
+def colour_table(spec: FormatSpec, matrix: ColorMatrix, color_range: ColorRange) -> ColourTable:
+    """Return the kernel's coefficients, as `FormatJob` describes them."""
+    white = 1 if spec.dtype == "uint8" else 255
+    channels = zip(conversion(spec.color, matrix, color_range), *spec.mean_and_std, strict=True)
+    table = np.zeros((spec.channels, COLUMNS), np.float32)
+    table[:, :6] = [(*row, 1 / (white * std), (0 - mean) / std) for row, mean, std in channels]
+    if (quant := spec.quant) is not None:
+        for column, values in enumerate((quant.scale, quant.zero_point, *quant.clamp_range), 6):
+            table[:, column] = values
+    return frozen(table)
+
+
+def blacken_padding(
+    lines: Sequence[tuple[int, int]],
+    y: Plane,
+    colours: ColourTable,
+    row: NDArray[Any],
+    *,
+    planar: bool,
+) -> None:
+    """Remove the tint from letterbox padding that shares its chroma with the picture.
+
+    `lines` are from `lines_beside_picture`. A line whose luma is not black is not padding.
+    """
+    for axis, line in lines:
+        if line < y.shape[axis] and (y.take(line, axis) == colours[0, 0]).all():
+            planes = row if planar else row.transpose(2, 0, 1)
+            black = [[stored_value(np.float32(0), colour)] for colour in colours]
+            planes.swapaxes(1, 1 + axis)[: len(black), line] = black

@@ -1,0 +1,90 @@
+"""Turns a `ResizeSpec` and frames into jobs for the resize kernel."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stages.items._color import BLACK, ColorRange
+from stages.items._frame import Frame
+from stages.items._info import FrameInfo, Geometry, moved
+from stages.items._resized_frame import ResizedFrame
+from stages.kernels._checks import Plane
+from stages.kernels._resize import PlaneJob
+from stages.kernels._taps import Taps, make_taps
+from stages.transform._geometry import Placement, pixel_aspect_of, place, resize_geometry
+from stages.transform._specs import ResizeSpec
+
+
+class _AxisFilter(NamedTuple):
+    """The taps for one axis, and the part of the target that they fill."""
+
+    luma: Taps
+    luma_range: slice
+    chroma: Taps
+    chroma_range: slice
+
+
+def resize_step(spec: ResizeSpec, frame: Frame) -> Geometry:
+    """Return what the resize adds to the frame's geometry."""
+    return resize_geometry(spec, frame.width, frame.height, pixel_aspect_of(frame.info))
+
+
+def resized_info(spec: ResizeSpec, frame: Frame | ResizedFrame) -> FrameInfo:
+    if isinstance(frame, ResizedFrame):
+        return frame.info
+    return moved(frame.info, resize_step(spec, frame))
+
+
+def frame_jobs(spec: ResizeSpec, frame: Frame, y: Plane, uv: Plane) -> tuple[PlaneJob, PlaneJob]:
+    """Return the jobs that put the picture into `y` and `uv`. They write no padding."""
+    across, down = _filters(spec, frame.width, frame.height, pixel_aspect_of(frame.info))
+    if (down.luma.count, across.luma.count) != y.shape:
+        pairs = slice(2 * across.chroma_range.start, 2 * across.chroma_range.stop)
+        y, uv = y[down.luma_range, across.luma_range], uv[down.chroma_range, pairs]
+    return (
+        PlaneJob([frame.y], y, across.luma, down.luma, pairs=False),
+        PlaneJob(frame._chroma, uv, across.chroma, down.chroma, pairs=True),
+    )
+
+
+def prepare_batch(
+    spec: ResizeSpec, frames: Sequence[Frame | ResizedFrame], y: Plane, uv: Plane
+) -> list[PlaneJob]:
+    """Write the padding and the frames that are resized already, and return the remaining jobs."""
+    jobs: list[PlaneJob] = []
+    for frame, luma, chroma in zip(frames, y, uv, strict=True):
+        if isinstance(frame, ResizedFrame):
+            luma[:], chroma[:] = frame.y, frame.uv
+            continue
+        luma_job, chroma_job = frame_jobs(spec, frame, luma, chroma)
+        if luma_job.target.size < luma.size:
+            fill_black(luma, chroma, frame.color_range)
+        jobs += luma_job, chroma_job
+    return jobs
+
+
+def fill_black(y: Plane, uv: Plane, color_range: ColorRange) -> None:
+    y[:], uv[:] = BLACK[color_range], 128
+
+
+@functools.lru_cache(maxsize=64)
+def _filters(
+    spec: ResizeSpec, width: int, height: int, aspect: float
+) -> tuple[_AxisFilter, _AxisFilter]:
+    across, down = place(spec, width, height, aspect)
+    return _axis_filter(spec, across, spec.width), _axis_filter(spec, down, spec.height)
+
+
+def _axis_filter(spec: ResizeSpec, placement: Placement, target: int) -> _AxisFilter:
+    size, scaled, offset = placement
+    start, stop = max(offset, 0), min(offset + scaled, target)
+    step, kind = size / scaled, (spec.interpolation, spec.antialias)
+    luma = make_taps(size, stop - start, step, (start - offset) * step, *kind)
+    if spec.full_chroma:
+        edge = (start - offset) * step / 2
+        chroma = make_taps((size + 1) // 2, stop - start, step / 2, edge, *kind)
+        return _AxisFilter(luma, slice(start, stop), chroma, slice(start, stop))
+    # A chroma pair that straddles the picture's edge belongs to the picture.
+    low, high = start // 2, (stop + 1) // 2
+    chroma = make_taps((size + 1) // 2, high - low, step, (low - offset / 2) * step, *kind)
+    return _AxisFilter(luma, slice(start, stop), chroma, slice(low, high))
