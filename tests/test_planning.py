@@ -1,9 +1,24 @@
+import threading
+import time
 from dataclasses import replace
 
+import anyio
+import numpy as np
 import pytest
 
 from stages import CallbackSink, Decode, Format, Resize, Synthetic
-from streamkit import ArgumentError, Cost, DeviceMemoryError, Inlet, Map, Merge, Profile, UsageError
+from streamkit import (
+    ArgumentError,
+    Cost,
+    DeviceMemoryError,
+    Inlet,
+    Map,
+    Merge,
+    Profile,
+    Source,
+    Stage,
+    UsageError,
+)
 from streamkit.planning import calibrate, plan
 from tests.support.media import write_clip
 
@@ -89,6 +104,36 @@ async def test_calibration_gives_a_cost_for_each_part_that_a_plan_then_uses(tmp_
     ]
     result = plan(Synthetic(64, 48, seconds=40) | stages, profile)
     assert 1 / sum(work) <= result.rate * 1.001 <= 1.002 * profile.cores / sum(work)
+
+
+async def test_calibration_shares_the_elapsed_time_by_the_cpu_time_of_each_part(monkeypatch):
+    spent = []  # (thread, seconds) on a CPU clock that only this test moves
+    me = threading.get_ident
+    monkeypatch.setattr(time, "process_time", lambda: sum(s for _, s in spent))
+    monkeypatch.setattr(time, "thread_time", lambda: sum(s for t, s in spent[:] if t == me()))
+
+    class Kernel(Stage):
+        input_memory = "device"
+
+        def __init__(self, seconds):
+            self.seconds = seconds
+
+        async def work(self, context):
+            await context.map(lambda array: spent.append((me(), self.seconds)) or array)
+
+    async def arrays():
+        for _ in range(10):
+            spent.append((me(), 1))
+            await anyio.sleep(0.01)
+            yield np.zeros(1000, np.uint8)
+
+    kernels = Kernel(2).configure(name="light") | Kernel(7).configure(name="heavy")
+    started = time.monotonic()
+    profile = await calibrate(Source(arrays) | kernels)
+    elapsed, costs = time.monotonic() - started, profile.kernels
+    frame = [costs["source"].seconds, *(1000 * costs[n].per_byte for n in ("light", "heavy"))]
+    assert [cost / sum(frame) for cost in frame] == pytest.approx([0.1, 0.2, 0.7])
+    assert 0.09 <= 10 * sum(frame) / profile.cores <= elapsed
 
 
 async def test_synthetic_frames_also_serve_a_real_run():
