@@ -22,6 +22,7 @@ def map_arrays(item: Any, fn: Callable[[Any], Any]) -> Any:
 
 
 def arrays_in(item: Any) -> list[Any]:
+    """Return the arrays that `map_arrays` finds in `item`."""
     found: list[Any] = []
 
     def note(array: Any) -> Any:
@@ -33,6 +34,7 @@ def arrays_in(item: Any) -> list[Any]:
 
 
 def frozen(array: Any) -> Any:
+    """Return a read-only view of `array`."""
     view = array.view()
     view.flags.writeable = False
     return view

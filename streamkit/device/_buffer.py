@@ -9,21 +9,23 @@ from numpy.typing import DTypeLike, NDArray
 
 from streamkit._errors import ArgumentError, UsageError
 from streamkit.device._host import Bytes
+from streamkit.device.simulated._allocation import Allocation
 from streamkit.device.simulated._array import DeviceArray
-from streamkit.device.simulated._block import Block
-from streamkit.device.simulated._owner import by
+from streamkit.device.simulated._owner import attributed
 
 
 @final
 class DeviceBuffer:
     """A block of device memory, aligned and not cleared. `Device.allocate` makes one.
 
-    It is freed when it and all its views are gone, or by `free`.
+    The memory is freed by `free`, or when the buffer and all its views are gone.
     """
 
-    def __init__(self, memory: Bytes, block: Block | None = None, alignment: int = 1) -> None:
+    def __init__(
+        self, memory: Bytes, allocation: Allocation | None = None, alignment: int = 1
+    ) -> None:
         self._memory: Bytes | None = memory
-        self._block = block
+        self._allocation = allocation
         self._alignment = alignment
         self._nbytes = memory.nbytes
 
@@ -43,36 +45,36 @@ class DeviceBuffer:
                 f"DeviceBuffer.view: {tuple(shape)} of {np.dtype(dtype)} at offset {offset} "
                 f"does not fit in {self._nbytes} bytes"
             )
-        view = self._live("view")[offset:end].view(dtype).reshape(shape)
-        if (block := self._block) is None:
+        view = self._live_memory("view")[offset:end].view(dtype).reshape(shape)
+        if (allocation := self._allocation) is None:
             return view
-        block.check_live(by("the view"))
+        allocation.check_live(attributed("the view"))
         if offset % self._alignment:
             rule = f"an offset of {offset}, not a multiple of {self._alignment}"
-            raise block.misaligned(by("the view"), rule)
-        return cast(NDArray[Any], DeviceArray(block, view))
+            raise allocation.misaligned(attributed("the view"), rule)
+        return cast(NDArray[Any], DeviceArray(allocation, view))
 
     def flush(self) -> None:
         """Make what the host wrote visible to the device."""
-        self._live("flush")
-        if self._block is not None:
-            self._block.flush()
+        self._live_memory("flush")
+        if self._allocation is not None:
+            self._allocation.flush()
 
     def invalidate(self) -> None:
         """Make what the device wrote visible to the host."""
-        self._live("invalidate")
-        if self._block is not None:
-            self._block.invalidate()
+        self._live_memory("invalidate")
+        if self._allocation is not None:
+            self._allocation.invalidate()
 
     def free(self) -> None:
-        """Give the memory back now. Its views must not be used again."""
-        self._live("free")
-        if self._block is None:
+        """Give the memory back now. The buffer's views must not be used again."""
+        self._live_memory("free")
+        if self._allocation is None:
             self._memory = None
         else:
-            self._block.free()
+            self._allocation.free()
 
-    def _live(self, action: str) -> Bytes:
+    def _live_memory(self, action: str) -> Bytes:
         if self._memory is None:
             raise UsageError(f"DeviceBuffer.{action}: the buffer has been freed")
         return self._memory

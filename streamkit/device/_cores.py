@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def usable_cores() -> int:
-    """The cores that it may run on, or fewer if a container gives it only a share of their time."""
+    """Return the cores that the process may run on, or fewer if a container limits its CPU time."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return math.ceil(min(allowed or 1, quota(Path("/"))))
 
@@ -24,7 +24,8 @@ def quota(root: Path) -> float:
                 continue
             mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
             names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            # In a container, the mount may be the group itself, so all its parents are tried.
+            # In a container, the mount may be the group itself, so each of the group's parents is
+            # tried.
             for folder in (inner := Path(group.lstrip("/")), *inner.parents):
                 with suppress(OSError, ValueError, ZeroDivisionError):
                     text = " ".join((mount / folder / name).read_text() for name in names)

@@ -13,12 +13,12 @@ from streamkit._arguments import function, whole
 from streamkit._errors import ArgumentError
 from streamkit.device._buffer import DeviceBuffer
 from streamkit.device._cores import usable_cores
-from streamkit.device._executor import Executor, Lane
+from streamkit.device._executor import Executor, JobSequence
 from streamkit.device._faults import Faults
 from streamkit.device._host import HostPool
 from streamkit.device._profile import HOST, Profile
 from streamkit.device._queue import DeviceQueue
-from streamkit.device.simulated._owner import OWNER, Owner, by
+from streamkit.device.simulated._owner import OWNER, Owner, attributed
 from streamkit.device.simulated._simulator import Simulator
 from streamkit.tensor import align_up
 
@@ -29,8 +29,12 @@ class DeviceStats:
 
     Attributes:
         memory: The bytes in buffers now.
-        peak_memory: The most that there have been.
-        host_to_device: Copies, like `device_to_host` and `device_to_device`.
+        peak_memory: The most bytes that have been in buffers at once.
+        launches: The number of kernels launched.
+        host_to_device: The number of copies in that direction.
+        device_to_host: The number of copies in that direction.
+        device_to_device: The number of copies within the device.
+        copied_bytes: The total size of all the copies.
     """
 
     memory: int
@@ -44,20 +48,20 @@ class DeviceStats:
 
 @final
 class Device:
-    """A simulated accelerator that does the real work on the CPU.
+    """Supplies queues and memory. The real work is done on the CPU, even for a simulated card.
 
-    It holds no thread and no memory until it is used, and needs no closing.
+    A device holds no thread and no memory until it is used, and needs no closing.
 
     Args:
         profile: A `Profile`, or the name of one. "host" has one memory, no copies, no checks and
-            no added delay. The others have what a card has, and check that stages respect it.
+            no added delay. The others have a card's limits, and check that stages respect them.
         threads: The budget of cores that decoders, kernels and models share on the host. The
             default is the number that the process may use, by its affinity and its CPU quota.
         spare_memory: Keep about this many bytes of freed buffers for reuse, also between runs.
-            That spares page faults where many short runs share a device.
+            This avoids page faults where many short runs share a device.
         faults: Failures to inject.
-        clock: Gives the time in seconds for statistics, events and `FrameInfo.arrived`. It is
-            called on any thread. Timeouts follow the event loop's clock.
+        clock: Gives the time in seconds for statistics, events and `FrameInfo.arrived`. The clock
+            is called on any thread. Timeouts follow the event loop's clock.
     """
 
     def __init__(
@@ -92,7 +96,7 @@ class Device:
 
     @property
     def profile(self) -> Profile:
-        """Its rules, features and version."""
+        """The device's profile. On the host, its `cores` is the thread budget."""
         return self._profile
 
     @property
@@ -123,30 +127,30 @@ class Device:
         """
         depth = whole("Device.queue", "depth", depth)
         simulator = self._simulator
-        lane = Lane(budgeted=kernels and simulator is None)
+        sequence = JobSequence(budgeted=kernels and simulator is None)
         if simulator is not None and kernels:
-            lane.channel = simulator.next_channel()
-        return DeviceQueue(self, lane, name, depth, simulator if kernels else None)
+            sequence.channel = simulator.next_channel()
+        return DeviceQueue(self, sequence, name, depth, simulator if kernels else None)
 
     async def allocate(self, nbytes: int, *, name: str | None = None) -> DeviceBuffer:
         """Return a buffer, waiting while the memory is full. If cancelled, nothing is held.
 
         Args:
-            name: What the checks call it.
+            name: The buffer's name in the messages of failed checks.
 
         Raises:
-            DeviceMemoryError: It can never fit, or nothing in the run can free enough.
+            DeviceMemoryError: The buffer can never fit, or nothing in the run can free enough.
         """
         nbytes = whole("Device.allocate", "nbytes", nbytes)
         owner, memory = OWNER.get(), None
         if (simulator := self._simulator) is not None:
-            simulator.request("allocate", by(f"the allocation of {nbytes:,} bytes"))
+            simulator.request("allocate", attributed(f"the allocation of {nbytes:,} bytes"))
             memory = simulator.memory
         if memory is None:
             buffer = DeviceBuffer(self._pool.allocate(nbytes, owner.number))
         else:
-            block = await memory.allocate(nbytes, name)
-            buffer = DeviceBuffer(block.data, block, self._profile.alignment)
+            allocation = await memory.allocate(nbytes, name)
+            buffer = DeviceBuffer(allocation.data, allocation, self._profile.alignment)
         owner.peak = max(owner.peak, self._held_by(owner))
         return buffer
 

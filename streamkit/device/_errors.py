@@ -1,4 +1,4 @@
-"""What a back end reports, and what the checks find."""
+"""The errors that a back end reports, and that a simulated card's checks raise."""
 
 import enum
 
@@ -45,16 +45,16 @@ class DeviceLaunchError(DeviceError):
 
 
 class DeviceLostError(DeviceError):
-    """The device is gone. All that is asked of it from now on fails."""
+    """The device is gone. Every later request fails."""
 
     status = Status.LOST
 
 
 class DeviceCheckError(StreamkitError):
-    """A stage did something that would be a bug on a card. No error policy skips this.
+    """A stage did something that would be a bug on a card. No error policy skips this error.
 
     Attributes:
-        check: Which check found it, such as "missing flush".
+        check: The name of the check that failed, such as "missing flush".
     """
 
     def __init__(self, check: str, details: str) -> None:

@@ -1,4 +1,4 @@
-"""Threads that run the jobs of ordered lanes. Nothing here knows of an event loop."""
+"""The thread pool under a device's queues. Nothing here knows of an event loop."""
 
 import contextvars
 import itertools
@@ -9,11 +9,11 @@ from typing import Any
 
 from streamkit._errors import ClosedError
 from streamkit.device._after_fork import reset_in_children
-from streamkit.device.simulated._block import Op
+from streamkit.device.simulated._allocation import Op
 
-# A queue that is never closed must not hold a thread for ever.
+# An idle thread ends after this long, so that a queue that is never closed does not keep it.
 _IDLE_SECONDS = 30.0
-_lane_numbers = itertools.count()
+_sequence_numbers = itertools.count()
 
 
 class Resource:
@@ -23,21 +23,38 @@ class Resource:
         self.count = self.free = count
 
 
-class Lane:
-    """Jobs that start in order, at most `width` at a time."""
+class JobSequence:
+    """The jobs of one queue, which start in order. All handles to a shared queue use the same one.
+
+    Attributes:
+        budgeted: Each job takes one thread of the budget, unless its launch says otherwise.
+        concurrency: How many of the jobs may run at once.
+        channel: The simulated card's memory channel that the queue's copies use.
+        last_op: The latest launch or copy, for the simulator's ordering checks.
+    """
 
     def __init__(self, *, budgeted: bool) -> None:
         self.budgeted = budgeted
-        self.number = next(_lane_numbers)
-        self.width = 1
+        self.number = next(_sequence_numbers)
+        self.concurrency = 1
         self.running = 0
         self.channel = 0
         self.last_op: Op | None = None
-        self.waiting: deque[Job] = deque()
+        self.waiting: deque[QueueJob] = deque()
 
 
-class Job:
-    """One call. The executor's lock guards every change; `done` may be read without it."""
+class QueueJob:
+    """One call on a queue. The executor's lock guards every change; `done` may be read without it.
+
+    Attributes:
+        unfinished: The unfinished jobs of the queue handle that launched this one. The job is
+            removed from them when it is done or abandoned.
+        after: The jobs that must be done before this one starts.
+        needs: The simulated card's resources that the job holds while it runs.
+        threads: The job's share of the thread budget.
+        seconds: The time that the job would take on the simulated card.
+        callbacks: Called, on any thread, when the job is done.
+    """
 
     __slots__ = (
         "abandoned",
@@ -47,10 +64,10 @@ class Job:
         "callbacks",
         "done",
         "error",
-        "lane",
         "needs",
         "op",
         "seconds",
+        "sequence",
         "started",
         "threads",
         "unfinished",
@@ -59,21 +76,21 @@ class Job:
 
     def __init__(
         self,
-        lane: Lane,
-        unfinished: dict["Job", None],
+        sequence: JobSequence,
+        unfinished: dict["QueueJob", None],
         fn: Callable[..., object],
         args: tuple[object, ...],
-        after: Sequence["Job"],
+        after: Sequence["QueueJob"],
     ) -> None:
-        self.lane = lane
-        self.unfinished = unfinished  # its queue's jobs; it leaves them when done or abandoned
+        self.sequence = sequence
+        self.unfinished = unfinished
         self.call: tuple[Any, ...] = (contextvars.copy_context(), fn, args)
         self.after = after
         self.needs: Sequence[tuple[Resource, int]] = ()
-        self.threads = int(lane.budgeted)  # its share of the budget
+        self.threads = int(sequence.budgeted)
         self.background = False
         self.op: Op | None = None
-        self.seconds = 0.0  # what it would take on the card
+        self.seconds = 0.0
         self.callbacks: list[Callable[[], None]] = []
         self.started: float | None = None
         self.done = False
@@ -88,28 +105,33 @@ class Job:
             self.value = context.run(fn, *args)
         except BaseException as error:
             self.error = error
-            del self  # or the traceback would tie this job, and its inputs, into a cycle
+            # Otherwise the traceback would tie this job, and its inputs, into a reference cycle.
+            del self
 
 
-class Worker:
-    """A thread. It is always either running a job or listed as idle."""
+class WorkerThread:
+    """A thread of the pool. It is always either running a job or listed as idle.
 
-    def __init__(self, executor: "Executor", job: Job) -> None:
-        self.job: Job | None = job
+    Attributes:
+        wakeup: A lock that the idle thread waits on. The executor releases it to wake the thread.
+    """
+
+    def __init__(self, executor: "Executor", job: QueueJob) -> None:
+        self.job: QueueJob | None = job
         self.on_exit: Callable[[], None] | None = None
-        self.bell = threading.Lock()
-        self.bell.acquire()
+        self.wakeup = threading.Lock()
+        self.wakeup.acquire()
         self.thread = threading.Thread(
             target=executor.serve, args=(self,), name="streamkit-worker", daemon=True
         )
 
 
 class Executor:
-    """Starts threads as lanes need them. The running jobs' `threads` stay within `budget`.
+    """Starts threads as jobs need them, and keeps the running jobs' `threads` within `budget`.
 
     A background job starts only while some of the budget is idle, and no other job waits for it.
     So the budget may be exceeded until such a job ends. Otherwise each short kernel would wait for
-    a decoder's long turn, and the kernels would fall behind the decoders that feed them.
+    a long decoding job, and the kernels would fall behind the decoders that feed them.
     """
 
     def __init__(self, budget: int, clock: Callable[[], float]) -> None:
@@ -117,173 +139,184 @@ class Executor:
         self.clock = clock
         self._budget = self._free_threads = budget
         self._in_background = 0
-        self._lanes: deque[Lane] = deque()  # those with waiting jobs, longest unserved first
-        self._idle: list[Worker] = []
-        self._jobs: set[Job] = set()  # all that are waiting or running
+        self._sequences: deque[JobSequence] = deque()
+        self._idle: list[WorkerThread] = []
+        self._jobs: set[QueueJob] = set()
         reset_in_children(self)
 
     def reset_after_fork(self) -> None:
-        # The fork may have cut any change short, so values are set afresh and not counted back.
+        # The fork may have interrupted an update, so every value is set anew and not counted back.
         for job in self._jobs:
             job.unfinished.clear()
             job.callbacks.clear()
-            job.lane.waiting.clear()
-            job.lane.running = 0
+            job.sequence.waiting.clear()
+            job.sequence.running = 0
             for resource, _ in job.needs:
                 resource.free = resource.count
             job.error = ClosedError("the work was launched by the process that forked this one")
             job.done = job.abandoned = True
         self._lock = threading.Lock()
         self._free_threads, self._in_background = self._budget, 0
-        self._lanes, self._idle, self._jobs = deque(), [], set()
+        self._sequences, self._idle, self._jobs = deque(), [], set()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: QueueJob) -> None:
         with self._lock:
             self._jobs.add(job)
             job.unfinished[job] = None
-            if not job.lane.waiting:
-                self._lanes.append(job.lane)
-            job.lane.waiting.append(job)
+            if not job.sequence.waiting:
+                self._sequences.append(job.sequence)
+            job.sequence.waiting.append(job)
             self._dispatch()
 
-    def poke(self) -> None:
-        """Look again for jobs that can start."""
+    def recheck(self) -> None:
+        """Start any jobs that can start now, for example because another device's job is done."""
         with self._lock:
             self._dispatch()
 
-    def watch(self, job: Job, callback: Callable[[], None]) -> bool:
-        """Call `callback`, on any thread, when `job` is done. Return False if it already is."""
+    def watch(self, job: QueueJob, callback: Callable[[], None]) -> bool:
+        """Have `callback` called, on any thread, when `job` ends. Return False if it has ended."""
         with self._lock:
             if not job.done and callback not in job.callbacks:
                 job.callbacks.append(callback)
             return not job.done
 
-    def withdraw(self, job: Job) -> None:
-        """Make sure that `job` never starts, unless it has."""
+    def withdraw(self, job: QueueJob) -> None:
+        """Cancel `job` if it has not started. A job that has started is left alone."""
         with self._lock:
             if job.done or job.started is not None:
                 return
-            job.lane.waiting.remove(job)
-            if not job.lane.waiting:
-                self._lanes.remove(job.lane)
+            job.sequence.waiting.remove(job)
+            if not job.sequence.waiting:
+                self._sequences.remove(job.sequence)
             del job.unfinished[job]
             job.error = ClosedError("the work was withdrawn from its queue before it started")
             job.done = True
             self._jobs.remove(job)
             self._dispatch()
         job.call = ()
-        notify(job)
+        run_callbacks(job)
 
-    def abandon(self, job: Job) -> bool:
-        """Let the lane go on without a running job. Its thread ends when the call returns."""
+    def abandon(self, job: QueueJob) -> bool:
+        """Give up on a running job, so that later ones can start. Return whether it was running.
+
+        The job's thread leaves the pool, and ends when the call returns.
+        """
         with self._lock:
             if job.done or job.started is None or job.abandoned:
                 return False
             job.abandoned = True
-            self._vacate(job)
+            self._release_resources(job)
             self._dispatch()
             return True
 
-    def retire_idle(self, on_exit: Callable[[Worker], Callable[[], None]]) -> list[Worker]:
-        """End the idle threads. Each calls `on_exit(worker)()` as its last act."""
+    def retire_idle(
+        self, on_exit: Callable[[WorkerThread], Callable[[], None]]
+    ) -> list[WorkerThread]:
+        """End the idle threads and return them. Each calls `on_exit(worker)()` as its last act."""
         with self._lock:
             workers, self._idle = self._idle, []
         for worker in workers:
             worker.on_exit = on_exit(worker)
-            worker.bell.release()
+            worker.wakeup.release()
         return workers
 
-    def serve(self, worker: Worker) -> None:
+    def serve(self, worker: WorkerThread) -> None:
+        """Run jobs until the thread is retired, is idle for too long, or has its job abandoned."""
         while (job := worker.job) is not None:
             job.execute()
             with self._lock:
                 job.done = True
                 worker.job = None
                 if not (abandoned := job.abandoned):
-                    self._vacate(job)
-                    worker.job = self._claim()
+                    self._release_resources(job)
+                    worker.job = self._start_next()
                     if worker.job is None:
                         self._idle.append(worker)
                     else:
                         self._dispatch()
                 idle = worker.job is None and not abandoned
-            notify(job)
+            run_callbacks(job)
             del job
             if idle:
-                self._rest(worker)
+                self._wait_for_job(worker)
         if worker.on_exit is not None:
             worker.on_exit()
 
-    def _rest(self, worker: Worker) -> None:
-        if not worker.bell.acquire(timeout=_IDLE_SECONDS):
+    def _wait_for_job(self, worker: WorkerThread) -> None:
+        if not worker.wakeup.acquire(timeout=_IDLE_SECONDS):
             with self._lock:
                 if worker in self._idle:
                     self._idle.remove(worker)
                     return
-            worker.bell.acquire()  # it was called on just as it gave up
+            worker.wakeup.acquire()  # A job was handed to this thread just as its wait timed out.
 
-    def _vacate(self, job: Job) -> None:
+    def _release_resources(self, job: QueueJob) -> None:
         del job.unfinished[job]
-        job.lane.running -= 1
-        self._charge(job, -job.threads)
+        job.sequence.running -= 1
+        self._take_threads(job, -job.threads)
         for resource, count in job.needs:
             resource.free += count
         self._jobs.remove(job)
 
-    def _charge(self, job: Job, threads: int) -> None:
+    def _take_threads(self, job: QueueJob, threads: int) -> None:
         if job.background:
             self._in_background += threads
         else:
             self._free_threads -= threads
 
-    def _claim(self) -> Job | None:
+    def _start_next(self) -> QueueJob | None:
+        """Mark the next job that can start as started, and return it. The caller holds the lock.
+
+        The sequence that has waited longest is tried first.
+        """
         spare = self._free_threads
-        for lane in self._lanes:
-            if lane.running >= lane.width:
+        for sequence in self._sequences:
+            if sequence.running >= sequence.concurrency:
                 continue
-            job = lane.waiting[0]
+            job = sequence.waiting[0]
             if job.after and not all(earlier.done for earlier in job.after):
                 continue
             if job.background:
                 if spare <= self._in_background:
                     continue
             elif job.threads > spare:
-                spare = 0  # or narrow jobs could keep a wide one waiting for ever
+                spare = 0  # Keep the free threads for this job, or smaller jobs could starve it.
                 continue
             if job.needs and any(resource.free < count for resource, count in job.needs):
                 continue
             for resource, count in job.needs:
                 resource.free -= count
-            lane.waiting.popleft()
-            self._lanes.remove(lane)
-            if lane.waiting:
-                self._lanes.append(lane)
-            lane.running += 1
-            self._charge(job, job.threads)
+            sequence.waiting.popleft()
+            self._sequences.remove(sequence)
+            if sequence.waiting:
+                self._sequences.append(sequence)
+            sequence.running += 1
+            self._take_threads(job, job.threads)
             job.after = ()
             job.started = self.clock()
             return job
         return None
 
     def _dispatch(self) -> None:
-        while (job := self._claim()) is not None:
+        """Give every job that can start to a thread. The caller holds the lock."""
+        while (job := self._start_next()) is not None:
             if self._idle:
                 worker = self._idle.pop()
                 worker.job = job
-                worker.bell.release()
+                worker.wakeup.release()
                 continue
             try:
-                Worker(self, job).thread.start()
-            except RuntimeError as error:  # the process may have no more threads
-                self._vacate(job)
+                WorkerThread(self, job).thread.start()
+            except RuntimeError as error:  # The process has reached its limit of threads.
+                self._release_resources(job)
                 job.error, job.done = error, True
                 self._lock.release()
                 try:
-                    notify(job)
+                    run_callbacks(job)
                 finally:
                     self._lock.acquire()
 
 
-def notify(job: Job) -> None:
+def run_callbacks(job: QueueJob) -> None:
     while job.callbacks:
         job.callbacks.pop()()

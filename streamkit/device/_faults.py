@@ -8,7 +8,7 @@ from streamkit._arguments import positive
 from streamkit._errors import ArgumentError
 from streamkit.device._errors import Status
 
-Request = Literal["allocate", "copy", "launch"]
+RequestKind = Literal["allocate", "copy", "launch"]
 _STATUS = {
     "allocate": Status.OUT_OF_MEMORY,
     "copy": Status.COPY_FAILED,
@@ -18,9 +18,9 @@ _STATUS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Faults:
-    """The chance that each request fails, and that any request loses the device for good.
+    """The probability that each kind of request fails, and that one loses the device for good.
 
-    Each stage draws from its own sequence, so a seed fails the same requests whatever the timing.
+    Each stage has its own random sequence, so a seed fails the same requests whatever the timing.
     """
 
     seed: int = 0
@@ -35,13 +35,15 @@ class Faults:
                 raise ArgumentError(f"Faults: {name} must be from 0 to 1, not {chance!r}")
 
 
-class Injector:
+class FaultInjector:
+    """Decides which requests fail."""
+
     def __init__(self, faults: Faults | None) -> None:
         self._faults = faults
         self._sequences: dict[str, random.Random] = {}
         self._lost = False
 
-    def status(self, request: Request, stage: str) -> Status:
+    def status(self, request: RequestKind, stage: str) -> Status:
         if (faults := self._faults) is None:
             return Status.OK
         if stage not in self._sequences:

@@ -1,4 +1,4 @@
-"""Pooled host memory: all there is on the default profile, and what the others are made of."""
+"""Pooled host memory. The host profile uses it directly, and simulated cards are built on it."""
 
 import contextlib
 import threading
@@ -17,10 +17,11 @@ _SPARE_BLOCKS, _SPARE_BLOCKS_WHEN_KEEPING = 16, 1024
 
 
 class HostPool:
-    """Hands out pooled blocks. A block returns to the pool when its last view is gone.
+    """Hands out blocks of memory. A block returns to the pool when its last view is gone.
 
     The last view may be collected on any thread, even while that thread holds the pool's lock. So
-    a release only appends to deques, and the totals catch up when they are next read.
+    a release only appends the owner's number and the size to a deque, and the totals catch up when
+    they are next read.
 
     Args:
         keep: The bytes of spare blocks that `trim` leaves.
@@ -32,8 +33,8 @@ class HostPool:
         self._spare: deque[memoryview] = deque(maxlen=most)
         self._lock = threading.Lock()
         self._allocated = self.peak = 0
-        self._held: dict[int, int] = {}  # bytes, by the owner's number
-        self._released: deque[tuple[int, int]] = deque()  # (owner's number, bytes)
+        self._held: dict[int, int] = {}
+        self._released: deque[tuple[int, int]] = deque()
         reset_in_children(self)
 
     def reset_after_fork(self) -> None:
@@ -46,6 +47,7 @@ class HostPool:
             return self._allocated
 
     def held_by(self, owner: int) -> int:
+        """Return the bytes in use that were allocated by the owner with this number."""
         with self._lock:
             self._subtract_released()
             return self._held.get(owner, 0)
@@ -58,7 +60,8 @@ class HostPool:
             raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
             start = -raw.ctypes.data % _ALIGNMENT
             block = raw[start : start + nbytes].data
-        # numpy makes every view of `root` refer to it, because its own base is not an array.
+        # numpy makes every view of `root` refer to `root`, because its base is not an array. So the
+        # finalizer below runs only when the last view is gone.
         root = np.frombuffer(block, np.uint8)
         with self._lock:
             self._subtract_released()
@@ -70,8 +73,10 @@ class HostPool:
         return root
 
     def trim(self) -> None:
-        """Give spare blocks back to the system, the oldest first. With nothing to keep, those that
-        are still in use follow when they are done."""
+        """Give spare blocks back to the system, the oldest first, until `keep` bytes are left.
+
+        If `keep` is zero, the blocks that are still in use will not return to the pool either.
+        """
         if not self._keep:
             self._spare = deque(maxlen=_SPARE_BLOCKS)
             return

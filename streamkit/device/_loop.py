@@ -15,7 +15,7 @@ _tasks: set[asyncio.Task[None]] = set()
 
 
 class Signal:
-    """Wakes the tasks that are waiting now. It carries no data and remembers nothing.
+    """Wakes the tasks that are waiting now. A signal carries no data and remembers nothing.
 
     Check a condition, wait, and check again. Because nothing is handed over in the wake-up,
     a cancellation between `set` and the waiter's next step cannot lose anything.
@@ -50,7 +50,8 @@ class Signal:
             self._event = self._event or anyio.Event()
             await self._event.wait()
             return
-        # Every hand-over between stages comes here, and a bare future costs a third as much.
+        # Every hand-over between stages waits here, and a bare asyncio future costs a third as much
+        # as an anyio event.
         future = task.get_loop().create_future()
         (futures := self._futures).append(future)
         try:
@@ -107,13 +108,13 @@ def spawn(main: Callable[[], Awaitable[None]], ended: Callable[[], None], name: 
 
 
 async def wait_until(done: Callable[[], bool], signal: Signal) -> None:
-    """Wait for `done()` whatever cancels the task; asyncio's cancellation is raised afterwards."""
+    """Wait for `done()` even if cancelled. An asyncio cancellation is raised afterwards."""
     cancelled: asyncio.CancelledError | None = None
     with anyio.CancelScope(shield=True):
         while not done():
             try:
                 await signal.wait()
-            except asyncio.CancelledError as error:  # Task.cancel() passes through a shield
+            except asyncio.CancelledError as error:  # Task.cancel() passes through a shield.
                 cancelled = error
     if cancelled is not None:
         try:

@@ -26,11 +26,11 @@ from numpy.typing import NDArray
 from streamkit._arguments import whole
 from streamkit._errors import ArgumentError, ClosedError
 from streamkit.device._arrays import arrays_in, map_arrays
-from streamkit.device._executor import Executor, Job, Lane, Worker
+from streamkit.device._executor import Executor, JobSequence, QueueJob, WorkerThread
 from streamkit.device._loop import Signal, from_any_thread, wait_until
 from streamkit.device._profile import Cost
+from streamkit.device.simulated._allocation import Op
 from streamkit.device.simulated._array import on_device
-from streamkit.device.simulated._block import Op
 from streamkit.device.simulated._owner import OWNER
 from streamkit.device.simulated._simulator import Launch, Simulator, Work
 
@@ -63,18 +63,18 @@ class DeviceEvent(Generic[T]):
     Cancelling the wait leaves the work on its queue.
     """
 
-    def __init__(self, executor: Executor, job: Job) -> None:
+    def __init__(self, executor: Executor, job: QueueJob) -> None:
         self._executor = executor
         self._job = job
 
     @property
     def done(self) -> bool:
-        """Whether the work has ended, well or badly."""
+        """Whether the work has ended, with a result or an error."""
         return self._job.done
 
     def __await__(self) -> Generator[Any, None, T]:
-        yield from _finished(self._executor, self._job).__await__()
-        _observe(self._job.op)
+        yield from _wait_done(self._executor, self._job).__await__()
+        _mark_awaited(self._job.op)
         if self._job.error is not None:
             raise self._job.error
         return cast(T, self._job.value)
@@ -84,27 +84,33 @@ class DeviceEvent(Generic[T]):
 class DeviceQueue:
     """Runs blocking calls in order, off the event loop. `Device.queue` makes one.
 
-    A queue is a lane over its device's threads, so successive calls may run on different
-    threads, though never at once. They see the context variables of whoever launched them.
+    A queue borrows its device's threads, so successive calls may run on different threads, though
+    never at once. The calls see the context variables of whoever launched them.
     """
 
     def __init__(
-        self, device: "Device", lane: Lane, name: str, depth: int, simulator: Simulator | None
+        self,
+        device: "Device",
+        sequence: JobSequence,
+        name: str,
+        depth: int,
+        simulator: Simulator | None,
     ) -> None:
         self._device = device
         self._executor = device._executor
         self._simulator = simulator
         self._last_op: Op | None = None
-        self._lane = lane
+        self._sequence = sequence
         self._name = name
         self._depth = depth
-        self._unfinished: dict[Job, None] = {}
-        self._stuck: list[Job] = []
-        self._abandoned = 0
+        self._unfinished: dict[QueueJob, None] = {}
+        self._abandoned_jobs: list[QueueJob] = []
+        self._abandoned_count = 0
         self._cleanup = ExitStack()
         self._has_cleanup = False
         self._closed = False
-        self._alive_until = 0.0  # on `time.monotonic`; until then no call counts as stuck
+        # No call counts as stuck before this time, which is on the clock of `time.monotonic`.
+        self._alive_until = 0.0
 
     def __repr__(self) -> str:
         return f"<DeviceQueue {self._name!r}{' closed' * self._closed}>"
@@ -116,7 +122,7 @@ class DeviceQueue:
 
     @property
     def device(self) -> "Device":
-        """The device that it belongs to."""
+        """The device that the queue belongs to."""
         return self._device
 
     async def launch(
@@ -133,15 +139,16 @@ class DeviceQueue:
         If cancelled, nothing was queued.
 
         Args:
-            writes: The arguments that it writes. On a checked device the others are read-only.
-            kernel: Its name in the profile's costs; by default the stage's name.
+            writes: The arguments that `fn` writes. On a simulated card the others are read-only.
+            kernel: The kernel's name in the profile's costs; by default the stage's name.
             cores: How many of the device's cores share the work.
-            channel: The memory channel that it is pinned to.
-            reformats: It reads tensors with any number of channels.
-            threads: How many of the host's cores it keeps busy. It waits for that much of the
+            channel: The memory channel that the kernel is pinned to.
+            reformats: Whether the kernel can read tensors with any number of channels.
+            threads: How many of the host's cores the call keeps busy. It waits for that much of the
                 thread budget. By default a kernel takes one, and any other call none.
-            background: It starts only while the budget has a thread idle, and no other call waits
-                for it. This is for reading ahead, in turns of some milliseconds.
+            background: Start the call only while the budget has a thread idle, and make no other
+                call wait for it. This is for reading ahead, some milliseconds at a time. Kernels on
+                a simulated card compete for its `cores`, and ignore this and `threads`.
         """
         threads, background = None, how.pop("background", False)
         if "threads" in how:
@@ -174,7 +181,7 @@ class DeviceQueue:
         return await self._copy([(target, source)], after)
 
     async def upload(self, item: T) -> T:
-        """Return `item` with its arrays in device memory. With one memory, that is `item`."""
+        """Return `item` with its arrays in device memory, or `item` itself on the host profile."""
         if self._device.profile.memory is None:
             return item
         sources = [
@@ -188,11 +195,11 @@ class DeviceQueue:
         try:
             return await self._move(item, targets, sources)
         except Exception:
-            targets[0].block.release()  # type: ignore[attr-defined]
+            targets[0].allocation.release()  # type: ignore[attr-defined]
             raise
 
     async def download(self, item: T) -> T:
-        """Return `item` with its arrays on the host. With one memory, that is `item`."""
+        """Return `item` with its arrays on the host, or `item` itself if they are there already."""
         if not (sources := [array for array in arrays_in(item) if on_device(array)]):
             return item
         return await self._move(item, [np.empty(a.shape, a.dtype) for a in sources], sources)
@@ -201,14 +208,14 @@ class DeviceQueue:
         """Wait for all that has been launched so far. Errors stay with their events."""
         last = self._last_op
         for job in list(self._unfinished):
-            await _finished(self._executor, job)
-        _observe(last)
+            await _wait_done(self._executor, job)
+        _mark_awaited(last)
 
     def defer(self, fn: Callable[[], object]) -> None:
         """Have the blocking `fn()` run when the queue closes, after the call that is running.
 
-        It runs even if the caller is cancelled or that call is stuck: this is the way to close
-        what queued work uses. Deferred calls run last in, first out.
+        `fn` runs even if the caller is cancelled, and after a stuck call once that returns. So this
+        is the way to close what queued work uses. Deferred calls run last in, first out.
         """
         self._check_open()
         self._cleanup.callback(self._run_deferred, fn)
@@ -220,7 +227,7 @@ class DeviceQueue:
         Closing a handle ends only the work that was launched through it.
         """
         self._check_open()
-        return DeviceQueue(self._device, self._lane, self._name, self._depth, self._simulator)
+        return DeviceQueue(self._device, self._sequence, self._name, self._depth, self._simulator)
 
     async def aclose(self) -> None:
         """Withdraw waiting work, wait for the running call, run deferred calls, end idle threads.
@@ -228,7 +235,7 @@ class DeviceQueue:
         If cancelled, the running call is left to its daemon thread, which then runs the deferred
         calls and ends. Closing twice is harmless.
         """
-        await self._close(partial(_finished, self._executor))
+        await self._close(partial(_wait_done, self._executor))
 
     async def __aenter__(self) -> Self:
         return self
@@ -236,7 +243,7 @@ class DeviceQueue:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def _close(self, wait_for: Callable[[Job], Awaitable[None]]) -> None:
+    async def _close(self, wait_for: Callable[[QueueJob], Awaitable[None]]) -> None:
         """Close the queue. A call that is still running when `wait_for` ends is abandoned."""
         if self._closed:
             return
@@ -248,7 +255,7 @@ class DeviceQueue:
                 for job in list(self._unfinished):
                     await wait_for(job)
                 if not self._unfinished:
-                    _observe(self._last_op)
+                    _mark_awaited(self._last_op)
             finally:
                 self._abandon_running()
                 cleanup = self._start_cleanup()
@@ -275,12 +282,13 @@ class DeviceQueue:
     async def _make_room(self, after: Iterable[DeviceEvent[Any]]) -> list[DeviceEvent[Any]]:
         while len(self._unfinished) >= self._depth:
             for oldest in list(self._unfinished)[:1]:
-                await _finished(self._executor, oldest)
+                await _wait_done(self._executor, oldest)
         self._check_open()
         return list(after)
 
     def _earlier(self, events: Sequence[DeviceEvent[Any]]) -> list[Op | None]:
-        return [self._lane.last_op, *(event._job.op for event in events)]
+        """Return the operations that a new one is ordered after, for the simulator's checks."""
+        return [self._sequence.last_op, *(event._job.op for event in events)]
 
     def _enqueue(
         self,
@@ -291,7 +299,7 @@ class DeviceQueue:
         threads: int | None = None,
         background: bool = False,
     ) -> DeviceEvent[Any]:
-        earlier = [e._job for e in events if e._executor.watch(e._job, self._executor.poke)]
+        earlier = [e._job for e in events if e._executor.watch(e._job, self._executor.recheck)]
         return DeviceEvent(
             self._executor, self._submit(fn, args, earlier, work, threads, background)
         )
@@ -300,40 +308,42 @@ class DeviceQueue:
         self,
         fn: Callable[..., object],
         args: tuple[object, ...],
-        after: Sequence[Job] = (),
+        after: Sequence[QueueJob] = (),
         work: Work | None = None,
         threads: int | None = None,
         background: bool = False,
-    ) -> Job:
+    ) -> QueueJob:
         self._check_open()
         if (owner := OWNER.get()).spans is not None:
-            fn = _recorded(fn, owner.spans, owner.name, self._lane.number, self._executor.clock)
-        job = Job(self._lane, self._unfinished, fn, args, after)
+            fn = _traced(fn, owner.spans, owner.name, self._sequence.number, self._executor.clock)
+        job = QueueJob(self._sequence, self._unfinished, fn, args, after)
         job.background = background
         if threads is not None:
             job.threads = threads
         if work is not None:
             job.needs, job.seconds = work.needs, work.seconds
-            job.op = self._last_op = self._lane.last_op = work.op
+            job.op = self._last_op = self._sequence.last_op = work.op
         elif kernels := self._device.profile.kernels:
             job.seconds = kernels.get(self._name, Cost()).seconds
         self._executor.submit(job)
         return job
 
     async def _run_on_host(self, fn: Callable[..., object], *args: object) -> Any:
+        """Run a call that is no kernel, even on a queue of kernels."""
         return await self._result(self._enqueue(fn, args, await self._make_room(())))
 
     async def _result(self, event: DeviceEvent[Any]) -> Any:
+        """Wait for a job's result. If cancelled, the job is withdrawn unless it has started."""
         job = event._job
         held_up = self._executor.clock() if job.threads and job.started is None else None
         try:
-            await _finished(self._executor, job)
+            await _wait_done(self._executor, job)
         except BaseException:
             self._executor.withdraw(job)
             raise
         if held_up is not None and job.started is not None:
-            OWNER.get().was_held_up(job.started - held_up)
-        _observe(job.op)
+            OWNER.get().record_start_delay(job.started - held_up)
+        _mark_awaited(job.op)
         return take_result(job)
 
     async def _copy(
@@ -342,7 +352,7 @@ class DeviceQueue:
         events = await self._make_room(after)
         if (simulator := self._device._simulator) is None:
             return self._enqueue(np.copyto, pairs[0], events)
-        work = simulator.copy(pairs, self._name, self._lane.channel, self._earlier(events))
+        work = simulator.copy(pairs, self._name, self._sequence.channel, self._earlier(events))
         return self._enqueue(work.call, (), events, work)
 
     async def _move(self, item: T, targets: list[Any], sources: list[Any]) -> T:
@@ -350,11 +360,11 @@ class DeviceQueue:
         moved = dict(zip(map(id, sources), targets, strict=True))
         return cast(T, map_arrays(item, lambda array: moved.get(id(array), array)))
 
-    def _abandon(self, job: Job) -> bool:
+    def _abandon(self, job: QueueJob) -> bool:
         if not self._executor.abandon(job):
             return False
-        self._stuck = [*(stuck for stuck in self._stuck if not stuck.done), job]
-        self._abandoned += 1
+        self._abandoned_jobs = [*(stuck for stuck in self._abandoned_jobs if not stuck.done), job]
+        self._abandoned_count += 1
         _log.warning("%r: a blocking call has not returned; left to a daemon thread", self._name)
         return True
 
@@ -362,11 +372,14 @@ class DeviceQueue:
         for job in reversed(list(self._unfinished)):
             self._abandon(job)
 
-    def _start_cleanup(self) -> Job | None:
-        """Start the deferred calls, or leave them to the last stuck call to return."""
+    def _start_cleanup(self) -> QueueJob | None:
+        """Start the deferred calls and return their job.
+
+        If an abandoned call is still running, return None; its thread will run them afterwards.
+        """
         if not self._has_cleanup:
             return None
-        stuck, once = self._stuck, threading.Lock()
+        stuck, once = self._abandoned_jobs, threading.Lock()
 
         def clean_up_late() -> None:
             if all(job.done for job in stuck) and once.acquire(blocking=False):
@@ -379,14 +392,19 @@ class DeviceQueue:
         if any(watched):
             return None
         self._keep_alive(_DEFERRED_SECONDS)
-        # A lane of its own, so that it waits neither for the budget nor for a sharer's work.
-        job = Job(Lane(budgeted=False), self._unfinished, self._cleanup.close, (), ())
+        # The clean-up gets a sequence of its own, so that it waits neither for the thread budget
+        # nor for the work of other handles to a shared queue.
+        job = QueueJob(JobSequence(budgeted=False), self._unfinished, self._cleanup.close, (), ())
         self._executor.submit(job)
         return job
 
 
-def _recorded(
-    fn: Callable[..., object], spans: deque[Any], stage: str, lane: int, clock: Callable[[], float]
+def _traced(
+    fn: Callable[..., object],
+    spans: deque[Any],
+    stage: str,
+    sequence: int,
+    clock: Callable[[], float],
 ) -> Callable[..., object]:
     label = getattr(fn, "__name__", "call").strip("_")
 
@@ -395,18 +413,18 @@ def _recorded(
         try:
             return fn(*args)
         finally:
-            spans.append((stage, lane, label, started, clock()))
+            spans.append((stage, sequence, label, started, clock()))
 
     return call
 
 
-def _observe(op: Op | None) -> None:
+def _mark_awaited(op: Op | None) -> None:
     if op is not None:
-        op.become_known()
+        op.mark_awaited()
 
 
-def take_result(job: Job) -> Any:
-    """Return or raise what a finished job holds, and make the job forget it."""
+def take_result(job: QueueJob) -> Any:
+    """Return a finished job's value or raise its error, and drop the job's references to both."""
     value, error, job.value, job.error = job.value, job.error, None, None
     if error is None:
         return value
@@ -416,18 +434,19 @@ def take_result(job: Job) -> Any:
         del error
 
 
-async def _finished(executor: Executor, job: Job) -> None:
+async def _wait_done(executor: Executor, job: QueueJob) -> None:
     signal = Signal()
     if executor.watch(job, from_any_thread(signal.set)):
         await signal.wait()
 
 
 async def _retire_threads(executor: Executor) -> None:
+    """End the executor's idle threads, and wait for them even if cancelled."""
     signal = Signal()
-    exited: list[Worker] = []
+    exited: list[WorkerThread] = []
     wake = from_any_thread(signal.set)
 
-    def on_exit(worker: Worker) -> Callable[[], None]:
+    def on_exit(worker: WorkerThread) -> Callable[[], None]:
         def report() -> None:
             exited.append(worker)
             wake()
@@ -439,5 +458,5 @@ async def _retire_threads(executor: Executor) -> None:
         await wait_until(lambda: len(exited) == len(workers), signal)
     finally:
         for worker in exited:
-            worker.thread.join()  # it is on its last line
+            worker.thread.join()  # The thread is on its last line, so this does not hold the loop.
             worker.on_exit = None

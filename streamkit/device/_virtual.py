@@ -6,13 +6,13 @@ from typing import Any
 
 from streamkit._errors import UsageError
 from streamkit.device._device import Device
-from streamkit.device._executor import Executor, Job, notify
+from streamkit.device._executor import Executor, QueueJob, run_callbacks
 from streamkit.device._profile import Profile
 from streamkit.device.simulated._simulator import Simulator
 
 
 class _Clock(selectors.SelectSelector):
-    """Where a loop would sleep, this moves the time on."""
+    """A selector that advances virtual time where a real one would sleep."""
 
     now = 0.0
 
@@ -36,24 +36,24 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 
 class _VirtualExecutor(Executor):
-    """Chooses jobs as the real one does, and ends each on a timer in place of a thread."""
+    """Chooses jobs as `Executor` does, but completes each on a timer and not on a thread."""
 
     def _dispatch(self) -> None:
-        while (job := self._claim()) is not None:
+        while (job := self._start_next()) is not None:
             asyncio.get_running_loop().call_later(job.seconds, self._complete, job)
 
-    def _complete(self, job: Job) -> None:
+    def _complete(self, job: QueueJob) -> None:
         job.execute()
         with self._lock:
             job.done = True
             if not job.abandoned:
-                self._vacate(job)
+                self._release_resources(job)
             self._dispatch()
-        notify(job)
+        run_callbacks(job)
 
 
 def virtual_device(profile: Profile) -> Device:
-    """Return a device for the running `VirtualLoop`, which computes no values."""
+    """Return a device for the running `VirtualLoop`. Its kernels compute no values."""
     clock = asyncio.get_running_loop().time
     device = Device(profile, clock=clock)
     device._executor = _VirtualExecutor(device.threads, clock)

@@ -73,11 +73,11 @@ def open_blocking(opening: AbstractAsyncContextManager[Run[T_co]]) -> Iterator[B
         owner = os.getpid()
 
         def close_at_exit() -> None:
-            if os.getpid() == owner:  # a forked child has no such thread
+            if os.getpid() == owner:  # A forked child does not have the loop's thread.
                 stack.close()
 
-        # A generator that was left inside this block is collected only once the interpreter has
-        # frozen the loop's thread, and would then wait for it for ever.
+        # A generator that was left inside this block is collected only after the interpreter has
+        # frozen the loop's thread, and would then wait for that thread for ever.
         atexit.register(close_at_exit)
         stack.callback(atexit.unregister, close_at_exit)
         run._require_no_feeding("open_blocking")

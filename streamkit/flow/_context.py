@@ -8,10 +8,10 @@ from streamkit._errors import ArgumentError, UsageError
 from streamkit.device._device import Device
 from streamkit.device._loop import from_any_thread
 from streamkit.device._queue import DeviceQueue
+from streamkit.flow.engine._iterables import IterableEmitter
 from streamkit.flow.engine._mapping import map_items
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._options import Options
-from streamkit.flow.engine._reading import Reader
 from streamkit.flow.engine._stage_node import StageNode, WorkNode
 
 if TYPE_CHECKING:
@@ -25,15 +25,15 @@ Out = TypeVar("Out")
 class StageContext(Generic[In, Out]):
     """A stage's input, output, queue and device, for one run.
 
-    Take the input in one way: `map`, `map_batches`, `each` or `async for`. Each ends normally
-    only at a good end of the input. When the run stops or fails, the call that is waiting raises
-    a `BaseException` that `work` must let through; `finally` and `with` blocks can still await.
-    Only the task that runs `work` may await these methods.
+    Take the input in one way: `map`, `map_batches`, `each` or `async for`. Each returns only
+    when the input has ended without an error. When the run stops or fails, the call that is waiting
+    raises a `BaseException` that `work` must let through; `finally` and `with` blocks can still
+    await. Only the task that runs `work` may await these methods.
     """
 
     def __init__(self, node: WorkNode) -> None:
         self._node = node
-        self._reader = Reader(node)
+        self._emitter = IterableEmitter(node)
         self._publish = from_any_thread(node.publish_reports)
 
     @property
@@ -60,7 +60,7 @@ class StageContext(Generic[In, Out]):
         """
         if self._node.source is not None:
             return self._node.source.name
-        if (current := self._stage.current_call() or self._stage.last) is None:
+        if (current := self._stage.current_call() or self._stage.last_origin) is None:
             raise UsageError(f"{self.name!r} has had no item yet, so it has no source")
         return current.source.name
 
@@ -71,15 +71,15 @@ class StageContext(Generic[In, Out]):
 
     @property
     def next_stage(self) -> "Stage[Out, Any] | None":
-        """The stage that alone will see what this one emits, past any `Merge` or `Buffer`.
+        """The only stage that will see what this one emits, looking past any `Merge` or `Buffer`.
 
-        Two stages that know each other can then move work to where it is cheaper. It is None on
-        a simulated card, and if that stage was configured with more than a name.
+        Two stages that know each other can use this to move work to where it is cheaper. The value
+        is None on a simulated card, and if the next stage was configured with more than a name.
         """
         node: Node = self._node
         while len(node.outputs) == 1 and self.device._simulator is None:
-            node = node.outputs[0].reader
-            if not node.only_passes_on:
+            node = node.outputs[0].downstream
+            if not node.is_pass_through:
                 return node.stage if node.options == Options(name=node.options.name) else None
         return None
 
@@ -112,10 +112,10 @@ class StageContext(Generic[In, Out]):
         *,
         source_ended: Callable[[str, BaseException | None], Awaitable[None]] | None = None,
     ) -> None:
-        """Await `fn(item)` for every item. It may emit any number of results.
+        """Await `fn(item)` for every item. `fn` may emit any number of results.
 
-        `source_ended(name, error)` is awaited after each source's last item, and may emit too.
-        With it, batches are cut so that each holds frames of one source.
+        If `source_ended(name, error)` is given, it is awaited after each source's last item, and
+        may emit too. Batches are then cut so that each holds frames of one source.
         """
         if source_ended is not None:
             self._stage.source_ended = source_ended
@@ -126,7 +126,7 @@ class StageContext(Generic[In, Out]):
         return self
 
     async def __anext__(self) -> In:
-        """Take the next item. To skip or retry one here, the run has to start `work` afresh."""
+        """Take the next item. To skip or retry an item taken here, the run starts `work` again."""
         if (parcel := await self._stage.receive()) is None:
             raise StopAsyncIteration
         item: In = parcel.item
@@ -149,21 +149,21 @@ class StageContext(Generic[In, Out]):
                 The links after the source then hold one item or batch each.
         """
         if backlog is None:
-            await self._reader.emit_from(items)
+            await self._emitter.emit_from(items)
         elif self._node.source is None or not isinstance(items, Iterable):
             raise UsageError(f"{self.name}: backlog is for a source's blocking iterable")
         else:
-            await self._reader.emit_newest(items, whole(self.name, "backlog", backlog))
+            await self._emitter.emit_newest(items, whole(self.name, "backlog", backlog))
 
     def count(
         self,
         outcome: Literal["filtered", "dropped", "failed", "discarded"],
         frames: int | None = None,
     ) -> None:
-        """Account for frames that are not passed on.
+        """Record the outcome of frames that are not passed on.
 
-        In a stage they belong to the current item, by default all of it. In a source they were
-        read and not emitted, by default one, and any thread may call this.
+        In a stage, the frames are part of the current item, and by default all of it. In a source,
+        they were read and not emitted, the default is one, and any thread may call this.
         """
         if outcome not in ("filtered", "dropped", "failed", "discarded"):
             raise ArgumentError(

@@ -1,4 +1,7 @@
-"""Checks at run time that one part can feed the next. What is not known is let through."""
+"""Checks, when two parts are joined with `|`, that the first gives the type that the second takes.
+
+A type that is not known passes the check.
+"""
 
 import collections.abc
 import inspect
@@ -29,15 +32,17 @@ def signature_types(fn: Callable[..., Any]) -> tuple[Any, Any]:
         return Any, Any
     try:
         hints = typing.get_type_hints(fn)
-    except Exception:  # an annotation that only a type checker can resolve
+    except Exception:  # Some annotations can be resolved only by a type checker.
         return Any, Any
     first = next(iter(inspect.signature(fn).parameters), "")
     return hints.get(first, Any), hints.get("return", Any)
 
 
-def check_joint(giver: str, gives: Any, taker: str, takes: Any) -> None:
+def check_joint(upstream_name: str, gives: Any, downstream_name: str, takes: Any) -> None:
     if not _may_fit(gives, takes):
-        raise JointError(f"{taker} takes {_name(takes)}, but {giver} gives {_name(gives)}")
+        raise JointError(
+            f"{downstream_name} takes {_name(takes)}, but {upstream_name} gives {_name(gives)}"
+        )
 
 
 def _may_fit(gives: Any, takes: Any) -> bool:
@@ -55,7 +60,7 @@ def _may_fit(gives: Any, takes: Any) -> bool:
     try:
         if not issubclass(given, taken):
             return issubclass(taken, given)
-    except TypeError:  # a protocol or a TypedDict
+    except TypeError:  # A protocol or a TypedDict cannot be used with issubclass.
         return True
     if given is list and taken in (list, collections.abc.Sequence, collections.abc.Iterable):
         return all(map(_may_fit, get_args(gives), get_args(takes)))

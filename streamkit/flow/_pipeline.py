@@ -16,7 +16,7 @@ from streamkit.flow._blocking import BlockingRun, open_blocking, wait_blocking
 from streamkit.flow._context import StageContext
 from streamkit.flow._joints import declared
 from streamkit.flow._pipeline_base import PipelineBase
-from streamkit.flow._run import Opening, Run
+from streamkit.flow._run import Run, RunContextManager
 from streamkit.flow._stage import Stage, check_is_stage
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._node import Node
@@ -31,7 +31,10 @@ Next = TypeVar("Next")
 
 
 class Pipeline(PipelineBase, Generic[T_co]):
-    """An immutable description that ends in items of type T. It can be run many times."""
+    """An immutable description of a source and its stages, giving items of type T.
+
+    A pipeline can be run many times, and several times at once.
+    """
 
     def __or__(self, stage: Stage[T_co, Next]) -> "Pipeline[Next]":
         check_is_stage(self._label(), self._is_sink(), stage)
@@ -58,7 +61,7 @@ class Pipeline(PipelineBase, Generic[T_co]):
             raise ArgumentError(f"open: device must be a Device, not {device!r}")
         if trace is not None and not isinstance(trace, Trace):
             raise ArgumentError(f"open: trace must be a Trace, not {trace!r}")
-        return Opening(self, device, keep_on_device, trace)
+        return RunContextManager(self, device, keep_on_device, trace)
 
     def open_blocking(
         self, device: Device | None = None, *, trace: Trace | None = None
@@ -127,7 +130,7 @@ class Pipeline(PipelineBase, Generic[T_co]):
     def __repr__(self) -> str:
         return f"<Pipeline {self._label()}>"
 
-    def _gives(self) -> Any:
+    def _output_type(self) -> Any:
         return (declared(type(self), Pipeline) or (Any,))[0]
 
 
@@ -182,10 +185,12 @@ class Producer(Pipeline[T_co]):
 
 
 class _Extended(Pipeline[Any]):
+    """A pipeline with one more stage at its end."""
+
     def __init__(self, before: Pipeline[Any], stage: Stage[Any, Any]) -> None:
         self._before = before
         self._stage = stage
-        self._type = stage._gives(before._label(), before._gives())
+        self._type = stage._output_type(before._label(), before._output_type())
 
     def _label(self) -> str:
         return f"{self._before._label()} | {self._stage.name}"
@@ -193,7 +198,7 @@ class _Extended(Pipeline[Any]):
     def _is_sink(self) -> bool:
         return self._stage._is_sink()
 
-    def _gives(self) -> Any:
+    def _output_type(self) -> Any:
         return self._type
 
     def _build(self, graph: Graph) -> Node:

@@ -22,7 +22,7 @@ class PipelineBase(ABC):
         return False
 
     @abstractmethod
-    def _gives(self) -> Any:
+    def _output_type(self) -> Any:
         """Return the declared type of the items that come out."""
 
     @abstractmethod

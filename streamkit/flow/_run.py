@@ -8,13 +8,13 @@ from streamkit.device._device import Device
 from streamkit.device._loop import wait_until
 from streamkit.flow._joints import check_joint
 from streamkit.flow._pipeline_base import PipelineBase, check_inputs
+from streamkit.flow.engine._device_memory import check_for_leaks
 from streamkit.flow.engine._download import to_host
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._inlet_node import InletNode
 from streamkit.flow.engine._merge_node import MergeNode, drain
 from streamkit.flow.engine._outlet import Outlet, Replies
-from streamkit.flow.engine._parcel import Call
-from streamkit.flow.engine._residence import check_for_leaks
+from streamkit.flow.engine._parcel import Caller
 from streamkit.observe._events import RunEvent, Watcher
 from streamkit.observe._stats import Stats
 from streamkit.observe._trace import Trace
@@ -44,7 +44,7 @@ class Run(Generic[T_co]):
         if not pipeline._is_sink():
             last = to_host(graph, last, last.options, keep=keep_on_device)
             if self._inlets:
-                graph.has_calls = True
+                graph.has_callers = True
                 before, last = last, Replies(graph)
                 before.feed(last)
             self._outlet = Outlet(graph)
@@ -63,7 +63,7 @@ class Run(Generic[T_co]):
         raise StopAsyncIteration
 
     def stats(self) -> Stats:
-        """Return a snapshot. It works during the run and after it."""
+        """Return a snapshot of the statistics, during the run or after it."""
         return self._graph.stats()
 
     def events(self) -> AsyncIterator[RunEvent]:
@@ -79,14 +79,14 @@ class Run(Generic[T_co]):
         self._raise_error()
 
     async def drain(self) -> None:
-        """End the sources, and wait until what is in flight has been through every stage.
+        """End the sources, and wait until the items in flight have been through every stage.
 
-        Sinks see a good end. Results that nobody has taken yet can still be iterated afterwards.
-        If cancelled, the draining goes on.
+        Sinks see a normal end, and finish their files. Results that nobody has taken yet can still
+        be iterated afterwards. If cancelled, the draining goes on.
         """
         drain(self._graph.nodes)
         if self._outlet is not None:
-            self._outlet.unbound()
+            self._outlet.remove_bound()
         await self.wait()
 
     def cancel(self) -> None:
@@ -117,19 +117,19 @@ class Run(Generic[T_co]):
         inlet = self._inlet("call")
         if self._outlet is None:
             raise UsageError("call: the pipeline ends in a sink, so it has no results; use send")
-        call = Call()
-        if not await inlet.send(item, call):
+        caller = Caller()
+        if not await inlet.send(item, caller):
             self._raise_closed()
         try:
-            while not call.done:
-                await call.signal.wait()
+            while not caller.done:
+                await caller.signal.wait()
         finally:
-            call.finish()
-        if call.stopped:
-            self._raise_closed(call.error)
-        if call.error is not None:
-            raise call.error
-        result: T_co = call.result
+            caller.finish()
+        if caller.stopped:
+            self._raise_closed(caller.error)
+        if caller.error is not None:
+            raise caller.error
+        result: T_co = caller.result
         return result
 
     async def add_source(self, source: PipelineBase) -> str:
@@ -142,17 +142,18 @@ class Run(Generic[T_co]):
         if not merge.is_open:
             self._raise_closed()
         check_inputs("add_source", (source,))
-        check_joint(source._label(), source._gives(), merge.name, merge.item_type)
+        check_joint(source._label(), source._output_type(), merge.name, merge.item_type)
         return merge.start_input(source._build)
 
     async def remove_source(self, name: str) -> None:
         """End the input of the `Merge` that has the source `name`, and wait for it to close.
 
-        What it has already read still goes through. If cancelled, it closes all the same.
+        The items that it has already read still go through. If cancelled, it closes all the same.
         """
         await self._merge("remove_source").remove(name)
 
     def _require_no_feeding(self, method: str) -> None:
+        """Refuse a pipeline that waits for `send` or `add_source`, which `method` lacks."""
         if self._inlets or any(merge.expects_more() for merge in self._merges):
             raise UsageError(f"{method}: an Inlet or an open Merge would wait for ever; use open")
 
@@ -188,18 +189,19 @@ class Run(Generic[T_co]):
             graph.honours_keep_alive = not isinstance(leaving_with, KeyboardInterrupt)
             raise
         finally:
-            # What is already being raised keeps its type, so that the caller's handlers match.
+            # An exception that is already being raised keeps its type, so that the caller's
+            # handlers match.
             if isinstance(leaving_with, Exception) and graph.cause is None and graph.peek_error():
                 leaving_with.add_note(f"the pipeline also failed: {graph.peek_error()!r}")
             graph.log_errors(graph.nodes)
             if self._outlet is not None:
                 self._outlet.ledger.stop_clock()
             if not graph.running:
-                graph.dismantle()
+                graph.break_cycles()
 
 
-class Opening(Generic[T_co]):
-    """What `Pipeline.open` returns. It holds no cancel scope, so any task may leave it."""
+class RunContextManager(Generic[T_co]):
+    """What `Pipeline.open` returns. This holds no cancel scope, so any task may leave it."""
 
     def __init__(
         self,

@@ -77,7 +77,7 @@ class Stage(ABC, Generic[In_contra, Out_co]):
     def __or__(self, other: "Stage[Any, Any]") -> "Stage[Any, Any]":
         check_is_stage(self.name, self._is_sink(), other)
         chain = _SinkChain(self, other) if other._is_sink() else _Chain(self, other)
-        chain._gives("", Any)
+        chain._output_type("", Any)
         return chain
 
     def __repr__(self) -> str:
@@ -94,10 +94,10 @@ class Stage(ABC, Generic[In_contra, Out_co]):
     def _types(self) -> tuple[Any, ...]:
         return declared(type(self), Stage) or (Any, Any)
 
-    def _gives(self, giver: str, given: Any) -> Any:
-        """Check the type that `giver` feeds in, and return the type that comes out."""
+    def _output_type(self, upstream_name: str, given: Any) -> Any:
+        """Check that the stage takes the `given` type, and return the type that then comes out."""
         takes, gives = self._types()
-        check_joint(giver, given, self.name, takes)
+        check_joint(upstream_name, given, self.name, takes)
         return given if gives is takes and isinstance(gives, TypeVar) else gives
 
     def _attach(self, graph: Graph, before: Node) -> Node:
@@ -115,14 +115,14 @@ class Stage(ABC, Generic[In_contra, Out_co]):
 
 
 class Sink(Stage[In_contra, Never]):
-    """A last step. It emits nothing, and a pipeline that ends in one moves by itself."""
+    """A last step, which emits nothing. A pipeline that ends in one moves without iteration."""
 
     def _is_sink(self) -> bool:
         return True
 
 
-class Shape(Stage[In_contra, Out_co]):
-    """A stage that is an arrangement of nodes, with no code of its own to run on items."""
+class StructuralStage(Stage[In_contra, Out_co]):
+    """A stage such as `Fork` or `Buffer`, which only arranges nodes and runs no user code."""
 
     async def work(self, context: StageContext[In_contra, Out_co]) -> None:
         raise UsageError(f"{self.name} works only as a part of a pipeline")
@@ -133,7 +133,9 @@ class Shape(Stage[In_contra, Out_co]):
         return super()._configured(**given)
 
 
-class _Chain(Shape[Any, Any]):
+class _Chain(StructuralStage[Any, Any]):
+    """Two stages joined with `|`."""
+
     def __init__(self, first: Stage[Any, Any], second: Stage[Any, Any]) -> None:
         self._first = first
         self._second = second
@@ -142,7 +144,7 @@ class _Chain(Shape[Any, Any]):
         if given["name"] is not None:
             raise ArgumentError(f"{self.name}: name the stages one by one")
         first, second = (
-            stage if isinstance(stage, Shape) and not isinstance(stage, _Chain)
+            stage if isinstance(stage, StructuralStage) and not isinstance(stage, _Chain)
             else stage._configured(**given)
             for stage in (self._first, self._second)
         )  # fmt: skip
@@ -151,8 +153,10 @@ class _Chain(Shape[Any, Any]):
     def default_name(self) -> str:
         return f"{self._first.name} | {self._second.name}"
 
-    def _gives(self, giver: str, given: Any) -> Any:
-        return self._second._gives(self._first.name, self._first._gives(giver, given))
+    def _output_type(self, upstream_name: str, given: Any) -> Any:
+        return self._second._output_type(
+            self._first.name, self._first._output_type(upstream_name, given)
+        )
 
     def _attach(self, graph: Graph, before: Node) -> Node:
         return self._second._attach(graph, self._first._attach(graph, before))
@@ -162,13 +166,13 @@ class _SinkChain(_Chain, Sink[Any]):
     pass
 
 
-def check_is_stage(giver: str, giver_ends: bool, other: object) -> None:
-    if giver_ends:
-        raise JointError(f"nothing can follow {giver}, which ends in a sink")
+def check_is_stage(upstream_name: str, upstream_is_sink: bool, other: object) -> None:
+    if upstream_is_sink:
+        raise JointError(f"nothing can follow {upstream_name}, which ends in a sink")
     if isinstance(other, Stage):
         return
     if isinstance(other, type) and issubclass(other, Stage):
         advice = f"; call it, as in {other.__name__}()"
     else:
         advice = "; wrap a function in Map" if callable(other) else ""
-    raise JointError(f"only a stage can follow {giver}, not {other!r}{advice}")
+    raise JointError(f"only a stage can follow {upstream_name}, not {other!r}{advice}")

@@ -90,7 +90,7 @@ async def test_a_stage_that_waits_for_the_models_cores_is_not_blamed():
 async def test_an_endless_run_keeps_bounded_records():
     trace = Trace(limit=50)
     async with (Source(range(30_000)) | Map(same)).open(trace=trace) as run:
-        latencies = run._graph.nodes[1].ledger.latencies
+        latencies = run._graph.in_flow_order()[1].ledger.latencies
         most = max([len(latencies.timed) async for _ in run])
     assert (most <= 17, len(latencies.buckets) < 200, len(trace._spans)) == (True, True, 50)
     assert latencies.buckets.total() > 25_000

@@ -26,7 +26,7 @@ def _threads_at_work():
     for thread in threading.enumerate():
         if thread.name == "streamkit-worker":
             frame = frames.get(thread.ident)
-            if frame is None or frame.f_code.co_name != "_rest":
+            if frame is None or frame.f_code.co_name != "_wait_for_job":
                 return True
             worker = frame.f_locals["worker"]
             if worker.job is not None or worker.on_exit is not None:

@@ -1,1 +1,1 @@
-"""The back end of every profile that is like a card."""
+"""The simulated card: the back end of every profile except "host"."""

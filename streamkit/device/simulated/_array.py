@@ -9,24 +9,25 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
 from streamkit.device._arrays import frozen, map_arrays
-from streamkit.device.simulated._block import Block
+from streamkit.device.simulated._allocation import Allocation
 
-_FACTS = frozenset({"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"})
+_METADATA = frozenset({"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"})
 _VIEWS = frozenset({"view", "transpose", "swapaxes", "squeeze"})
 _BASIC = (int, np.integer, slice, EllipsisType, type(None))
 
 
 class DeviceArray(NDArrayOperatorsMixin):
-    """Has an array's shape and gives its views. Any use of its values is a host access.
+    """Stands in for an array in device memory. Any use of its values is checked as a host access.
 
-    It passes `isinstance(..., numpy.ndarray)`, so that one stage serves every profile. It is no
-    subclass, because numpy would read one without asking.
+    The shape, the dtype and views are free to use. A `DeviceArray` passes
+    `isinstance(..., numpy.ndarray)`, so that one stage serves every profile. It is not a real
+    subclass, because numpy would read a subclass's memory without calling any method.
     """
 
-    __slots__ = ("block", "memory")
+    __slots__ = ("allocation", "memory")
 
-    def __init__(self, block: Block, memory: NDArray[Any]) -> None:
-        self.block = block
+    def __init__(self, allocation: Allocation, memory: NDArray[Any]) -> None:
+        self.allocation = allocation
         self.memory = memory
 
     @property  # type: ignore[misc]
@@ -34,7 +35,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         return np.ndarray
 
     def __repr__(self) -> str:
-        return f"<{self.memory.dtype} {self.memory.shape} in {self.block.name}>"
+        return f"<{self.memory.dtype} {self.memory.shape} in {self.allocation.name}>"
 
     def __len__(self) -> int:
         return len(self.memory)
@@ -43,10 +44,10 @@ class DeviceArray(NDArrayOperatorsMixin):
         return (self[n] for n in range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
-        if name in _FACTS:
+        if name in _METADATA:
             return getattr(self.memory, name)
         if name in _VIEWS:
-            return lambda *args: DeviceArray(self.block, getattr(self.memory, name)(*args))
+            return lambda *args: DeviceArray(self.allocation, getattr(self.memory, name)(*args))
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
         return self.transpose() if name == "T" else getattr(self._read(), name)
@@ -55,8 +56,8 @@ class DeviceArray(NDArrayOperatorsMixin):
         if all(isinstance(part, _BASIC) for part in _parts(key)):
             part = self.memory[key]
             if isinstance(part, np.ndarray):
-                return DeviceArray(self.block, part)
-            return DeviceArray(self.block, self.memory[(*_parts(key), ...)])._read()[()]
+                return DeviceArray(self.allocation, part)
+            return DeviceArray(self.allocation, self.memory[(*_parts(key), ...)])._read()[()]
         return self._read()[key]
 
     def __setitem__(self, key: Any, values: Any) -> None:
@@ -84,16 +85,16 @@ class DeviceArray(NDArrayOperatorsMixin):
     def reshape(self, *shape: Any) -> Any:
         reshaped = self.memory.reshape(*shape)
         if np.may_share_memory(reshaped, self.memory):
-            return DeviceArray(self.block, reshaped)
+            return DeviceArray(self.allocation, reshaped)
         return self._read().reshape(*shape)
 
     def _read(self) -> NDArray[Any]:
-        self.block.use_on_host(self.memory, writes=False)
+        self.allocation.use_on_host(self.memory, writes=False)
         values: NDArray[Any] = frozen(self.memory)
         return values
 
     def _write(self) -> NDArray[Any]:
-        self.block.use_on_host(self.memory, writes=True)
+        self.allocation.use_on_host(self.memory, writes=True)
         return self.memory
 
 

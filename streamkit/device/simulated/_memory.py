@@ -1,4 +1,4 @@
-"""Finite memory, whose allocations wait."""
+"""The finite memory of a simulated card. An allocation waits while the memory is full."""
 
 import itertools
 import threading
@@ -11,14 +11,14 @@ from streamkit.device._errors import DeviceMemoryError
 from streamkit.device._host import HostPool
 from streamkit.device._loop import Signal, from_any_thread
 from streamkit.device._profile import Profile
-from streamkit.device.simulated._block import GUARD, Block
+from streamkit.device.simulated._allocation import GUARD, Allocation
 from streamkit.device.simulated._owner import OWNER, Owner
 from streamkit.tensor import align_up
 
 
 @dataclass
 class Lease:
-    """A live block. It has no owner once it has been handed to the app."""
+    """The record of a live allocation. Its owner is None once it has been handed to the app."""
 
     name: str
     size: int
@@ -26,17 +26,20 @@ class Lease:
 
 
 class Waiter:
+    """An allocation that is waiting for memory."""
+
     def __init__(self, size: int, owner: Owner) -> None:
         self.size = size
         self.owner = owner
         self.error: DeviceMemoryError | None = None
-        self.forced = False  # it must not yield any longer
+        # Set when the allocation must go ahead, even though its owner would hold back.
+        self.forced = False
         self.signal = Signal()
         self.wake = from_any_thread(self.signal.set)
 
 
 class Memory:
-    """A block gives its share back when it is freed or its last view dies, on any thread."""
+    """Tracks a card's memory. Any thread may release an allocation, by freeing or dropping it."""
 
     def __init__(self, profile: Profile, capacity: int, pool: HostPool, dry: bool) -> None:
         self.capacity = capacity
@@ -47,11 +50,12 @@ class Memory:
         self._dry = dry
         self._leases: dict[int, Lease] = {}
         self._numbers = itertools.count(1)
-        self._lock = threading.RLock()  # a collection may release a block while it is held
+        # The lock is re-entrant, because the garbage collector may release memory while it is held.
+        self._lock = threading.RLock()
         reset_in_children(self)
 
     def reset_after_fork(self) -> None:
-        """Also take back what the parent's runs hold, since nothing in the child will free it."""
+        """Replace the lock, and free the memory that the parent's runs hold."""
         self._lock, self.waiters = threading.RLock(), []
         self._leases = {
             number: lease
@@ -67,9 +71,9 @@ class Memory:
         return self.used + size <= self.capacity
 
     def may_take(self, size: int, owner: Owner) -> bool:
-        return self.fits(size) and not owner.yields(self.capacity - self.used - size)
+        return self.fits(size) and not owner.should_hold_back(self.capacity - self.used - size)
 
-    async def allocate(self, nbytes: int, name: str | None) -> Block:
+    async def allocate(self, nbytes: int, name: str | None) -> Allocation:
         size, owner = align_up(nbytes, self._profile.alignment), OWNER.get()
         if size > self.capacity:
             raise self.shortage(size, owner, "can never fit")
@@ -83,17 +87,18 @@ class Memory:
             self._leases[number] = lease
             owner.held += size
         try:
-            block = self._block(nbytes, lease.name)
+            allocation = self._new_allocation(nbytes, lease.name)
         except BaseException:
             self._release(number)
             raise
-        lease.name = block.name
-        release = block.release = weakref.finalize(block, self._release, number)
+        lease.name = allocation.name
+        release = allocation.release = weakref.finalize(allocation, self._release, number)
         release.atexit = False
-        block.disown = lambda: self._disown(lease)
-        return block
+        allocation.disown = lambda: self._disown(lease)
+        return allocation
 
     def shortage(self, size: int, owner: Owner, why: str) -> DeviceMemoryError:
+        """Return the error for an allocation that cannot be served, naming who holds the memory."""
         held: Counter[str] = Counter()
         for lease in self.leases():
             held["the app" if lease.owner is None else repr(lease.owner.name)] += lease.size
@@ -106,23 +111,23 @@ class Memory:
     async def _wait(self, waiter: Waiter) -> None:
         self.waiters.append(waiter)
         try:
-            waiter.owner.waits(True)
+            waiter.owner.set_waiting(True)
             if not (waiter.error or waiter.forced or self.may_take(waiter.size, waiter.owner)):
                 await waiter.signal.wait()
         finally:
             self.waiters.remove(waiter)
-            waiter.owner.waits(False)
+            waiter.owner.set_waiting(False)
         if waiter.error is not None:
             raise waiter.error
 
-    def _block(self, nbytes: int, name: str) -> Block:
+    def _new_allocation(self, nbytes: int, name: str) -> Allocation:
         alignment, length = self._profile.alignment, align_up(nbytes, 8) + 2 * GUARD
         raw = self._pool.allocate(length + alignment)
         start = -(raw.ctypes.data + GUARD) % alignment
-        block = Block(raw[start : start + length], nbytes, name, self._profile.mapped)
+        allocation = Allocation(raw[start : start + length], nbytes, name, self._profile.mapped)
         if not self._dry:
-            block.poison()
-        return block
+            allocation.poison()
+        return allocation
 
     def _reserve(self, size: int) -> bool:
         with self._lock:

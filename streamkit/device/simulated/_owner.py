@@ -1,4 +1,4 @@
-"""Who is using the device."""
+"""Tells the device which stage is using it."""
 
 import itertools
 from collections import deque
@@ -15,43 +15,46 @@ class Owner:
 
     Attributes:
         run: The same object for all the stages of a run.
-        finding: The first thing that a check found, in case the stage never looks.
-        largest: The most memory that it has asked for at once.
-        held: The bytes that it holds of a simulated card's own memory.
-        peak: The most that it has held.
-        spans: Where its queues' calls are recorded, if the run is traced.
+        check_error: The first check that the stage failed. The run raises it even if the stage
+            caught it, or never awaited the launch.
+        largest: The size of the stage's largest allocation.
+        held: The bytes that the stage holds of a simulated card's own memory.
+        peak: The most bytes that the stage has held at once.
+        spans: Where the calls on the stage's queues are recorded, if the run is traced.
     """
 
     def __init__(self, name: str, run: object) -> None:
         self.name = name
         self.run = run
         self.number = next(_numbers)
-        self.finding: DeviceCheckError | None = None
+        self.check_error: DeviceCheckError | None = None
         self.largest = self.held = self.peak = 0
         self.spans: deque[Any] | None = None
 
-    def waits(self, waiting: bool) -> None:
+    def set_waiting(self, waiting: bool) -> None:
         """Called with True and then False around each wait for memory."""
 
-    def was_held_up(self, seconds: float) -> None:
-        """A call of its own has waited this long to start."""
+    def record_start_delay(self, seconds: float) -> None:
+        """Called with the seconds that one of the stage's calls waited for the thread budget."""
 
-    def yields(self, spare: int) -> bool:
+    def should_hold_back(self, spare: int) -> bool:
         """Whether to hold back an allocation that fits, and would leave `spare` bytes."""
         return False
 
 
-_NOBODY = Owner("code outside any stage", None)
-OWNER: ContextVar[Owner] = ContextVar("streamkit_owner", default=_NOBODY)
+_NO_STAGE = Owner("code outside any stage", None)
+OWNER: ContextVar[Owner] = ContextVar("streamkit_owner", default=_NO_STAGE)
 
 
-def by(action: str) -> str:
+def attributed(action: str) -> str:
+    """Return `action` with the current stage's name added, for a message."""
     owner = OWNER.get()
-    return f"{action} by {owner.name if owner is _NOBODY else repr(owner.name)}"
+    return f"{action} by {owner.name if owner is _NO_STAGE else repr(owner.name)}"
 
 
-def found(check: str, details: str) -> DeviceCheckError:
+def check_failed(check: str, details: str) -> DeviceCheckError:
+    """Return the error for a failed check, and record it on the current stage."""
     error, owner = DeviceCheckError(check, details), OWNER.get()
-    if owner is not _NOBODY and owner.finding is None:
-        owner.finding = error
+    if owner is not _NO_STAGE and owner.check_error is None:
+        owner.check_error = error
     return error

@@ -13,16 +13,17 @@ from streamkit._errors import ArgumentError
 from streamkit.device._arrays import arrays_in, frozen, map_arrays
 from streamkit.device._errors import raise_for
 from streamkit.device._executor import Resource
-from streamkit.device._faults import Faults, Injector, Request
+from streamkit.device._faults import FaultInjector, Faults, RequestKind
 from streamkit.device._host import HostPool
 from streamkit.device._profile import Profile
+from streamkit.device.simulated._allocation import Op
 from streamkit.device.simulated._array import DeviceArray, on_device
-from streamkit.device.simulated._block import Op
 from streamkit.device.simulated._memory import Memory
-from streamkit.device.simulated._owner import OWNER, by
+from streamkit.device.simulated._owner import OWNER, attributed
 from streamkit.tensor import align_up
 
-Use = tuple[DeviceArray, bool]  # and whether it is written
+# An array that an operation uses, and whether the operation writes it.
+Use = tuple[DeviceArray, bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,8 @@ class Launch:
 
 @dataclass(frozen=True, slots=True)
 class Work:
+    """A checked launch or copy, ready to be queued, with the resources and time that it needs."""
+
     call: Callable[[], Any]
     op: Op
     needs: tuple[tuple[Resource, int], ...]
@@ -45,9 +48,11 @@ class Work:
 
 
 class Simulator:
-    """Attributes:
-    dry: Values are neither computed nor checked; only sizes and time count.
-    meter: Told each kernel's name, its bytes and the CPU seconds that it took.
+    """The state of one simulated card.
+
+    Attributes:
+        dry: Values are neither computed nor checked; only sizes and time count.
+        meter: Called with each kernel's name, its bytes and the CPU seconds that it took.
     """
 
     def __init__(
@@ -58,16 +63,17 @@ class Simulator:
         self.memory = None if profile.memory is None else Memory(profile, profile.memory, pool, dry)
         self.meter: Callable[[str, int, float], None] | None = None
         self.counts: Counter[str] = Counter()
-        self._injector = Injector(faults)
+        self._injector = FaultInjector(faults)
         self._cores = Resource(profile.cores)
         self._channels = [Resource(1) for _ in range(profile.memory_channels)]
         self._last_channel = 0
 
-    def request(self, request: Request, action: str) -> None:
+    def request(self, request: RequestKind, action: str) -> None:
+        """Raise a `DeviceError` if the injected faults fail this request."""
         raise_for(self._injector.status(request, OWNER.get().name), action)
 
     def next_channel(self) -> int:
-        """Spread the queues over the channels."""
+        """Return the memory channel for a new queue, spreading the queues over the channels."""
         self._last_channel += 1
         return self._last_channel - 1
 
@@ -79,9 +85,10 @@ class Simulator:
         queue: str,
         earlier: Sequence[Op | None],
     ) -> Work:
+        """Check a launch of `fn(*args)`, and return the work that does it."""
         profile, name = self.profile, how.kernel or OWNER.get().name
         function = how.kernel or getattr(fn, "__name__", "a kernel")
-        op = Op(by(f"the launch of {function} on queue {queue!r}"), earlier)
+        op = Op(attributed(f"the launch of {function} on queue {queue!r}"), earlier)
         written, given = arrays_in(how.writes), arrays_in(args)
         is_written = {id(array) for array in written}
         arrays = [(array, id(array) in is_written) for array in given]
@@ -90,7 +97,7 @@ class Simulator:
         uses = [use for use in arrays if on_device(use[0])]
         for array, writes in uses:
             self._check_alignment(op, array, channels_too=not (writes or how.reformats))
-        self._admit(op, uses, "launch")
+        self._check_and_record_uses(op, uses, "launch")
         self.counts["launches"] += 1
 
         cores, nbytes = min(how.cores, profile.cores), sum(array.nbytes for array in given)
@@ -105,9 +112,11 @@ class Simulator:
             return array.memory if id(array) in is_written else frozen(array.memory)
 
         def wrap(array: Any) -> Any:
-            homes = (a.block for a, _ in uses if np.may_share_memory(array, a.block.data))
-            home = None if on_device(array) else next(homes, None)
-            return array if home is None else DeviceArray(home, array)
+            holders = (
+                a.allocation for a, _ in uses if np.may_share_memory(array, a.allocation.data)
+            )
+            holder = None if on_device(array) else next(holders, None)
+            return array if holder is None else DeviceArray(holder, array)
 
         def kernel() -> Any:
             started = time.thread_time()
@@ -117,7 +126,7 @@ class Simulator:
             return map_arrays(result, wrap) if uses else result
 
         call = _nothing if self.dry and written else kernel
-        return Work(self._guarded(call, op, uses, seconds), op, tuple(needs), seconds)
+        return Work(self._with_checks(call, op, uses, seconds), op, tuple(needs), seconds)
 
     def copy(
         self,
@@ -126,12 +135,12 @@ class Simulator:
         channel: int,
         earlier: Sequence[Op | None],
     ) -> Work:
-        """Copy each (target, source)."""
-        op = Op(by(f"the copy on queue {queue!r}"), earlier)
+        """Check a copy of each (target, source) pair, and return the work that does it."""
+        op = Op(attributed(f"the copy on queue {queue!r}"), earlier)
         uses = [
             (a, a is target) for target, source in pairs for a in (target, source) if on_device(a)
         ]
-        self._admit(op, uses, "copy")
+        self._check_and_record_uses(op, uses, "copy")
         nbytes = sum(source.nbytes for _, source in pairs)
         kind = "_to_".join("device" if on_device(array) else "host" for array in pairs[0][::-1])
         self.counts[kind] += 1
@@ -144,7 +153,7 @@ class Simulator:
         seconds = self.profile.transfer._of(nbytes)
         needs = ((self._channels[channel % self.profile.memory_channels], 1),)
         return Work(
-            self._guarded(_nothing if self.dry else copy, op, uses, seconds), op, needs, seconds
+            self._with_checks(_nothing if self.dry else copy, op, uses, seconds), op, needs, seconds
         )
 
     def layout(self, shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[tuple[int, ...], int]:
@@ -162,37 +171,39 @@ class Simulator:
             and memory.strides[-2] % rows
         ):
             rule = f"rows {memory.strides[-2]} bytes apart, not a multiple of {rows}"
-            raise array.block.misaligned(op.label, f"{rule}; Device.empty pads them")
+            raise array.allocation.misaligned(op.label, f"{rule}; Device.empty pads them")
         if channels_too and memory.ndim == 4 and memory.size:
-            lanes = self.profile.aligned_channels(memory.shape[3])
-            if lanes != memory.shape[3]:
+            padded = self.profile.aligned_channels(memory.shape[3])
+            if padded != memory.shape[3]:
                 rule = (
-                    f"{memory.shape[3]} channels on its last axis, which must be padded to {lanes}"
+                    f"{memory.shape[3]} channels on its last axis, which must be padded to {padded}"
                 )
-                raise array.block.misaligned(op.label, rule)
+                raise array.allocation.misaligned(op.label, rule)
 
-    def _admit(self, op: Op, uses: Sequence[Use], request: Request) -> None:
+    def _check_and_record_uses(self, op: Op, uses: Sequence[Use], request: RequestKind) -> None:
         if not self.dry:
             for array, writes in uses:
-                array.block.check_use(op, array.memory, writes)
+                array.allocation.check_use(op, array.memory, writes)
         self.request(request, op.label)
         if not self.dry:
             for array, writes in uses:
-                array.block.record_use(op, array.memory, writes)
+                array.allocation.record_use(op, array.memory, writes)
 
-    def _guarded(
+    def _with_checks(
         self, call: Callable[[], Any], op: Op, uses: Sequence[Use], seconds: float
     ) -> Callable[[], Any]:
+        """Wrap `call` to check its inputs and then the guard bytes, and to take `seconds`."""
+
         def guarded() -> Any:
             if self.dry:
                 return call()
             due = time.perf_counter() + seconds
             for array, writes in uses:
                 if not writes:
-                    array.block.check_written(op.label, array.memory)
+                    array.allocation.check_written(op.label, array.memory)
             result = call()
-            for block in {array.block for array, _ in uses}:
-                block.check_guards(op.label)
+            for allocation in {array.allocation for array, _ in uses}:
+                allocation.check_guards(op.label)
             if (left := due - time.perf_counter()) > 0:
                 time.sleep(left)
             return result

@@ -1,20 +1,22 @@
-"""Brings items back from device memory for whoever wants them on the host."""
+"""Copies items from device memory to the host, for a stage or a consumer that needs them there."""
 
 from dataclasses import replace
 from typing import Any
 
+from streamkit.flow.engine._device_memory import hand_to_app
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._mapping import map_items
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._options import Options
-from streamkit.flow.engine._residence import hand_to_app
 from streamkit.flow.engine._stage_node import StageNode
 
 
 def to_host(graph: Graph, before: Node, policy: Options, *, keep: bool = False) -> Node:
-    """Return `before`, or a node after it that copies under the error `policy`.
+    """Return a node that gives the items of `before` on the host. That may be `before` itself.
 
-    With `keep`, that node copies nothing, and makes the memory the app's.
+    Args:
+        policy: The error policy for the copies.
+        keep: Copy nothing, and hand the device memory to the app.
     """
     if graph.memory is None or not before.may_give_device_memory():
         return before

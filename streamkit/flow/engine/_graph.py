@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 
 from streamkit.device._device import Device
 from streamkit.device._loop import Signal
+from streamkit.flow.engine._device_memory import clear_traceback_locals, review_waiters
 from streamkit.flow.engine._names import Names
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._parcel import SourceState
-from streamkit.flow.engine._residence import let_go, review_waiters
 from streamkit.observe._events import EventLog
 from streamkit.observe._ledger import Ledger
 from streamkit.observe._stats import Stats
@@ -19,28 +19,43 @@ from streamkit.observe._trace import Trace
 
 _log = logging.getLogger("streamkit")
 
-# Stages of sources that have left a `Merge` keep their own rows for a while, then share one.
+# When sources leave a `Merge`, this many of their stages keep their own rows in the statistics.
+# Older ones are added up in one row.
 _RETIRED_ROWS = 64
 
 
 class Graph:
+    """The nodes of one run, and what they share. Dicts whose values are None serve as ordered sets.
+
+    Attributes:
+        spans: Where nodes record what they do, if the run is traced.
+        context: The context variables of the code that opened the run.
+        memory: The simulated card's own memory, if there is one.
+        has_callers: The run has an `Inlet`, so rows may have a caller who waits for the result.
+        honours_keep_alive: Cleared by a second Ctrl-C, to stop waiting for slow blocking calls.
+        deadlock_check: Called with each node that starts to wait for links. A `Fork` sets it.
+        running: How many nodes' tasks have not finished.
+        ended: Set when `running` falls to zero.
+        cause: The run's error, once it has been raised.
+    """
+
     def __init__(self, device: Device, trace: Trace | None) -> None:
         self.spans = None if trace is None else trace._start(self.stats)
         self.device = device
         self.context = contextvars.copy_context()
-        self.nodes: dict[Node, None] = {}  # an ordered set
+        self.nodes: dict[Node, None] = {}
         self.stage_names = Names()
         self.events = EventLog(device.now)
         self.memory = None if device._simulator is None else device._simulator.memory
-        self.has_calls = False
+        self.has_callers = False
         self.honours_keep_alive = True
-        self.on_stuck: Callable[[Node], None] | None = None
+        self.deadlock_check: Callable[[Node], None] | None = None
         self.running = 0
-        self.ended = Signal()  # set when the last running node finishes
-        self.cause: BaseException | None = None  # the run's error, once it has been raised
+        self.ended = Signal()
+        self.cause: BaseException | None = None
         self._source_names = Names()
         self._named_sources: set[SourceState] = set()
-        self._failed: dict[Node, None] = {}  # an ordered set
+        self._failed: dict[Node, None] = {}
         self._numbers = itertools.count()
         self._retired: deque[Ledger] = deque()
         self._earlier: Ledger | None = None
@@ -74,6 +89,7 @@ class Graph:
         return source
 
     def free_name(self, source: SourceState) -> None:
+        """Let a new source have the name of `source`. Calling this again does nothing."""
         if source in self._named_sources:
             self._named_sources.remove(source)
             self._source_names.release(source.name)
@@ -94,7 +110,7 @@ class Graph:
 
     def node_finished(self, node: Node) -> None:
         if self.memory is not None and node.error is not None:
-            let_go(node.error)
+            clear_traceback_locals(node.error)
         if node.source is not None:
             self.events.add("source_ended", node.name, node.source.name)
         self.running -= 1
@@ -114,10 +130,11 @@ class Graph:
         self.events.add("failed", node.name, node.source_name, repr(node.error))
 
     def peek_error(self) -> BaseException | None:
+        """Return the run's error, if it has one, without marking it as raised."""
         return self.cause or next((n.error for n in self._failed if n.fails_the_run), None)
 
     def take_error(self) -> BaseException | None:
-        """Return the run's error the first time, with any others as notes, and None after."""
+        """Return the run's error, with any other errors as notes. Later calls return None."""
         if self.cause is not None or (first := self.peek_error()) is None:
             return None
         self.cause = first
@@ -139,9 +156,9 @@ class Graph:
         self.log_errors(nodes)
         for node in nodes:
             del self.nodes[node]
-            node.ledger.memory = 0  # what it left is no longer followed
+            node.ledger.memory = 0  # Memory that a retired node left behind is no longer tracked.
             self._retired.append(node.ledger)
-            node.dismantle()
+            node.break_cycles()
         while len(self._retired) > _RETIRED_ROWS:
             if self._earlier is None:
                 self._earlier = Ledger(self.stage_names.claim("earlier sources"), self.device.now)
@@ -150,13 +167,13 @@ class Graph:
             self._earlier.absorb(oldest)
             self.stage_names.release(oldest.name)
 
-    def dismantle(self) -> None:
-        """Keep only the accounts of a run that has closed."""
+    def break_cycles(self) -> None:
+        """Drop the nodes of a run that has closed, and keep their ledgers."""
         for node in self.in_flow_order():
             node.update_ledger()
             self._retired.append(node.ledger)
-            node.dismantle()
-        self.nodes, self.on_stuck = {}, None
+            node.break_cycles()
+        self.nodes, self.deadlock_check = {}, None
 
     def stats(self) -> Stats:
         nodes = self.in_flow_order()

@@ -6,11 +6,14 @@ from typing import Any
 from streamkit.device._loop import Signal
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._node import Node
-from streamkit.flow.engine._parcel import Call, Parcel
+from streamkit.flow.engine._parcel import Caller, Parcel
 
 
 class InletNode(Node):
-    """Senders push straight onto the output, first come first served. The task only keeps time."""
+    """Senders push straight onto the output, in the order that they came.
+
+    The node's task moves no items. It only records busy and blocked time.
+    """
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, "Inlet")
@@ -27,7 +30,8 @@ class InletNode(Node):
         if self._senders:
             self._senders[0].set()
 
-    async def send(self, item: Any, call: Call | None) -> bool:
+    async def send(self, item: Any, caller: Caller | None) -> bool:
+        """Push `item`, waiting for room. Return False if the run takes no more items."""
         if self.stopping:
             return False
         output = self.outputs[0]
@@ -42,7 +46,7 @@ class InletNode(Node):
                 self.wake()
         if self.stopping:
             return False
-        self.originate(Parcel.first(item, self._state, self.ledger.entered, call))
+        self.push_new(Parcel.first(item, self._state, self.ledger.entered, caller))
         if output.full:
             self.ledger.switch(0.0, "blocked")
         return True

@@ -1,4 +1,4 @@
-"""Shapes a stage's input: gathered into batches, cut apart, or put back for another try."""
+"""Prepares a stage's input: gathers items into batches, cuts batches, and holds items to retry."""
 
 import itertools
 import math
@@ -7,48 +7,52 @@ from typing import Literal
 
 import anyio
 
-from streamkit.flow.engine._channel import Channel
 from streamkit.flow.engine._items import infos_of
+from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._parcel import Entry, Mark, Parcel
 
 
 class Intake:
-    """Attributes:
-    ready: Entries to hand out before anything new.
-    deadline: When the batch that is being gathered falls due.
-    cut: Cut batches so that each piece has one "source", or one "frame".
+    """Stands between a stage and its input link.
+
+    Attributes:
+        ready: Entries to hand out before taking any more from the link.
+        deadline: When the batch that is being gathered goes out, even if it is short.
+        cut: Cut batches so that each piece has one "source", or one "frame".
+        batch_size: How many items to gather into each batch, or zero not to gather.
     """
 
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
+    def __init__(self, link: Link) -> None:
+        self.link = link
         self.ready: deque[Entry] = deque()
         self.deadline = math.inf
         self.cut: Literal["source", "frame"] | None = None
         self.batch_size = 0
         self._timeout = math.inf
         self._gathered: list[Parcel] = []
-        self._following: Mark | None = None
+        self._mark_after_batch: Mark | None = None
 
     @property
     def exhausted(self) -> bool:
-        return self.channel.exhausted and not self.ready and not self._gathered
+        return self.link.exhausted and not self.ready and not self._gathered
 
     def gather(self, size: int, timeout: float | None) -> None:
         self.batch_size = size
-        self.channel.feed_batches(size)
+        self.link.set_batch_size(size)
         if timeout is not None:
             self._timeout = timeout
-            self.channel.stamped = True
-            for entry in self.channel.entries:
+            self.link.stamps_arrivals = True
+            for entry in self.link.entries:
                 if isinstance(entry, Parcel):
                     entry.queued = anyio.current_time()
 
     def poll(self) -> Entry | None:
+        """Return the next entry, or None if there is none yet."""
         if self.ready:
             return self.ready.popleft()
         if self.batch_size:
             return self._poll_batch()
-        entry = self.channel.pop()
+        entry = self.link.pop()
         if self.cut is not None and isinstance(entry, Parcel) and entry.batched:
             self.ready.extend(self._pieces(entry))
             return self.ready.popleft()
@@ -57,7 +61,7 @@ class Intake:
     def discard(self) -> None:
         for entry in (*self.ready, *self._gathered):
             if isinstance(entry, Parcel):
-                self.channel.reader.settle(entry, "discarded")
+                self.link.downstream.record_outcome(entry, "discarded")
         self.ready.clear()
         self._gathered.clear()
 
@@ -71,20 +75,22 @@ class Intake:
     def _poll_batch(self) -> Entry | None:
         gathered = self._gathered
         while len(gathered) < self.batch_size:
-            entry = self.channel.pop()
+            entry = self.link.pop()
             if entry is None:
                 timed_out = self.deadline < math.inf and anyio.current_time() >= self.deadline
-                if gathered and (self.channel.ended or timed_out):
+                if gathered and (self.link.ended or timed_out):
                     break
                 return None
             if isinstance(entry, Mark):
                 if not gathered:
                     return entry
-                self._following = entry
-                if entry.kind == "end":  # a source's last frames do not wait for other sources
+                self._mark_after_batch = entry
+                if entry.kind == "end":
+                    # A source's last frames do not wait for other sources to fill the batch.
                     break
                 continue
-            self._following = None  # a later item says more than a probe
+            # A probe can be dropped, because the item after it tells the join as much.
+            self._mark_after_batch = None
             if not gathered:
                 self.deadline = entry.queued + self._timeout
             gathered.append(entry)
@@ -92,12 +98,12 @@ class Intake:
 
     def _release(self) -> Parcel:
         gathered, self._gathered, self.deadline = self._gathered, [], math.inf
-        if self._following is not None:
-            self.ready.append(self._following)
-            self._following = None
+        if self._mark_after_batch is not None:
+            self.ready.append(self._mark_after_batch)
+            self._mark_after_batch = None
         batch = Parcel.gather(gathered)
         if any(len(parcel.origins) > 1 for parcel in gathered):
-            # Batches of batches: the account stays in frames, but rows no longer match origins.
+            # In a batch of batches the frames are still counted, but rows no longer match origins.
             origins = tuple(origin for parcel in gathered for origin in parcel.origins)
             batch = Parcel(batch.item, origins, False)
             batch.frames = sum(parcel.frames for parcel in gathered)

@@ -36,12 +36,15 @@ def infos_of(item: Any) -> Any:
 
 
 def frame_count(item: Any) -> int:
-    """Return what a source's item counts as."""
+    """Return how many frames a source's item counts as."""
     return 1 if (infos := infos_of(item)) is None else max(1, len(infos))
 
 
 def row_count(item: Any) -> int | None:
-    """Return how many rows `item` could be sliced into. A tuple's members run side by side."""
+    """Return how many rows `item` could be sliced into, or None if it has no rows.
+
+    A tuple has rows if all its members have the same number: row i is row i of each member.
+    """
     if type(item) is tuple:
         counts = {row_count(member) for member in item}
         return counts.pop() if len(counts) == 1 else None

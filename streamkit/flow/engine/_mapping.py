@@ -1,4 +1,4 @@
-"""Applies a function to every item of a stage, with several calls under way where that pays."""
+"""Implements `context.map`: applies a function to every item, perhaps to several at once."""
 
 import itertools
 import math
@@ -10,10 +10,10 @@ from typing import Any
 import anyio
 
 from streamkit._errors import ArgumentError, ClosedError
-from streamkit.device._executor import Job
+from streamkit.device._executor import QueueJob
 from streamkit.device._loop import Signal, from_any_thread, spawn, wait_until
 from streamkit.flow.engine._call_state import CURRENT_CALL, CallState
-from streamkit.flow.engine._channel import LINK_BYTES, LINK_FRAMES
+from streamkit.flow.engine._link import LINK_BYTES, LINK_FRAMES
 from streamkit.flow.engine._node import Stopped, is_async, not_awaitable
 from streamkit.flow.engine._parcel import Entry, Mark, Parcel
 from streamkit.flow.engine._stage_node import StageNode
@@ -23,8 +23,8 @@ FILTERED: Any = object()
 
 _NOT_RUN: Any = object()
 
-# Blocking calls are queued ahead to cover about this many seconds. Quick ones then share a trip
-# to the thread, and slow ones leave the newest item upstream, where a `Buffer` may replace it.
+# Blocking calls are queued ahead to cover about this many seconds. Quick calls then share one wake-
+# up of the thread. Slow calls leave the newest item upstream, where a `Buffer` may replace it.
 _QUEUE_AHEAD = 0.001
 
 
@@ -34,15 +34,17 @@ async def map_items(
     if node.input_memory == "device" and node.graph.device._simulator is not None:
         fn = _on_the_device(node, fn)
     if not is_async(fn):
-        await _BlockingWindow(node, fn, concurrency, ordered).run()
+        await _BlockingMap(node, fn, concurrency, ordered).run()
     elif concurrency > 1:
-        await _AsyncWindow(node, fn, concurrency, ordered).run()
+        await _AsyncMap(node, fn, concurrency, ordered).run()
     else:
         with node.interruptible():
-            await node.supervise(lambda: _one_by_one(node, fn))
+            await node.run_under_policy(lambda: _one_by_one(node, fn))
 
 
 def _on_the_device(node: StageNode, fn: Callable[[Any], Any]) -> Callable[[Any], Awaitable[Any]]:
+    """Wrap `fn` so that its item is uploaded first, and a blocking `fn` runs as a kernel."""
+
     async def call(item: Any) -> Any:
         item = await node.queue.upload(item)
         return await fn(item) if is_async(fn) else not_awaitable(fn, await node.queue.run(fn, item))
@@ -57,25 +59,25 @@ async def _one_by_one(node: StageNode, fn: Callable[[Any], Awaitable[Any]]) -> N
         if node.timeout is not None:
             await node.pause_timer()
         _deliver(node, parcel, result)
-        # A blocked stage keeps neither its input nor its result alive.
-        node.held = parcel = result = None
+        # A blocked stage must keep neither its input nor its result alive.
+        node.current = parcel = result = None
         if output is not None and output.full:
-            await node.room()
+            await node.wait_for_room()
 
 
 def _deliver(node: StageNode, parcel: Parcel, result: Any) -> int:
-    """Pass a result on, settle its input and return the result's size."""
+    """Pass a result on, record the outcome of its input, and return the result's size."""
     nbytes = 0
     if result is not FILTERED and node.outputs:
         made = parcel.derive(result)
         node.outputs[0].push(made)
         nbytes = made.nbytes
-    node.settle(parcel, "filtered" if result is FILTERED else "consumed")
+    node.record_outcome(parcel, "filtered" if result is FILTERED else "consumed")
     return nbytes
 
 
 class _Slot:
-    """An entry in the window, and how the call on it stands."""
+    """An entry that has been taken from the input, and the state of the call on it."""
 
     __slots__ = ("done", "entry", "error", "job", "scope", "started", "state", "value")
 
@@ -84,7 +86,7 @@ class _Slot:
         self.started = self.done = isinstance(entry, Mark)
         self.value: Any = None
         self.error: BaseException | None = None
-        self.job: Job | None = None
+        self.job: QueueJob | None = None
         self.scope: anyio.CancelScope | None = None
         self.state: CallState | None = None
 
@@ -97,8 +99,11 @@ class _Slot:
         return True
 
 
-class _Window:
-    """The entries between the input and the output, oldest first."""
+class _ConcurrentMap:
+    """Keeps several entries between the input and the output, in `slots`, oldest first.
+
+    Subclasses say how a call is started and how its result comes back.
+    """
 
     def __init__(
         self, node: StageNode, fn: Callable[[Any], Any], concurrency: int, ordered: bool
@@ -109,11 +114,13 @@ class _Window:
         self.ordered = ordered or concurrency == 1
         self.slots: deque[_Slot] = deque()
         self._marks = 0
-        self.nbytes = LINK_BYTES  # of the last item or result; large until one has been seen
-        # Finished calls wait behind a slow one, so keeping the order takes some slack.
+        # The size of the last item or result. It is taken to be large until one has been seen.
+        self.nbytes = LINK_BYTES
+        # Finished calls wait behind a slow one, so keeping the order needs spare slots.
         self.least_size = 2 * concurrency if self.ordered and concurrency > 1 else concurrency
 
     def size(self) -> int:
+        """Return how many items the slots should hold now."""
         return self.least_size
 
     def may_start(self) -> bool:
@@ -122,17 +129,18 @@ class _Window:
     def start(self, slot: _Slot, parcel: Parcel) -> None:
         raise NotImplementedError
 
-    def collect(self) -> None:
-        """Bring the slots' `done` up to date."""
+    def poll_calls(self) -> None:
+        """Copy the results of the calls that have ended into their slots."""
 
-    def arm(self) -> float | None:
-        """Prepare to wait. Return when to look again at the latest, or None not to wait."""
+    def prepare_to_wait(self) -> float | None:
+        """Arrange to be woken. Return the latest time to look again, or None to look at once."""
         return math.inf
 
-    def rewind(self) -> None:
-        """Called when a call did not succeed."""
+    def requeue_later_calls(self) -> None:
+        """Called after a call has failed, before the error policy is applied."""
 
     async def abort(self) -> None:
+        """Cancel the calls that have not ended."""
         raise NotImplementedError
 
     async def run(self) -> None:
@@ -140,7 +148,7 @@ class _Window:
         output = node.outputs[0] if node.outputs else None
         try:
             while not node.stopping:
-                self.collect()
+                self.poll_calls()
                 while not (output and output.full) and (slot := self._next_done()) is not None:
                     if slot.error is None and slot.value is not _NOT_RUN:
                         self._pass_on(slot)
@@ -149,7 +157,7 @@ class _Window:
                     del slot
                 self._fill()
                 if not self.slots and intake.exhausted:
-                    if not intake.channel.broken:
+                    if not intake.link.broken:
                         return
                     node.stop()
                 await self._wait(blocked=output is not None and output.full)
@@ -164,7 +172,7 @@ class _Window:
     def _discard(self, slot: _Slot) -> None:
         if isinstance(slot.entry, Parcel):
             slot.record_counts()
-            self.node.settle(slot.entry, "discarded")
+            self.node.record_outcome(slot.entry, "discarded")
 
     def _next_done(self) -> _Slot | None:
         slots = self.slots
@@ -178,32 +186,33 @@ class _Window:
         if isinstance(entry := slot.entry, Parcel):
             slot.record_counts()
             self.nbytes = max(entry.nbytes, _deliver(self.node, entry, slot.value))
-            self.node.last = entry.origins[-1]
+            self.node.last_origin = entry.origins[-1]
         else:
             self._marks -= 1
-            for channel in self.node.outputs:
-                channel.push_mark(entry)
+            for link in self.node.outputs:
+                link.push_mark(entry)
         self.slots.remove(slot)
 
     async def _recover(self, slot: _Slot) -> None:
+        """Replace a failed slot with whatever the error policy wants tried again."""
         assert isinstance(slot.entry, Parcel)
         place = self.slots.index(slot)
         del self.slots[place]
-        self.rewind()
+        self.requeue_later_calls()
         again = [slot.entry]
         if slot.error is not None:
             repeatable = not slot.record_counts()  # Another try would count the frames again.
             with self.node.interruptible():
-                again = await self.node.judge(slot.entry, slot.error, repeatable)
+                again = await self.node.apply_error_policy(slot.entry, slot.error, repeatable)
         for parcel in reversed(again):
             self.slots.insert(place, _Slot(parcel))
 
-    def _hungry(self, size: int) -> bool:
+    def _has_free_slot(self, size: int) -> bool:
         return len(self.slots) - min(self._marks, size) < size
 
     def _fill(self) -> None:
         slots, intake, size = self.slots, self.node.intake, self.size()
-        while self._hungry(size) and (entry := intake.poll()) is not None:
+        while self._has_free_slot(size) and (entry := intake.poll()) is not None:
             slots.append(_Slot(entry))
             self._marks += isinstance(entry, Mark)
         for slot in slots:
@@ -213,22 +222,22 @@ class _Window:
                 self.start(slot, slot.entry)
 
     async def _wait(self, blocked: bool) -> None:
-        if (deadline := self.arm()) is None or (not blocked and self._next_done()):
+        if (deadline := self.prepare_to_wait()) is None or (not blocked and self._next_done()):
             return
         node = self.node
-        hungry = self._hungry(self.size())
-        if hungry:
+        wants_input = self._has_free_slot(self.size())
+        if wants_input:
             deadline = min(deadline, node.intake.deadline)
-        busy = node.calls_under_way = sum(not slot.done for slot in self.slots)
-        awaited = [*(node.inputs if hungry else ()), *(node.outputs if blocked else ())]
-        load = min(1.0, busy / self.concurrency) if hungry or blocked else 1.0
+        busy = node.running_calls = sum(not slot.done for slot in self.slots)
+        awaited = [*(node.inputs if wants_input else ()), *(node.outputs if blocked else ())]
+        load = min(1.0, busy / self.concurrency) if wants_input or blocked else 1.0
         await node.park(
             "blocked" if blocked else "starved", () if busy else awaited, deadline, load
         )
 
 
-class _AsyncWindow(_Window):
-    """Each call is a task."""
+class _AsyncMap(_ConcurrentMap):
+    """Runs each call of an async function as a task."""
 
     def __init__(
         self, node: StageNode, fn: Callable[[Any], Any], concurrency: int, ordered: bool
@@ -277,11 +286,12 @@ class _AsyncWindow(_Window):
         await wait_until(lambda: not self._running, self._ended)
 
 
-class _BlockingWindow(_Window):
-    """Each call is a job on the stage's queue.
+class _BlockingMap(_ConcurrentMap):
+    """Runs each call of a blocking function as a job on the stage's queue.
 
-    With one call at a time, the calls queued behind one that fails must not run: a retry would
-    come out of order, and a sink would go on writing. They see `halt` and are queued again.
+    With a concurrency of one, the calls queued behind a failed call must not run: a retry would
+    come out of order, and a sink would go on writing. So the failed call appends to `_halt`, a list
+    that those calls share. They return `_NOT_RUN`, and are queued again with a new list.
     """
 
     def __init__(
@@ -291,7 +301,7 @@ class _BlockingWindow(_Window):
         if concurrency > 1 and node.options.queue is not None:
             raise ArgumentError(f"{node.name}: a shared queue runs one call at a time")
         self._queue = node.queue
-        self._queue._lane.width = concurrency
+        self._queue._sequence.concurrency = concurrency
         self._wake = from_any_thread(node.wake)
         self._halt: list[bool] = []
         self._seconds = math.inf
@@ -322,7 +332,7 @@ class _BlockingWindow(_Window):
                 self.node.only_call = None
             self._seconds = time.perf_counter() - started
 
-    def collect(self) -> None:
+    def poll_calls(self) -> None:
         for slot in self.slots:
             if (job := slot.job) is None:
                 continue
@@ -334,7 +344,7 @@ class _BlockingWindow(_Window):
                 if self._queue._abandon(job):
                     slot.error, slot.done, slot.job = self.node.timeout_error(), True, None
 
-    def arm(self) -> float | None:
+    def prepare_to_wait(self) -> float | None:
         jobs = (slot.job for slot in self.slots if slot.job is not None)
         running = list(itertools.islice(jobs, self.concurrency))
         if not all(self._queue._executor.watch(job, self._wake) for job in running):
@@ -343,7 +353,7 @@ class _BlockingWindow(_Window):
             return math.inf
         return anyio.current_time() + min(map(self._time_left, running))
 
-    def rewind(self) -> None:
+    def requeue_later_calls(self) -> None:
         if self.concurrency == 1:
             self._withdraw()
             self._halt = []
@@ -359,7 +369,7 @@ class _BlockingWindow(_Window):
             if slot.job is not None:
                 self._queue._executor.withdraw(slot.job)
 
-    def _time_left(self, job: Job) -> float:
+    def _time_left(self, job: QueueJob) -> float:
         assert self.node.timeout is not None
         spent = 0.0 if job.started is None else self._queue._executor.clock() - job.started
         return self.node.timeout - spent

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from streamkit._errors import ArgumentError
-from streamkit.flow.engine._channel import Channel
 from streamkit.flow.engine._graph import Builder, Graph
+from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._options import Failure, Options
 from streamkit.flow.engine._parcel import Mark, Origin, SourceState
@@ -23,7 +23,7 @@ class _Input:
         open_sources: Its sources whose end has not been passed on yet.
         in_rotation: When it ends, the next of the merge's unstarted inputs takes its place.
         waits_for: How many earlier inputs still hold it back.
-        holds_back: The channels of the later inputs that wait for this one.
+        holds_back: The links of the later inputs that wait for this one.
     """
 
     def __init__(self, nodes: list[Node], in_rotation: bool) -> None:
@@ -31,7 +31,7 @@ class _Input:
         self.open_sources = {node.source: None for node in nodes if node.source is not None}
         self.in_rotation = in_rotation
         self.waits_for = 0
-        self.holds_back: list[Channel] = []
+        self.holds_back: list[Link] = []
 
     def all_nodes(self) -> list[Node]:
         """Return its nodes, with those that a merge among them has started since."""
@@ -50,7 +50,7 @@ class MergeNode(RoundRobinNode):
         unstarted: The inputs that wait for a place under the merge's `concurrency`.
     """
 
-    only_passes_on = True
+    is_pass_through = True
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class MergeNode(RoundRobinNode):
         self._keep_open = keep_open
         self._unstarted = unstarted
         self._sealed = False
-        self._input_at: dict[Channel, _Input] = {}
+        self._input_at: dict[Link, _Input] = {}
         self._inputs_by_name: dict[str, list[_Input]] = {}  # for each open source; oldest first
 
     @property
@@ -76,14 +76,14 @@ class MergeNode(RoundRobinNode):
     def expects_more(self) -> bool:
         return self._keep_open and not self._sealed
 
-    def is_held_back(self, channel: Channel) -> bool:
-        return self._input_at[channel].waits_for > 0
+    def is_held_back(self, link: Link) -> bool:
+        return self._input_at[link].waits_for > 0
 
     def may_give_device_memory(self) -> bool:
         return True  # An input that is added later may give it.
 
-    def dismantle(self) -> None:
-        super().dismantle()
+    def break_cycles(self) -> None:
+        super().break_cycles()
         self._input_at, self._inputs_by_name = {}, {}
 
     def seal(self) -> None:
@@ -97,16 +97,18 @@ class MergeNode(RoundRobinNode):
     def connect(self, last: Node, nodes: list[Node], *, in_rotation: bool) -> None:
         """Take the pipeline that consists of `nodes`, and ends at `last`, as an input."""
         last.feed(self)
-        channel = self.inputs[-1]
-        new = self._input_at[channel] = _Input(nodes, in_rotation)
+        link = self.inputs[-1]
+        new = self._input_at[link] = _Input(nodes, in_rotation)
         for source in new.open_sources:
             namesakes = self._inputs_by_name.setdefault(source.name, [])
             if namesakes:
-                namesakes[-1].holds_back.append(channel)
+                namesakes[-1].holds_back.append(link)
                 new.waits_for += 1
             namesakes.append(new)
         for node in nodes:
-            node.excused = node.excused or self.excused or self.options.on_error != "raise"
+            node.error_is_handled = (
+                node.error_is_handled or self.error_is_handled or self.options.on_error != "raise"
+            )
 
     def start_input(self, builder: Builder, *, in_rotation: bool = False) -> str:
         """Add an input to the running merge, and return the name of its first source."""
@@ -130,21 +132,21 @@ class MergeNode(RoundRobinNode):
             if node.source is not None:
                 await node.wait_finished()
 
-    def mark_arrived(self, channel: Channel, mark: Mark) -> None:
-        self._close_source(self._input_at[channel], mark.origin.source)
+    def mark_arrived(self, link: Link, mark: Mark) -> None:
+        self._close_source(self._input_at[link], mark.origin.source)
         self.outputs[0].push_mark(mark)
 
-    async def input_ended(self, channel: Channel) -> None:
-        if channel.broken and self.options.on_error == "raise":
+    async def input_ended(self, link: Link) -> None:
+        if link.broken and self.options.on_error == "raise":
             self.stop_now()
-        ended = self._input_at[channel]
+        ended = self._input_at[link]
         nodes = ended.all_nodes()
         for node in nodes:
             if not node.finished:
                 with self.interruptible():
                     await node.wait_finished()
         failed = next((node for node in nodes if node.error is not None), None)
-        error = failed.error if failed is not None and channel.broken else None
+        error = failed.error if failed is not None and link.broken else None
         built_with = set(ended.nodes)
         sources = [*ended.open_sources]
         sources += [n.source for n in nodes if n.source is not None and n not in built_with]
@@ -153,7 +155,7 @@ class MergeNode(RoundRobinNode):
             self._close_source(ended, source)
             self.outputs[0].push_mark(Mark("end", Origin(source, -1)))
             self.graph.free_name(source)
-        del self._input_at[channel]
+        del self._input_at[link]
         for later in ended.holds_back:
             self._input_at[later].waits_for -= 1
             self.input_ready(later)

@@ -1,6 +1,6 @@
 """One task of a run: how it starts, waits, stops and ends.
 
-Stopping is local. A node that stops closes its inputs, which stops the nodes before it, and
+Stopping is local. A node that stops closes its inputs, which stops the nodes before it. It also
 ends its outputs as broken, so the nodes after it finish what they have and then stop too.
 """
 
@@ -16,45 +16,56 @@ import anyio
 
 from streamkit._errors import ArgumentError, ClosedError, UsageError
 from streamkit.device._errors import DeviceCheckError
-from streamkit.device._executor import Job
+from streamkit.device._executor import QueueJob
 from streamkit.device._loop import Signal, from_any_thread, spawn
 from streamkit.device._queue import DeviceQueue
 from streamkit.device.simulated._owner import OWNER
-from streamkit.flow.engine._channel import Channel
+from streamkit.flow.engine._device_memory import NodeAsOwner
+from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._options import Options
 from streamkit.flow.engine._parcel import Entry, Mark, Parcel, SourceState
-from streamkit.flow.engine._residence import MemoryUser
 from streamkit.observe._ledger import Ledger, Outcome, Wait
 
 if TYPE_CHECKING:
     from streamkit.flow.engine._graph import Graph
 
-# Seconds after a stop: until the task is cancelled, and until its blocking call is abandoned.
+# These are the seconds from a stop until the node's task is cancelled, and until its blocking call
+# is abandoned.
 GRACE = 0.5
 _ABANDON_AFTER = 0.75
 # A stage's clean-up may be what tells its blocking call to return, so however long the clean-up
 # took, the call gets this many seconds after it.
 _AFTER_CLEAN_UP = 0.25
-# Sources may come and go for ever.
+# The statistics name only the latest inputs of a node, since sources may come and go for ever.
 _MOST_NAMED_INPUTS = 255
 
 
 class Stopped(BaseException):
-    """Unwinds a stage that must stop. It is no cancellation, so clean-up can still await."""
+    """Unwinds a stage that must stop. This is not a cancellation, so clean-up can still await."""
 
 
 class Node:
-    """Subclasses give `work`, which returns at a good end.
+    """A task with input links, output links and a ledger. Subclasses write `work`.
 
     Attributes:
+        runs_kernels: The calls on the node's queue are kernels.
+        is_consumer: The node stands for the app's own loop over the results.
+        is_pass_through: The node has one output, and runs no user code on its items.
+        stage: The `Stage` that the node runs, if it runs one.
+        position: Sorts the node after those that feed it.
         source: Set on the nodes that items start at.
-        excused: A policy covers its error, or nobody needed the rest of its output.
-        stuck_on: The channels that it waits for, while nothing else could wake it.
+        error_is_handled: The node's error does not fail the run, because a `Merge` skips it or
+            because the rest of the node's output was not needed.
+        draining: The node is a source that was told to stop, and passes on what it has read.
+        waiting_on: The links that the node waits for, while nothing else could wake it.
+        running_calls: How many calls of a mapped function are under way.
+        starved: The node is idle and waiting for input. This is kept only on a simulated card.
+        reports: What `context.report` was given, on any thread, and is not yet an event.
     """
 
     runs_kernels = False
     is_consumer = False
-    only_passes_on = False  # it shows its items to nobody, and has one output
+    is_pass_through = False
     stage: Any = None
     input_memory = "any"
 
@@ -63,18 +74,18 @@ class Node:
         self.options = options or Options()
         self.name = graph.stage_names.claim(self.options.name or name)
         self.ledger = Ledger(self.name, graph.device.now, graph.spans)
-        self.inputs: list[Channel] = []
-        self.outputs: list[Channel] = []
+        self.inputs: list[Link] = []
+        self.outputs: list[Link] = []
         self.source: SourceState | None = None
         self.error: BaseException | None = None
-        self.excused = False
+        self.error_is_handled = False
         self.stopping = self.draining = self.finished = False
-        self.stuck_on: Sequence[Channel] = ()
-        self.calls_under_way = 0
+        self.waiting_on: Sequence[Link] = ()
+        self.running_calls = 0
         self.starved = False
-        self.owner = MemoryUser(self)
+        self.owner = NodeAsOwner(self)
         self.reports: deque[tuple[str, str]] = deque()
-        self._good = self._parked = False
+        self._ended_normally = self._parked = False
         self._signal = Signal()
         self._queue: DeviceQueue | None = None
         self._work_scope = anyio.CancelScope()
@@ -85,16 +96,17 @@ class Node:
         graph.add(self)
 
     async def work(self) -> None:
+        """Do the node's job. Returning ends the outputs normally."""
         raise NotImplementedError
 
-    def wrap_up(self) -> None:
-        """Settle whatever the node still holds. Called once, after its queue has closed."""
+    def release_items(self) -> None:
+        """Record an outcome for each item that the node still holds. Called once, at its end."""
 
     @property
     def fails_the_run(self) -> bool:
-        """Nothing excuses what a device check finds."""
+        """Whether the node has an error that must be raised. A failed device check always must."""
         return self.error is not None and (
-            not self.excused or isinstance(self.error, DeviceCheckError)
+            not self.error_is_handled or isinstance(self.error, DeviceCheckError)
         )
 
     @property
@@ -113,38 +125,40 @@ class Node:
                 self._queue = shared.share()
         return self._queue
 
-    def feed(self, reader: "Node") -> None:
-        channel = self.new_channel(reader)
-        self.outputs.append(channel)
-        reader.add_input(channel)
+    def feed(self, downstream: "Node") -> None:
+        """Link this node's output to `downstream`."""
+        link = self.new_link(downstream)
+        self.outputs.append(link)
+        downstream.add_input(link)
 
-    def add_input(self, channel: Channel) -> None:
-        self.inputs.append(channel)
-        self.ledger.inputs = (*self.ledger.inputs[-_MOST_NAMED_INPUTS:], channel.writer.name)
+    def add_input(self, link: Link) -> None:
+        self.inputs.append(link)
+        self.ledger.inputs = (*self.ledger.inputs[-_MOST_NAMED_INPUTS:], link.upstream.name)
 
-    def new_channel(self, reader: "Node") -> Channel:
-        return Channel(self, reader)
+    def new_link(self, downstream: "Node") -> Link:
+        return Link(self, downstream)
 
-    def originate(self, parcel: Parcel) -> None:
-        """Pass on a parcel that starts here, as read and consumed."""
+    def push_new(self, parcel: Parcel) -> None:
+        """Pass on a parcel that starts at this node, and count it as entered and consumed."""
         self.ledger.entered += parcel.frames
         self.ledger.outcomes["consumed"] += parcel.frames
         self.outputs[0].push(parcel)
 
-    def settle(self, parcel: Parcel, outcome: Outcome) -> None:
+    def record_outcome(self, parcel: Parcel, outcome: Outcome) -> None:
+        """Count the frames of `parcel` under `outcome`. Each parcel gets exactly one in a node."""
         self.ledger.outcomes[outcome] += parcel.frames
         if self.ledger.latencies.timed:
             self.ledger.time_outcomes()
-        if self.graph.has_calls:
-            for call in parcel.calls():
-                call.release(outcome, self.name)
+        if self.graph.has_callers:
+            for caller in parcel.callers():
+                caller.release(outcome, self.name)
 
     def update_ledger(self) -> None:
-        self.ledger.queue_depth = sum(channel.depth for channel in self.inputs)
+        self.ledger.queue_depth = sum(link.depth for link in self.inputs)
         self.ledger.memory = self.graph.device._held_by(self.owner)
         self.ledger.peak_memory = self.owner.peak
         if self._queue is not None:
-            while self.ledger.abandoned < self._queue._abandoned:
+            while self.ledger.abandoned < self._queue._abandoned_count:
                 self.ledger.abandoned += 1
                 self.graph.events.add("abandoned", self.name, self.source_name)
 
@@ -154,29 +168,29 @@ class Node:
             self.graph.events.add(kind, self.name, self.source_name, message)
 
     async def call(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """Await an async function here, or run a plain one on the queue."""
+        """Call a user's function: await an async one here, or run a blocking one on the queue."""
         if is_async(fn):
             return await fn(*args)
         return not_awaitable(fn, await self.queue._run_on_host(fn, *args))
 
     def may_give_device_memory(self) -> bool:
         if self.input_memory == "any":
-            return any(channel.writer.may_give_device_memory() for channel in self.inputs)
+            return any(link.upstream.may_give_device_memory() for link in self.inputs)
         return self.input_memory == "device"
 
-    def dismantle(self) -> None:
-        """Let go of the other nodes, so that a finished one is freed without the collector."""
+    def break_cycles(self) -> None:
+        """Drop references to other nodes, so that this one is freed without garbage collection."""
         self.inputs, self.outputs, self.error = [], [], None
         del self.owner
 
     # Waiting
 
     def wake(self) -> None:
-        self.stuck_on, self.starved = (), False
+        self.waiting_on, self.starved = (), False
         self._signal.set()
 
-    def input_ready(self, channel: Channel) -> None:
-        """Called when `channel` stops being empty, and when it ends."""
+    def input_ready(self, link: Link) -> None:
+        """Called when `link` stops being empty, and when it ends."""
         self.wake()
 
     async def wait_finished(self) -> None:
@@ -186,18 +200,25 @@ class Node:
     async def park(
         self,
         wait: Wait,
-        on: Sequence[Channel] = (),
+        on: Sequence[Link] = (),
         deadline: float = math.inf,
         load: float = 0.0,
     ) -> None:
-        """Wait for a wake-up. Give `on` only if nothing but those channels can bring one."""
+        """Wait until `wake` is called or `deadline` passes. Raise `Stopped` if the node must stop.
+
+        Args:
+            wait: What the statistics count the waiting time as.
+            on: The links that the node waits for. Give them only if nothing else can wake the node,
+                because the deadlock checks rely on that.
+            load: The share of the time to count as busy, because calls are running meanwhile.
+        """
         if self.stopping:
             raise Stopped
         if on and deadline == math.inf:
-            self.stuck_on = on
-            if self.graph.on_stuck is not None:
-                self.graph.on_stuck(self)
-                if not self.stuck_on:
+            self.waiting_on = on
+            if self.graph.deadlock_check is not None:
+                self.graph.deadlock_check(self)
+                if not self.waiting_on:
                     return
         if self.graph.memory is not None:
             self.starved = wait == "starved" and not load
@@ -207,39 +228,39 @@ class Node:
         try:
             await self._signal.wait(deadline)
         finally:
-            self._parked, self.stuck_on, self.starved = False, (), False
+            self._parked, self.waiting_on, self.starved = False, (), False
             self.ledger.switch(1.0)
         if self.stopping:
             raise Stopped
 
-    async def room(self) -> None:
+    async def wait_for_room(self) -> None:
         """Wait until no output is full."""
-        for channel in self.outputs:
-            while channel.full:
-                await self.park("blocked", (channel,))
+        for link in self.outputs:
+            while link.full:
+                await self.park("blocked", (link,))
         if self.stopping:
             raise Stopped
 
     async def next_entry(self) -> Entry | None:
-        """Take from the only input. Return None at its good end."""
-        channel = self.inputs[0]
-        while (entry := channel.pop()) is None:
-            if not channel.ended or self.stopping:
+        """Take the next entry from the only input. Return None when that has ended normally."""
+        link = self.inputs[0]
+        while (entry := link.pop()) is None:
+            if not link.ended or self.stopping:
                 await self.park("starved", self.inputs)
-            elif channel.broken:
+            elif link.broken:
                 self.stop_now()
             else:
                 break
         return entry
 
     async def pass_mark(self, mark: Mark) -> None:
-        for channel in self.outputs:
-            channel.push_mark(mark)
-        await self.room()
+        for link in self.outputs:
+            link.push_mark(mark)
+        await self.wait_for_room()
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Let a stop cancel the awaits in this block at once, without the grace."""
+        """Let a stop cancel the awaits in this block at once, and not only after `GRACE`."""
         with anyio.CancelScope() as scope:
             if self.stopping:  # `stop` cancels only the blocks that were open when it was called.
                 scope.cancel()
@@ -254,7 +275,12 @@ class Node:
     # Stopping
 
     def stop(self, *, unneeded: bool = False, draining: bool = False) -> None:
-        """Stop soon. A `draining` source ends well, and what it has read still goes on."""
+        """Tell the node to stop, and close its inputs.
+
+        Args:
+            unneeded: Nothing is wrong; the nodes downstream have had enough.
+            draining: The node is a source that should end normally, and pass on what it has read.
+        """
         self.draining = draining and (self.draining or not self.stopping)
         if not self.stopping and not self.finished:
             self.stopping = True
@@ -265,24 +291,27 @@ class Node:
                 for scope in self._interruptible:
                     scope.cancel()
             self.wake()
-        for channel in list(self.inputs):
-            channel.close(unneeded=unneeded)
+        for link in list(self.inputs):
+            link.close(unneeded=unneeded)
 
     def stop_now(self) -> NoReturn:
         self.stop()
         raise Stopped
 
-    def output_closed(self, channel: Channel) -> None:
+    def output_closed(self, link: Link) -> None:
+        """Stop, unless the closed link was merely unneeded and another output still wants items."""
         if all(output.unneeded for output in self.outputs):
-            self.excused = True
+            self.error_is_handled = True
             self.stop(unneeded=True)
-        elif channel.unneeded:
+        elif link.unneeded:
             self.wake()
         else:
             self.stop()
 
     def fail(self, error: BaseException) -> None:
-        if isinstance(error, StopAsyncIteration):  # it would pass for the end of the results
+        """Record `error` and stop. A later error becomes a note on the first."""
+        if isinstance(error, StopAsyncIteration):
+            # Raised as itself, this error would look like the end of the results.
             error, cause = RuntimeError(f"{self.name!r} raised StopAsyncIteration"), error
             error.__cause__ = cause
         add_note(error, self.name)
@@ -306,20 +335,20 @@ class Node:
             with self._work_scope:
                 if not self.stopping:
                     await self.work()
-                    self._good = not self.stopping
+                    self._ended_normally = not self.stopping
         except BaseException as error:
-            self._interpret(error)
-        for channel in list(self.inputs):
-            channel.close(unneeded=self._good)
+            self._handle_exception(error)
+        for link in list(self.inputs):
+            link.close(unneeded=self._ended_normally)
         try:
             if self._queue is not None:
                 self._abandon_at = max(self._abandon_at, anyio.current_time() + _AFTER_CLEAN_UP)
                 with anyio.CancelScope(shield=True):
                     await self._queue._close(self._wait_unless_stuck)
         except BaseException as error:
-            self._interpret(error)
+            self._handle_exception(error)
 
-    async def _wait_unless_stuck(self, job: Job) -> None:
+    async def _wait_unless_stuck(self, job: QueueJob) -> None:
         """Wait for a blocking call. After a stop, give up once it has run out of time."""
         queue, wake = self.queue, from_any_thread(self._signal.set)
         queue._executor.watch(job, wake)
@@ -333,15 +362,17 @@ class Node:
             else:
                 return
 
-    def _interpret(self, error: BaseException) -> None:
+    def _handle_exception(self, error: BaseException) -> None:
+        """Fail with `error`, unless it is only the stop or the cancellation that was asked for."""
         quiet = (Stopped, anyio.get_cancelled_exc_class())
         if isinstance(error, BaseExceptionGroup) and error.subgroup(quiet) is not None:
             rest = error.split(quiet)[1]
             error = Stopped() if rest is None else rest
         if not isinstance(error, quiet):
             self.fail(error)
-            if not isinstance(error, Exception):  # KeyboardInterrupt or SystemExit
-                self.excused = False
+            if not isinstance(error, Exception):
+                # No policy handles KeyboardInterrupt or SystemExit.
+                self.error_is_handled = False
                 self.graph.cancel()
         elif not self.stopping:
             self._cancelled_from_outside()
@@ -350,19 +381,20 @@ class Node:
         self.fail(ClosedError(f"the task of {self.name!r} was cancelled from outside the run"))
 
     def _finish(self) -> None:
-        if not (self._good or self.stopping):
+        """End the outputs and tell the graph. Called even if the task never started."""
+        if not (self._ended_normally or self.stopping):
             self._cancelled_from_outside()
-        if self.owner.finding is not None:
-            self.fail(self.owner.finding)
-        self.wrap_up()
+        if self.owner.check_error is not None:
+            self.fail(self.owner.check_error)
+        self.release_items()
         self.publish_reports()
         self.update_ledger()
         self.ledger.stop_clock()
         self.finished = True
         self._ended.set()
-        good = (self._good or self.draining) and self.error is None
-        for channel in self.outputs:
-            channel.end(broken=not good)
+        good = (self._ended_normally or self.draining) and self.error is None
+        for link in self.outputs:
+            link.end(broken=not good)
         self.graph.node_finished(self)
 
 
@@ -371,7 +403,7 @@ def is_async(fn: Callable[..., Any]) -> bool:
 
 
 def not_awaitable(fn: Callable[..., Any], result: Any) -> Any:
-    """Pass on what a plain function returned, unless it was meant to be awaited."""
+    """Return what a blocking function returned. Raise `UsageError` if that is a coroutine."""
     if inspect.iscoroutine(result):
         result.close()
         raise UsageError(
@@ -382,7 +414,7 @@ def not_awaitable(fn: Callable[..., Any], result: Any) -> Any:
 
 
 def add_note(error: BaseException, stage: str, place: str = "") -> None:
-    """Say where `error` was raised, unless that has been said, or no stage is at fault."""
+    """Note on `error` where it was raised, once for each stage. A KeyboardInterrupt gets none."""
     if isinstance(error, KeyboardInterrupt):
         return
     note = f"in stage {stage!r}"

@@ -31,6 +31,8 @@ OnError: TypeAlias = Literal["raise", "skip"] | Callable[[Failure], object]
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """The settings that `configure` changes."""
+
     name: str | None = None
     queue: DeviceQueue | None = None
     on_error: OnError = "raise"

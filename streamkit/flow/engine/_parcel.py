@@ -1,4 +1,4 @@
-"""What travels on a channel: items with their origins, and marks."""
+"""What travels on a link: items with their origins, and marks."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -10,6 +10,8 @@ from streamkit.observe._ledger import Outcome
 
 
 class SourceState:
+    """The identity of one source in a run, and the error that ended it, if any."""
+
     __slots__ = ("error", "name")
 
     def __init__(self, name: str) -> None:
@@ -17,11 +19,13 @@ class SourceState:
         self.error: BaseException | None = None
 
 
-class Call:
-    """A caller waiting for the result of one item.
+class Caller:
+    """A task in `Run.call` that is waiting for the result of one item.
 
-    `copies` counts the rows in the pipeline that stem from the item. When it falls to zero
-    without a result, none can come.
+    Attributes:
+        copies: How many rows in the pipeline stem from the item. If this falls to zero before
+            there is a result, none can come.
+        stopped: The item was discarded because the run stopped.
     """
 
     def __init__(self) -> None:
@@ -30,9 +34,10 @@ class Call:
         self.result: Any = None
         self.error: BaseException | None = None
         self.signal = Signal()
-        self._fate: tuple[Outcome, str] | None = None
+        self._first_loss: tuple[Outcome, str] | None = None
 
     def finish(self, result: Any = None, error: BaseException | None = None) -> bool:
+        """Answer the caller. Return False if it has been answered already, or has left."""
         if self.done:
             return False
         self.done, self.result, self.error = True, result, error
@@ -40,11 +45,12 @@ class Call:
         return True
 
     def release(self, outcome: Outcome, stage: str) -> None:
+        """Note that one of the item's rows has had its `outcome` in `stage`."""
         self.copies -= 1
-        if outcome != "consumed" and self._fate is None:
-            self._fate = outcome, stage
+        if outcome != "consumed" and self._first_loss is None:
+            self._first_loss = outcome, stage
         if self.copies == 0 and not self.done:
-            outcome, stage = self._fate or (outcome, stage)
+            outcome, stage = self._first_loss or (outcome, stage)
             if outcome == "discarded":
                 self.stopped = True
                 self.finish(error=ClosedError(f"the run stopped while {stage!r} held the item"))
@@ -53,30 +59,44 @@ class Call:
 
 
 class Origin:
-    """Where one row came from. `turns` has its number in each enclosing `Fork`, innermost last."""
+    """Where one row came from.
 
-    __slots__ = ("call", "index", "source", "turns")
+    Attributes:
+        index: The row's position in its source.
+        caller: Who waits for the row's result, if anybody does.
+        fork_numbers: The number that each enclosing `Fork` gave the row, the innermost last.
+    """
+
+    __slots__ = ("caller", "fork_numbers", "index", "source")
 
     def __init__(
-        self, source: SourceState, index: int, call: Call | None = None, turns: tuple[int, ...] = ()
+        self,
+        source: SourceState,
+        index: int,
+        caller: Caller | None = None,
+        fork_numbers: tuple[int, ...] = (),
     ) -> None:
         self.source = source
         self.index = index
-        self.call = call
-        self.turns = turns
+        self.caller = caller
+        self.fork_numbers = fork_numbers
 
-    def with_turns(self, turns: tuple[int, ...]) -> "Origin":
-        return Origin(self.source, self.index, self.call, turns)
+    def with_fork_numbers(self, fork_numbers: tuple[int, ...]) -> "Origin":
+        return Origin(self.source, self.index, self.caller, fork_numbers)
 
-    def without_call(self) -> "Origin":
-        return Origin(self.source, self.index, None, self.turns)
+    def without_caller(self) -> "Origin":
+        return Origin(self.source, self.index, None, self.fork_numbers)
 
 
 class Parcel:
-    """An item and the origins of what it was made from.
+    """An item, and the origins of the rows that it was made from.
 
-    If `batched`, row i of the item comes from origin i and counts as a frame. Otherwise the item
-    is a whole that counts as one frame, however many origins it has.
+    Attributes:
+        batched: Row i of the item comes from origin i, and counts as a frame. If false, the item
+            counts as one frame and cannot be cut, however many origins it has.
+        frames: How many of the item's frames have no outcome yet.
+        queued: When the parcel was pushed, on links that stamp arrivals.
+        tries: How often the item has been retried.
     """
 
     __slots__ = ("batched", "frames", "item", "nbytes", "origins", "queued", "tries")
@@ -91,11 +111,12 @@ class Parcel:
         self.tries = 0
 
     @staticmethod
-    def first(item: Any, source: SourceState, index: int, call: Call | None = None) -> "Parcel":
+    def first(item: Any, source: SourceState, index: int, caller: Caller | None = None) -> "Parcel":
+        """Wrap an item that a source has just made."""
         if type(item) not in SCALARS and (infos := infos_of(item)) is not None and len(infos):
             rows = range(index, index + len(infos))
-            return Parcel(item, tuple(Origin(source, row, call) for row in rows), True)
-        return Parcel(item, (Origin(source, index, call),), False)
+            return Parcel(item, tuple(Origin(source, row, caller) for row in rows), True)
+        return Parcel(item, (Origin(source, index, caller),), False)
 
     @staticmethod
     def gather(parcels: Sequence["Parcel"]) -> "Parcel":
@@ -105,7 +126,7 @@ class Parcel:
         return batch
 
     def derive(self, item: Any) -> "Parcel":
-        """Wrap a result that was made from this parcel."""
+        """Wrap a result that was made from this parcel, and trace its rows to their origins."""
         origins = self.origins
         if type(item) in SCALARS:
             return Parcel(item, origins, False)
@@ -114,10 +135,11 @@ class Parcel:
         if len(origins) == 1:
             origins *= len(infos)
         elif len(origins) != len(infos):
-            # A row that cannot be traced must not answer a call: it may be another caller's.
+            # A row whose origin cannot be traced must not answer a caller, because it may be
+            # another caller's.
             before = infos_of(self.item)
             known = {} if before is None else dict(zip(map(id, before), origins, strict=False))
-            unknown = origins[-1].without_call()
+            unknown = origins[-1].without_caller()
             origins = tuple(known.get(id(info), unknown) for info in infos)
         return Parcel(item, origins, True)
 
@@ -129,8 +151,8 @@ class Parcel:
     def singles(self) -> list["Parcel"]:
         return [self.rows(row, row + 1) for row in range(len(self.origins))]
 
-    def calls(self) -> list[Call]:
-        return [origin.call for origin in self.origins if origin.call is not None]
+    def callers(self) -> list[Caller]:
+        return [origin.caller for origin in self.origins if origin.caller is not None]
 
     def describe(self) -> str:
         """Name the first frame, by its info if it has one, and say how many came with it."""
@@ -147,14 +169,14 @@ class Parcel:
 
 
 class Mark:
-    """News that keeps its place among the items.
+    """A control message that keeps its place among the items.
 
     An "end" says that the origin's source has no more items. A "probe" is sent by a `Fork` that
-    has come to a halt: a branch that lets it through holds no earlier item.
+    cannot move: when it comes out of a branch, that branch holds no earlier item.
     """
 
     __slots__ = ("kind", "origin")
-    frames = 1  # towards a channel's bound only
+    frames = 1  # A mark counts towards a link's bound, but not in the statistics.
     nbytes = 0
 
     def __init__(self, kind: Literal["end", "probe"], origin: Origin) -> None:

@@ -1,7 +1,7 @@
 """The node under `Merge` and `Route` that makes one stream of several."""
 
-from streamkit.flow.engine._channel import Channel
 from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._options import Options
 from streamkit.flow.engine._parcel import Mark, Parcel
@@ -12,61 +12,61 @@ class RoundRobinNode(Node):
 
     def __init__(self, graph: Graph, name: str, options: Options | None = None) -> None:
         super().__init__(graph, name, options)
-        self._ready: set[Channel] = set()  # the inputs that have an entry, or have ended
-        self._index_of: dict[Channel, int] = {}  # in `inputs`
+        self._ready: set[Link] = set()  # the inputs that have an entry, or have ended
+        self._index_of: dict[Link, int] = {}  # in `inputs`
 
     def expects_more(self) -> bool:
         """Whether to wait for new inputs when the last has ended."""
         return False
 
-    def is_held_back(self, channel: Channel) -> bool:
+    def is_held_back(self, link: Link) -> bool:
         """Whether to skip an input. Call `input_ready` once that no longer holds."""
         return False
 
-    def mark_arrived(self, channel: Channel, mark: Mark) -> None:
+    def mark_arrived(self, link: Link, mark: Mark) -> None:
         raise NotImplementedError
 
-    async def input_ended(self, channel: Channel) -> None:
+    async def input_ended(self, link: Link) -> None:
         raise NotImplementedError
 
-    def add_input(self, channel: Channel) -> None:
-        self._index_of[channel] = len(self.inputs)
-        super().add_input(channel)
+    def add_input(self, link: Link) -> None:
+        self._index_of[link] = len(self.inputs)
+        super().add_input(link)
 
-    def input_ready(self, channel: Channel) -> None:
-        self._ready.add(channel)
+    def input_ready(self, link: Link) -> None:
+        self._ready.add(link)
         self.wake()
 
-    def dismantle(self) -> None:
-        super().dismantle()
+    def break_cycles(self) -> None:
+        super().break_cycles()
         self._ready, self._index_of = set(), {}
 
     async def work(self) -> None:
         while self.inputs or self.expects_more():
             if not self._ready:
                 await self.park("starved", () if self.expects_more() else self.inputs)
-            for channel in sorted(self._ready, key=lambda channel: channel.writer.position):
-                if self.is_held_back(channel):
-                    self._ready.remove(channel)
+            for link in sorted(self._ready, key=lambda link: link.upstream.position):
+                if self.is_held_back(link):
+                    self._ready.remove(link)
                     continue
-                entry = channel.pop()
-                if not (channel.entries or channel.ended):
-                    self._ready.remove(channel)
+                entry = link.pop()
+                if not (link.entries or link.ended):
+                    self._ready.remove(link)
                 if isinstance(entry, Parcel):
                     self.outputs[0].push(entry)
-                    self.settle(entry, "consumed")
+                    self.record_outcome(entry, "consumed")
                 elif entry is not None:
-                    self.mark_arrived(channel, entry)
-                elif channel.ended:
-                    await self.input_ended(channel)
-                    self._remove_input(channel)
+                    self.mark_arrived(link, entry)
+                elif link.ended:
+                    await self.input_ended(link)
+                    self._remove_input(link)
                 del entry
                 if self.outputs[0].full or self.stopping:
-                    await self.room()
+                    await self.wait_for_room()
 
-    def _remove_input(self, channel: Channel) -> None:
+    def _remove_input(self, link: Link) -> None:
         """Move the last input into the gap, so that nothing else has to shift."""
-        self._ready.remove(channel)
-        index, last = self._index_of.pop(channel), self.inputs.pop()
-        if last is not channel:
+        self._ready.remove(link)
+        index, last = self._index_of.pop(link), self.inputs.pop()
+        if last is not link:
             self.inputs[index], self._index_of[last] = last, index

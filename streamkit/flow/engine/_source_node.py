@@ -20,8 +20,10 @@ _log = logging.getLogger("streamkit")
 
 
 class SourceNode(WorkNode):
-    """Attributes:
-    unsent: Gives what was read ahead and never emitted.
+    """Runs a source, and applies its timeout and its error policy.
+
+    Attributes:
+        unsent: Returns the items that were read ahead and never emitted.
     """
 
     def __init__(
@@ -65,7 +67,7 @@ class SourceNode(WorkNode):
             await self.pause_timer()
         if self.outputs[0].full or self.stopping:
             del item
-            await self.room()
+            await self.wait_for_room()
         if self.timeout is not None:
             self.start_timer(self.timeout)
 
@@ -81,7 +83,7 @@ class SourceNode(WorkNode):
             self.ledger.entered += frames
             self.ledger.outcomes[outcome] += frames
 
-    def wrap_up(self) -> None:
+    def release_items(self) -> None:
         for item in self.unsent():
             if self.draining:
                 self._push(item)
@@ -89,11 +91,12 @@ class SourceNode(WorkNode):
                 self.count("discarded", frame_count(item))
         self.unsent = list
 
-    def dismantle(self) -> None:
-        super().dismantle()
-        self.source = self.state = SourceState(self.state.name)  # without the error's traceback
+    def break_cycles(self) -> None:
+        super().break_cycles()
+        # The new state has no error, whose traceback would keep frames alive.
+        self.source = self.state = SourceState(self.state.name)
 
     def _push(self, item: Any) -> None:
         parcel = Parcel.first(item, self.state, self._index)
         self._index += parcel.frames
-        self.originate(parcel)
+        self.push_new(parcel)

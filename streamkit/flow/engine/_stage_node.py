@@ -1,4 +1,4 @@
-"""The node that runs a stage's `work`: one item in hand, and the error policy around it."""
+"""The node that runs a stage's `work`, and applies the error policy to the item that fails."""
 
 import math
 from collections.abc import Awaitable, Callable
@@ -11,11 +11,11 @@ import anyio.lowlevel
 from streamkit._errors import StageTimeoutError, UsageError
 from streamkit.device._errors import DeviceCheckError
 from streamkit.flow.engine._call_state import CURRENT_CALL, CallState
+from streamkit.flow.engine._device_memory import clear_traceback_locals, hand_to_app
 from streamkit.flow.engine._intake import Intake
 from streamkit.flow.engine._node import Node, Stopped, add_note
 from streamkit.flow.engine._options import Failure, Options
 from streamkit.flow.engine._parcel import Mark, Origin, Parcel, SourceState
-from streamkit.flow.engine._residence import hand_to_app, let_go
 from streamkit.observe._ledger import Outcome
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ SourceEnded = Callable[[str, BaseException | None], Awaitable[None]]
 
 
 class WorkNode(Node):
-    """What the nodes of stages and sources share: the body, and its timeout."""
+    """What the nodes of stages and sources share: the user's `work`, as `body`, and its timeout."""
 
     def __init__(
         self, graph: "Graph", name: str, options: Options, body: Callable[[Any], Awaitable[None]]
@@ -45,7 +45,7 @@ class WorkNode(Node):
         self.timer.deadline = anyio.current_time() + seconds
 
     async def pause_timer(self) -> float:
-        """Return the time that was left. If there was none, the timer's cancellation is raised."""
+        """Stop the timer and return the seconds left. If it has run out, raise its cancellation."""
         if self.timer.cancel_called:
             await anyio.lowlevel.checkpoint()
         left = self.timer.deadline - anyio.current_time()
@@ -61,19 +61,26 @@ class WorkNode(Node):
 
 
 class StageNode(WorkNode):
-    """Attributes:
-    held: The item in hand. It is settled when the next is asked for.
-    used: The item in hand has had an effect, so trying it again would repeat that.
+    """Hands a stage its items one at a time, and passes its results on.
+
+    Attributes:
+        current: The item that the stage is working on. It counts as consumed when the stage asks
+            for the next.
+        had_effect: Something has been emitted or counted for the current item, so a retry would
+            repeat that.
+        uploads: Each item is copied to the card before the stage gets it.
+        last_origin: The origin of the latest item's last row.
+        only_call: The running call of a blocking mapped function, if calls run one at a time.
     """
 
     def __init__(
         self, graph: "Graph", name: str, options: Options, body: Callable[[Any], Awaitable[None]]
     ) -> None:
         super().__init__(graph, name, options, body)
-        self.held: Parcel | None = None
-        self.used = self.uploads = False
+        self.current: Parcel | None = None
+        self.had_effect = self.uploads = False
         self.source_ended: SourceEnded | None = None
-        self.last: Origin | None = None
+        self.last_origin: Origin | None = None
         self.only_call: CallState | None = None
         self._ending: Origin | None = None
         self._open_sources: dict[SourceState, None] = {}
@@ -83,38 +90,39 @@ class StageNode(WorkNode):
         return Intake(self.inputs[0])
 
     async def work(self) -> None:
-        await self.supervise(lambda: self.body(self))
+        await self.run_under_policy(lambda: self.body(self))
         self.release("consumed")
 
-    def wrap_up(self) -> None:
-        self.release("consumed" if self.used else "discarded")
+    def release_items(self) -> None:
+        self.release("consumed" if self.had_effect else "discarded")
         self.intake.discard()
-        self.source_ended = None  # it may hold the stage's state
+        self.source_ended = None  # The function may hold the stage's state.
 
-    def dismantle(self) -> None:
-        super().dismantle()
+    def break_cycles(self) -> None:
+        super().break_cycles()
         vars(self).pop("intake", None)
 
     def release(self, outcome: Outcome) -> None:
-        if (held := self.held) is not None:
-            self.held = None
-            self.settle(held, outcome)
+        """Give the current item, if there is one, its `outcome`."""
+        if (current := self.current) is not None:
+            self.current = None
+            self.record_outcome(current, outcome)
 
     async def receive(self) -> Parcel | None:
-        """Settle the item in hand and take the next. Return None at a good end."""
-        if (held := self.held) is not None:
+        """Count the current item as consumed, and take the next. Return None at a normal end."""
+        if (current := self.current) is not None:
             if self.timeout is not None:
                 await self.pause_timer()
-            self.held = None
-            self.settle(held, "consumed")
-        del held
+            self.current = None
+            self.record_outcome(current, "consumed")
+        del current
         intake = self.intake
         while not self.stopping:
             entry = intake.poll()
             if type(entry) is Parcel:
-                self.held, self.used, self.last = entry, False, entry.origins[-1]
+                self.current, self.had_effect, self.last_origin = entry, False, entry.origins[-1]
                 if self.source_ended is not None:
-                    self._open_sources[self.last.source] = None
+                    self._open_sources[self.last_origin.source] = None
                 if self.timeout is not None:
                     self.start_timer(self.timeout)
                 if self.uploads:
@@ -126,7 +134,7 @@ class StageNode(WorkNode):
                 await self.pass_mark(entry)
             elif not intake.exhausted:
                 await self.park("starved", self.inputs, intake.deadline)
-            elif intake.channel.broken:
+            elif intake.link.broken:
                 self.stop()
             else:
                 for source in list(self._open_sources):
@@ -137,28 +145,28 @@ class StageNode(WorkNode):
     async def emit(self, item: Any) -> None:
         if not self.outputs:
             raise UsageError(f"{self.name!r} is a sink, so it cannot emit")
-        await self.send((self.held or self._stand_in()).derive(item))
+        await self.send((self.current or self._placeholder()).derive(item))
 
     async def send(self, parcel: Parcel, output: int = 0) -> None:
         left = None if self.timeout is None else await self.pause_timer()
-        channel = self.outputs[output]
-        channel.push(parcel)
-        self.used = True
-        if channel.full or self.stopping:
+        link = self.outputs[output]
+        link.push(parcel)
+        self.had_effect = True
+        if link.full or self.stopping:
             del parcel
-            await self.room()
+            await self.wait_for_room()
         if left is not None:
             self.start_timer(left)
 
     def count(self, outcome: Outcome, frames: int | None) -> None:
         call = self.current_call()
-        if (held := call or self.held) is None or (frames or 0) > held.frames:
+        if (current := call or self.current) is None or (frames or 0) > current.frames:
             raise UsageError(f"{self.name!r} counted more frames as {outcome} than it has in hand")
-        frames = held.frames if frames is None else frames
-        held.frames -= frames
+        frames = current.frames if frames is None else frames
+        current.frames -= frames
         if call is None:
             self.ledger.outcomes[outcome] += frames
-            self.used = True
+            self.had_effect = True
         else:
             call.counts.append((outcome, frames))
 
@@ -168,10 +176,13 @@ class StageNode(WorkNode):
         # A call may run a pipeline of its own, whose stages then inherit the variable.
         return call if call is not None and call.ledger is self.ledger else self.only_call
 
-    def suspend(self) -> int:
-        """Leave the frames in hand in flight, for the caller to settle. Return their number."""
-        assert self.held is not None
-        frames, self.held.frames, self.used = self.held.frames, 0, True
+    def keep_in_flight(self) -> int:
+        """Give the current item's frames no outcome yet, and return their number.
+
+        The stage must add them to the ledger's outcomes later.
+        """
+        assert self.current is not None
+        frames, self.current.frames, self.had_effect = self.current.frames, 0, True
         return frames
 
     async def each(self, fn: Callable[[Any], Awaitable[object]]) -> None:
@@ -181,10 +192,10 @@ class StageNode(WorkNode):
                 del parcel
 
         with self.interruptible():
-            await self.supervise(loop)
+            await self.run_under_policy(loop)
 
-    async def supervise(self, loop: Callable[[], Awaitable[None]]) -> None:
-        """Run `loop`. When it fails on an item, apply the policy and enter it again."""
+    async def run_under_policy(self, loop: Callable[[], Awaitable[None]]) -> None:
+        """Run `loop`. When it fails on an item, apply the error policy and run it again."""
         outer = self.timer
         while True:
             try:
@@ -193,36 +204,42 @@ class StageNode(WorkNode):
                 self.abandon_calls()
                 raise self.timeout_error()
             except Exception as error:
-                if self.held is None or self.stopping:
+                if self.current is None or self.stopping:
                     raise
-                parcel, self.held = self.held, None
-                again = await self.judge(parcel, error, repeatable=not self.used)
+                parcel, self.current = self.current, None
+                again = await self.apply_error_policy(parcel, error, repeatable=not self.had_effect)
                 self.intake.ready.extendleft(reversed(again))
                 del parcel, again
             finally:
                 self.timer = outer
 
-    async def judge(self, parcel: Parcel, error: BaseException, repeatable: bool) -> list[Parcel]:
-        """Apply the policy to a failed parcel. Return what to try again, or raise the error."""
-        policy, calls = self.options.on_error, parcel.calls()
+    async def apply_error_policy(
+        self, parcel: Parcel, error: BaseException, repeatable: bool
+    ) -> list[Parcel]:
+        """Return the parcels to try in place of one that failed, if any, or raise `error`.
+
+        Args:
+            repeatable: The failed try had no effect, so the item may be tried again.
+        """
+        policy, callers = self.options.on_error, parcel.callers()
         recoverable = isinstance(error, Exception) and not isinstance(error, DeviceCheckError)
         if self.graph.memory is not None:
-            let_go(error)
+            clear_traceback_locals(error)
         if repeatable and recoverable:
             if parcel.tries < self.options.retries:
                 parcel.tries += 1
                 return [parcel]
-            # Rows that only happen to share a batch must not share one row's failure.
-            strangers = calls or (self.intake.batch_size and policy != "raise")
-            if strangers and parcel.batched and parcel.frames > 1:
+            # Rows that only happen to share a batch must not all fail because one of them does.
+            retry_rows_singly = callers or (self.intake.batch_size and policy != "raise")
+            if retry_rows_singly and parcel.batched and parcel.frames > 1:
                 return parcel.singles()
         source = parcel.origins[0].source.name
         add_note(error, self.name, parcel.describe())
         if recoverable:
-            for call in calls:
-                call.finish(error=error)
-        self.settle(parcel, "failed")
-        if not recoverable or (policy == "raise" and len(calls) < len(parcel.origins)):
+            for caller in callers:
+                caller.finish(error=error)
+        self.record_outcome(parcel, "failed")
+        if not recoverable or (policy == "raise" and len(callers) < len(parcel.origins)):
             raise error
         self.graph.events.add("failed", self.name, source, f"{error!r} on {parcel.describe()}")
         if callable(policy):
@@ -237,7 +254,7 @@ class StageNode(WorkNode):
             await self.source_ended(origin.source.name, origin.source.error)
             self._ending = None
 
-    def _stand_in(self) -> Parcel:
-        """Give an origin to what is emitted with no item in hand."""
-        source = SourceState(self.name) if self.last is None else self.last.source
+    def _placeholder(self) -> Parcel:
+        """Return an empty parcel that gives an origin to a result emitted with no current item."""
+        source = SourceState(self.name) if self.last_origin is None else self.last_origin.source
         return Parcel(None, (self._ending or Origin(source, -1),), False)

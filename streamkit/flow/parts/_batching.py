@@ -30,7 +30,7 @@ class Batcher(Stage[T, list[T]]):
         if timeout is not None:
             positive("Batcher", "timeout", timeout, or_zero=True)
 
-    def _gives(self, giver: str, given: Any) -> Any:
+    def _output_type(self, upstream_name: str, given: Any) -> Any:
         return list[given]
 
     async def work(self, context: StageContext[T, list[T]]) -> None:
@@ -46,15 +46,15 @@ class Unbatch(Stage[Iterable[T], T]):
 
     input_memory = "any"
 
-    def _gives(self, giver: str, given: Any) -> Any:
-        check_joint(giver, given, self.name, Iterable)
+    def _output_type(self, upstream_name: str, given: Any) -> Any:
+        check_joint(upstream_name, given, self.name, Iterable)
         return Any
 
     async def work(self, context: StageContext[Iterable[T], T]) -> None:
         node = context._stage
 
         async def split(batch: Any) -> None:
-            parcel = node.held
+            parcel = node.current
             assert parcel is not None
             if parcel.batched:
                 for row, origin in zip(_rows(batch), parcel.origins, strict=True):

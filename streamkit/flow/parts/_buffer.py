@@ -7,9 +7,9 @@ import anyio
 
 from streamkit._arguments import whole
 from streamkit._errors import ArgumentError
-from streamkit.flow._stage import Shape
-from streamkit.flow.engine._channel import Channel
+from streamkit.flow._stage import StructuralStage
 from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._parcel import Entry, Mark, Parcel
 
@@ -18,7 +18,7 @@ Overflow = Literal["block", "drop_oldest", "drop_newest"]
 
 
 @final
-class Buffer(Shape[T, T]):
+class Buffer(StructuralStage[T, T]):
     """Holds up to `size` items, and up to `max_bytes`, for the next stage.
 
     Args:
@@ -46,20 +46,20 @@ class Buffer(Shape[T, T]):
         return node
 
 
-class _Store(Channel):
-    """The buffer itself, as the next stage's input, so that no stale item waits beyond it.
+class _BufferLink(Link):
+    """The buffer's storage. It is the next stage's input link, so no stale item waits beyond it.
 
-    Unlike on other channels, its items stay in the writer's account until they are popped.
+    Unlike on other links, the items stay in the upstream node's ledger until they are popped.
     """
 
-    def __init__(self, writer: Node, reader: Node, size: int, max_bytes: float) -> None:
-        super().__init__(writer, reader)
+    def __init__(self, upstream: Node, downstream: Node, size: int, max_bytes: float) -> None:
+        super().__init__(upstream, downstream)
         self.max_frames, self.max_bytes = size, max_bytes
         self.items = self._most_items = 0
 
-    def carry_live(self) -> None:
-        for later in self.reader.outputs:  # its own size is the user's choice
-            later.carry_live()
+    def shrink_for_live_source(self) -> None:
+        for later in self.downstream.outputs:  # This link keeps the size that the user chose.
+            later.shrink_for_live_source()
 
     def fits(self, parcel: Parcel) -> bool:
         within = self.items < self.max_frames and self.nbytes + parcel.nbytes <= self.max_bytes
@@ -67,16 +67,16 @@ class _Store(Channel):
 
     def push(self, parcel: Parcel) -> None:
         if self.closed:
-            self.writer.settle(parcel, "discarded")
+            self.upstream.record_outcome(parcel, "discarded")
             return
-        if self.stamped:
+        if self.stamps_arrivals:
             parcel.queued = anyio.current_time()
         self.items += 1
         self.depth += parcel.frames
         self.nbytes += parcel.nbytes
         self._append(parcel)
         if self.items > self._most_items:
-            self._most_items, self.reader.ledger.peak_queue_depth = self.items, self.depth
+            self._most_items, self.downstream.ledger.peak_queue_depth = self.items, self.depth
 
     def pop(self) -> Entry | None:
         if not self.entries:
@@ -84,21 +84,21 @@ class _Store(Channel):
         entry = self.entries.popleft()
         if isinstance(entry, Parcel):
             self._forget(entry)
-            self.writer.ledger.outcomes["consumed"] += entry.frames
-            self.writer.ledger.emitted += entry.frames
-            if self.writer.ledger.latencies.timed:
-                self.writer.ledger.time_outcomes()
-            (ledger := self.reader.ledger).entered += entry.frames
+            self.upstream.ledger.outcomes["consumed"] += entry.frames
+            self.upstream.ledger.emitted += entry.frames
+            if self.upstream.ledger.latencies.timed:
+                self.upstream.ledger.time_outcomes()
+            (ledger := self.downstream.ledger).entered += entry.frames
             if ledger.entered >= ledger.latencies.due:
                 ledger.time_arrival()
-        self.writer.wake()
+        self.upstream.wake()
         return entry
 
     def drop_oldest(self, outcome: Literal["dropped", "discarded"] = "dropped") -> None:
         oldest = next(entry for entry in self.entries if isinstance(entry, Parcel))
         self.entries.remove(oldest)
         self._forget(oldest)
-        self.writer.settle(oldest, outcome)
+        self.upstream.record_outcome(oldest, outcome)
 
     def _forget(self, parcel: Parcel) -> None:
         self.items -= 1
@@ -112,13 +112,13 @@ class _Store(Channel):
 
     def _append(self, entry: Entry) -> None:
         self.entries.append(entry)
-        self.reader.input_ready(self)
+        self.downstream.input_ready(self)
 
 
 class _BufferNode(Node):
-    # Ends of sources are never dropped, so past this many even a dropping buffer waits.
+    # The ends of sources are never dropped, so with this many marks even a dropping buffer waits.
     _MOST_MARKS = 1024
-    only_passes_on = True
+    is_pass_through = True
 
     def __init__(
         self, graph: Graph, name: str, size: int, max_bytes: float, overflow: Overflow
@@ -127,8 +127,8 @@ class _BufferNode(Node):
         self._limits = size, max_bytes
         self._overflow = overflow
 
-    def new_channel(self, reader: Node) -> Channel:
-        self._store = _Store(self, reader, *self._limits)
+    def new_link(self, downstream: Node) -> Link:
+        self._store = _BufferLink(self, downstream, *self._limits)
         return self._store
 
     async def work(self) -> None:
@@ -139,7 +139,7 @@ class _BufferNode(Node):
                 while len(store.entries) - store.items > self._MOST_MARKS:
                     await self.park("blocked", self.outputs)
             elif self._overflow == "drop_newest" and not store.fits(entry):
-                self.settle(entry, "dropped")
+                self.record_outcome(entry, "dropped")
             else:
                 await self._make_room(entry)
                 store.push(entry)
@@ -153,5 +153,5 @@ class _BufferNode(Node):
                 else:
                     self._store.drop_oldest()
         except BaseException:
-            self.settle(parcel, "discarded")
+            self.record_outcome(parcel, "discarded")
             raise

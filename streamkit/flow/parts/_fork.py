@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, final, overload
 
 from streamkit._errors import ArgumentError, JointError, StallError
-from streamkit.flow._stage import Shape, Stage, check_is_stage
-from streamkit.flow.engine._channel import Channel
+from streamkit.flow._stage import Stage, StructuralStage, check_is_stage
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._items import read_only
+from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._parcel import Mark, Origin, Parcel, SourceState
 from streamkit.flow.parts._join import JoinNode
@@ -18,13 +18,13 @@ A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
 
-# How far a fork's link may grow to let one branch run ahead of another.
+# These are the limits to which a fork's link may grow, to let one branch run ahead of another.
 _MOST_FRAMES = 4096
 _MOST_BYTES = 512_000_000
 
 
 @final
-class Fork(Shape[In, Out]):
+class Fork(StructuralStage[In, Out]):
     """Gives every item, read-only, to each branch.
 
     If the branches end in sinks, so does the fork. Otherwise it emits tuples of the results that
@@ -48,17 +48,19 @@ class Fork(Shape[In, Out]):
     def _is_sink(self) -> bool:
         return self._branches[0]._is_sink()
 
-    def _gives(self, giver: str, given: Any) -> Any:
-        return tuple.__class_getitem__(tuple(b._gives(giver, given) for b in self._branches))
+    def _output_type(self, upstream_name: str, given: Any) -> Any:
+        return tuple.__class_getitem__(
+            tuple(b._output_type(upstream_name, given) for b in self._branches)
+        )
 
     def _attach(self, graph: Graph, before: Node) -> Node:
         fork = _ForkNode(graph, self.name, joined=not self._is_sink())
         before.feed(fork)
-        lasts = [branch._attach(graph, fork) for branch in self._branches]
+        last_nodes = [branch._attach(graph, fork) for branch in self._branches]
         if not fork.joined:
             return fork
-        graph.on_stuck = _free_if_deadlocked
-        return JoinNode(graph, fork, lasts, [branch.name for branch in self._branches])
+        graph.deadlock_check = _resolve_deadlock
+        return JoinNode(graph, fork, last_nodes, [branch.name for branch in self._branches])
 
 
 def check_branches(owner: str, branches: Sequence[Stage[Any, Any]]) -> None:
@@ -77,8 +79,8 @@ class _ForkNode(Node):
     def __init__(self, graph: Graph, name: str, joined: bool) -> None:
         super().__init__(graph, name)
         self.joined = joined
-        self._turn = 0
-        self._probed = 0
+        self._last_number = 0
+        self._last_probe = 0
 
     async def work(self) -> None:
         while (entry := await self.next_entry()) is not None:
@@ -88,65 +90,70 @@ class _ForkNode(Node):
             try:
                 self._share(entry)
             finally:
-                self.settle(entry, "consumed")
+                self.record_outcome(entry, "consumed")
             del entry
-            if self.graph.has_calls and not self.inputs[0].entries:
-                self.probe()  # or a caller whose item a branch left out would wait for the next
-            await self.room()
+            if self.graph.has_callers and not self.inputs[0].entries:
+                # Otherwise a caller whose item a branch left out would wait until the next item
+                # came.
+                self.probe()
+            await self.wait_for_room()
 
     def probe(self) -> bool:
-        """Ask the branches to show that they hold nothing, unless they were just asked."""
-        if not self.joined or self._probed == self._turn:
+        """Send a probe through the branches, unless no row has passed since the last one.
+
+        Return whether a probe was sent.
+        """
+        if not self.joined or self._last_probe == self._last_number:
             return False
         origin = Origin(SourceState(self.name), -1)
         mark = Mark("probe", self._numbered(origin))
-        self._probed = self._turn
-        for channel in self.outputs:
-            channel.push_mark(mark)
+        self._last_probe = self._last_number
+        for link in self.outputs:
+            link.push_mark(mark)
         return True
 
     def _share(self, parcel: Parcel) -> None:
         origins = tuple(map(self._numbered, parcel.origins))
-        for channel in self.outputs:
-            if not channel.closed:
-                channel.push(Parcel(read_only(parcel.item), origins, parcel.batched))
+        for link in self.outputs:
+            if not link.closed:
+                link.push(Parcel(read_only(parcel.item), origins, parcel.batched))
 
     def _numbered(self, origin: Origin) -> Origin:
         if not self.joined:
             return origin
-        self._turn += 1
-        return origin.with_turns((*origin.turns, self._turn))
+        self._last_number += 1
+        return origin.with_fork_numbers((*origin.fork_numbers, self._last_number))
 
 
-def _free_if_deadlocked(waiter: Node) -> None:
-    """If `waiter` waits only for nodes that wait for each other, get them moving or fail.
+def _resolve_deadlock(waiter: Node) -> None:
+    """If `waiter` waits only for nodes that wait for each other, get them moving or fail the run.
 
-    Every such ring passes through a fork with a full link. Either another branch left frames
-    out, which a probe reveals to the join, or it needs more input, and the link has to grow.
+    Every such cycle passes through a fork with a full link. Either another branch left frames out,
+    which a probe reveals to the join, or that branch needs more input, and the link has to grow.
     """
-    if (ring := _deadlocked_with(waiter)) is None:
+    if (cycle := _deadlocked_with(waiter)) is None:
         return
     full = [
-        (node, channel)
-        for node in ring
+        (node, link)
+        for node in cycle
         if isinstance(node, _ForkNode)
-        for channel in node.stuck_on
-        if channel.writer is node
+        for link in node.waiting_on
+        if link.upstream is node
     ]
     for fork, _ in full:
-        if fork.probe() and not all(node.stuck_on for node in ring):
+        if fork.probe() and not all(node.waiting_on for node in cycle):
             return
-    roomy = [c for _, c in full if c.frames < _MOST_FRAMES and c.nbytes < _MOST_BYTES]
-    if roomy:
-        _grow(min(roomy, key=lambda channel: channel.frames))
+    growable = [c for _, c in full if c.frames < _MOST_FRAMES and c.nbytes < _MOST_BYTES]
+    if growable:
+        _grow(min(growable, key=lambda link: link.frames))
     elif full:
-        fork, channel = full[0]
-        waiting = [node.name for node in ring if node.stuck_on[0].reader is node]
-        frames = sum(entry.frames for entry in channel.entries if isinstance(entry, Parcel))
+        fork, link = full[0]
+        waiting = [node.name for node in cycle if node.waiting_on[0].downstream is node]
+        frames = sum(entry.frames for entry in link.entries if isinstance(entry, Parcel))
         fork.fail(
             StallError(
                 f"{fork.name!r} cannot move: {frames} frames wait for "
-                f"{channel.reader.name!r}, while {waiting} wait for more input. Give the branches "
+                f"{link.downstream.name!r}, while {waiting} wait for more input. Give the branches "
                 "closer batch sizes, or a batch timeout, or put a Buffer in the one that is ahead"
             )
         )
@@ -162,7 +169,7 @@ def _deadlocked_with(waiter: Node) -> list[Node] | None:
     while pending:
         if (node := next(pending[-1], None)) is None:
             pending.pop()
-        elif not node.stuck_on:
+        elif not node.waiting_on:
             return None
         elif node not in found:
             found[node] = None
@@ -171,11 +178,11 @@ def _deadlocked_with(waiter: Node) -> list[Node] | None:
 
 
 def _waited_for_by(node: Node) -> Iterator[Node]:
-    return (c.reader if c.writer is node else c.writer for c in node.stuck_on)
+    return (c.downstream if c.upstream is node else c.upstream for c in node.waiting_on)
 
 
-def _grow(channel: Channel) -> None:
-    channel.resize(
-        max(channel.max_frames, min(2 * channel.frames, _MOST_FRAMES)),
-        max(channel.max_bytes, min(2 * channel.nbytes, _MOST_BYTES)),
+def _grow(link: Link) -> None:
+    link.resize(
+        max(link.max_frames, min(2 * link.frames, _MOST_FRAMES)),
+        max(link.max_bytes, min(2 * link.nbytes, _MOST_BYTES)),
     )

@@ -106,10 +106,10 @@ class FlatMap(_FunctionStage[In, Out]):
 
 @final
 class Transform(_FunctionStage[In, Out]):
-    """A stage from an async generator function, which is given the input to iterate over.
+    """A stage made from an async generator function, which is given the input to iterate over.
 
-    It works as a decorator. An exception ends a generator, so to skip or retry an item the run
-    starts a new one, with fresh state.
+    `Transform` works as a decorator. An exception ends a generator, so to skip or retry an item the
+    run starts a new generator, with fresh state.
     """
 
     def __init__(self, fn: Callable[[AsyncIterator[In]], AsyncIterator[Out]]) -> None:

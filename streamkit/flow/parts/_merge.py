@@ -42,15 +42,17 @@ class Merge(Pipeline[T]):
         self._stage_options = Options().changed("Merge", on_error=on_error)
         self._keep_open = not inputs if keep_open is None else keep_open
 
-    def _gives(self) -> Any:
-        types = tuple(dict.fromkeys(pipeline._gives() for pipeline in self._inputs))
+    def _output_type(self) -> Any:
+        types = tuple(dict.fromkeys(pipeline._output_type() for pipeline in self._inputs))
         return Union[types] if types else Any  # noqa: UP007
 
     def _build(self, graph: Graph) -> Node:
         builders = [pipeline._build for pipeline in self._inputs]
         built = [graph.build(builder) for builder in builders[: self._at_once]]
         unstarted = iter(builders[self._at_once :])
-        merge = MergeNode(graph, self._stage_options, self._keep_open, self._gives(), unstarted)
+        merge = MergeNode(
+            graph, self._stage_options, self._keep_open, self._output_type(), unstarted
+        )
         for last, nodes in built:
             merge.connect(last, nodes, in_rotation=True)
         return merge

@@ -30,7 +30,8 @@ class Take(Stage[T, T]):
             if (parcel := await node.receive()) is None:
                 return
             if not left:
-                node.inputs[0].close(unneeded=True)  # now, and not when there is room again
+                # Stop the upstream nodes now, because `emit` may have to wait for room.
+                node.inputs[0].close(unneeded=True)
             await context.emit(parcel.item)
 
 

@@ -74,7 +74,8 @@ class Window(Stage[T, tuple[T, ...]]):
         node = context._stage
         recent: dict[str, deque[T]] = {}
         seen: dict[str, int] = {}
-        unused: dict[str, int] = {}  # frames since the source's last window
+        # For each source, how many frames have come since its last window.
+        unused: dict[str, int] = {}
         node.intake.cut = "frame"
 
         async def slide(item: T) -> None:
@@ -85,7 +86,7 @@ class Window(Stage[T, tuple[T, ...]]):
                 context.count("filtered")
                 return
             window.append(read_only(item) if self._step < self._size else item)
-            unused[source] = unused.get(source, 0) + node.suspend()
+            unused[source] = unused.get(source, 0) + node.keep_in_flight()
             if count >= self._size and (count - self._size) % self._step == 0:
                 node.ledger.outcomes["consumed"] += unused.pop(source)
                 await context.emit(tuple(window))

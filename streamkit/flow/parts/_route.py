@@ -7,8 +7,8 @@ from streamkit._arguments import function
 from streamkit._errors import ArgumentError, InputError
 from streamkit.flow._context import StageContext
 from streamkit.flow._stage import Stage
-from streamkit.flow.engine._channel import Channel
 from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._parcel import Mark, SourceState
 from streamkit.flow.engine._round_robin import RoundRobinNode
@@ -49,49 +49,49 @@ class Route(Stage[In, Out]):
             key = await node.call(self._key, item)
             if (place := self._places.get(key, self._default)) is None:
                 raise InputError(f"no branch has the key {key!r}; there are {[*self._places]}")
-            assert node.held is not None
-            await node.send(node.held.derive(item), place)
+            assert node.current is not None
+            await node.send(node.current.derive(item), place)
 
         await context.each(choose)
 
     def _is_sink(self) -> bool:
         return self._branches[0]._is_sink()
 
-    def _gives(self, giver: str, given: Any) -> Any:
-        return Union[tuple(b._gives(giver, given) for b in self._branches)]  # noqa: UP007
+    def _output_type(self, upstream_name: str, given: Any) -> Any:
+        return Union[tuple(b._output_type(upstream_name, given) for b in self._branches)]  # noqa: UP007
 
     def _attach(self, graph: Graph, before: Node) -> Node:
         router = super()._attach(graph, before)
-        lasts = [branch._attach(graph, router) for branch in self._branches]
+        last_nodes = [branch._attach(graph, router) for branch in self._branches]
         if self._is_sink():
             return router
-        collector = _Collector(graph, f"{router.name} join")
-        for last in lasts:
+        collector = _RouteJoinNode(graph, f"{router.name} join")
+        for last in last_nodes:
             last.feed(collector)
         return collector
 
 
-class _Collector(RoundRobinNode):
-    """Passes a source's end on once it has come through every branch."""
+class _RouteJoinNode(RoundRobinNode):
+    """Merges a route's branches. A source's end is passed on once it has come through them all."""
 
     def __init__(self, graph: Graph, name: str) -> None:
         super().__init__(graph, name)
-        self._awaited: dict[SourceState, tuple[Mark, set[Channel]]] = {}
+        self._awaited: dict[SourceState, tuple[Mark, set[Link]]] = {}
 
-    def mark_arrived(self, channel: Channel, mark: Mark) -> None:
+    def mark_arrived(self, link: Link, mark: Mark) -> None:
         if mark.kind == "end":
             self._awaited.setdefault(mark.origin.source, (mark, set(self.inputs)))
-            self._tick_off(mark.origin.source, channel)
+            self._note_end(mark.origin.source, link)
 
-    async def input_ended(self, channel: Channel) -> None:
-        if channel.broken:
+    async def input_ended(self, link: Link) -> None:
+        if link.broken:
             self.stop_now()
         for source in list(self._awaited):
-            self._tick_off(source, channel)
+            self._note_end(source, link)
 
-    def _tick_off(self, source: SourceState, channel: Channel) -> None:
-        mark, channels = self._awaited[source]
-        channels.discard(channel)
-        if not channels:
+    def _note_end(self, source: SourceState, link: Link) -> None:
+        mark, links = self._awaited[source]
+        links.discard(link)
+        if not links:
             del self._awaited[source]
             self.outputs[0].push_mark(mark)

@@ -28,7 +28,9 @@ class Source(Producer[T]):
                 f"Source: needs an iterable, or a function that makes one, not {iterable!r}"
             )
         self._iterable = iterable
-        self._runs: list[None] = []  # a list, so that configured copies share it
+        # This records that an iterator has been used. It is a list so that configured copies share
+        # it.
+        self._runs: list[None] = []
 
     async def work(self, context: StageContext[Never, T]) -> None:
         items = self._iterable
@@ -46,7 +48,10 @@ class Source(Producer[T]):
 
 
 async def produce(context: StageContext[Any, Any], fn: Callable[..., Any], *args: Any) -> Any:
-    """Call a function that gives an iterable. Making a generator runs none of its code."""
+    """Call a function that gives an iterable.
+
+    Calling a generator function runs none of its code, so that needs no thread.
+    """
     if inspect.isasyncgenfunction(fn) or inspect.isgeneratorfunction(fn):
         return fn(*args)
     return await context._node.call(fn, *args)

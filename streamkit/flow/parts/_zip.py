@@ -72,36 +72,38 @@ class Zip(Pipeline[T_co]):
         self._by = by
         self._tolerance = positive("Zip", "tolerance", tolerance, or_zero=True)
 
-    def _gives(self) -> Any:
-        return tuple.__class_getitem__(tuple(pipeline._gives() for pipeline in self._inputs))
+    def _output_type(self) -> Any:
+        return tuple.__class_getitem__(tuple(pipeline._output_type() for pipeline in self._inputs))
 
     def _build(self, graph: Graph) -> Node:
-        lasts = [pipeline._build(graph) for pipeline in self._inputs]
+        last_nodes = [pipeline._build(graph) for pipeline in self._inputs]
         if self._by == "order":
-            return ZipNode(graph, "Zip", lasts)
-        return _TimedZipNode(graph, lasts, self._by, self._tolerance)
+            return ZipNode(graph, "Zip", last_nodes)
+        return _TimedZipNode(graph, last_nodes, self._by, self._tolerance)
 
 
 class ZipNode(Node):
-    """Attributes:
-    heads: What has been taken from each input and not used yet.
+    """Emits tuples with one piece from each input.
+
+    Attributes:
+        heads: For each input, the entry that has been taken from it and not used up yet.
     """
 
-    def __init__(self, graph: Graph, name: str, lasts: Sequence[Node]) -> None:
+    def __init__(self, graph: Graph, name: str, last_nodes: Sequence[Node]) -> None:
         super().__init__(graph, name)
-        self.heads: list[Entry | None] = [None] * len(lasts)
-        for last in lasts:
+        self.heads: list[Entry | None] = [None] * len(last_nodes)
+        for last in last_nodes:
             last.feed(self)
 
     async def work(self) -> None:
         while await self.fill():
             self.step()
-            await self.room()
+            await self.wait_for_room()
 
-    def wrap_up(self) -> None:
+    def release_items(self) -> None:
         for head in self.heads:
             if isinstance(head, Parcel):
-                self.settle(head, "discarded")
+                self.record_outcome(head, "discarded")
         self.heads.clear()
 
     def step(self) -> None:
@@ -119,7 +121,7 @@ class ZipNode(Node):
         return range(len(self.heads))
 
     def cut(self, place: int, rows: int) -> Parcel:
-        """Take up to `rows` rows off a head. What is not a batch is taken whole."""
+        """Take up to `rows` rows off one head. An item that is not a batch is taken whole."""
         head = self.heads[place]
         assert isinstance(head, Parcel)
         if not head.batched or rows >= head.frames:
@@ -132,46 +134,50 @@ class ZipNode(Node):
         batched = all(piece.batched for piece in pieces)
         self.outputs[0].push(Parcel(tuple(p.item for p in pieces), self.origins(pieces), batched))
         for piece in pieces:
-            self.settle(piece, "consumed")
+            self.record_outcome(piece, "consumed")
 
     def origins(self, pieces: list[Parcel]) -> tuple[Origin, ...]:
-        return next((piece for piece in pieces if piece.calls()), pieces[0]).origins
+        """Return a tuple's origins: those of a piece that has callers, or else of the first."""
+        return next((piece for piece in pieces if piece.callers()), pieces[0]).origins
 
     def wants(self, place: int, entry: Entry) -> bool:
-        """The tuples belong to the first input's sources, so only its marks go on."""
+        """Whether to keep `entry`. Tuples belong to the first input, so only its marks are kept."""
         return place == 0 or isinstance(entry, Parcel)
 
     def can_step(self) -> bool:
         return isinstance(self.heads[0], Mark) or None not in self.heads
 
     async def fill(self) -> bool:
-        """Wait until there is enough for a step. Return False at a good end."""
-        patience = math.inf
+        """Wait until the heads allow a step. Return False when an input has ended normally."""
+        deadline = math.inf
         while True:
-            for place, channel in enumerate(self.inputs):
-                while self.heads[place] is None and (entry := channel.pop()) is not None:
+            for place, link in enumerate(self.inputs):
+                while self.heads[place] is None and (entry := link.pop()) is not None:
                     self.heads[place] = entry if self.wants(place, entry) else None
                     del entry
             if self.can_step():
                 return True
             empty = [c for c, head in zip(self.inputs, self.heads, strict=True) if head is None]
-            if any(channel.broken for channel in empty):
+            if any(link.broken for link in empty):
                 self.stop_now()
-            if any(channel.ended for channel in empty):
+            if any(link.ended for link in empty):
                 return False
-            if any(channel.broken for channel in self.inputs):
-                # Pair what came before the failure, but let no silent input hold the error back.
-                patience = min(patience, anyio.current_time() + GRACE)
-                if anyio.current_time() >= patience:
+            if any(link.broken for link in self.inputs):
+                # Go on pairing what came before the failure, but do not let a silent input delay
+                # the error for long.
+                deadline = min(deadline, anyio.current_time() + GRACE)
+                if anyio.current_time() >= deadline:
                     self.stop_now()
-            await self.park("starved", empty, patience)
+            await self.park("starved", empty, deadline)
 
 
 class _TimedZipNode(ZipNode):
-    def __init__(self, graph: Graph, lasts: Sequence[Node], field: str, tolerance: float) -> None:
-        super().__init__(graph, "Zip", lasts)
+    def __init__(
+        self, graph: Graph, last_nodes: Sequence[Node], field: str, tolerance: float
+    ) -> None:
+        super().__init__(graph, "Zip", last_nodes)
         self._field = field
-        self._tolerance = tolerance + 1e-9  # times are rounded
+        self._tolerance = tolerance + 1e-9  # The margin allows for rounding in the times.
 
     def step(self) -> None:
         if isinstance(self.heads[0], Mark):
@@ -181,9 +187,9 @@ class _TimedZipNode(ZipNode):
         rows = zip(*times, strict=False)
         if paired := len(list(takewhile(lambda row: max(row) - min(row) <= self._tolerance, rows))):
             self.emit([self.cut(place, paired) for place in self.places])
-        else:  # all that will come on some input is too late for the earliest frame
+        else:  # Some input has only later frames left, so the earliest frame can have no partner.
             earliest = min(self.places, key=lambda place: times[place][0])
-            self.settle(self.cut(earliest, 1), "dropped")
+            self.record_outcome(self.cut(earliest, 1), "dropped")
 
     def _times(self, place: int) -> list[float]:
         head = self.heads[place]

@@ -10,36 +10,39 @@ from streamkit.flow.engine._parcel import Entry, Mark, Parcel
 if TYPE_CHECKING:
     from streamkit.flow.engine._node import Node
 
-# Enough small items to spread the cost of a task switch, and about one 1080p frame or one
-# batch of tensors, so that a stalled pipeline holds little more than a moving one.
+# These bounds allow enough small items to spread the cost of a task switch, but only about one
+# 1080p frame or one batch of tensors. So a stalled pipeline holds little more than a moving one.
 LINK_FRAMES = 16
 LINK_BYTES = 3_000_000
 
 
-class Channel:
-    """A deque that only the event loop's thread touches.
+class Link:
+    """A deque of entries from one node to the next. Only the event loop's thread touches it.
 
-    A writer pushes and then waits while the channel is `full`; a reader waits and then pops.
-    Neither ever holds an item across a wait, so no cancellation can lose one. What is on a
-    channel is in its reader's account.
+    The upstream node pushes and then waits while the link is `full`. The downstream node waits and
+    then pops. Neither holds an item across a wait, so no cancellation can lose one. The frames on a
+    link have already entered the downstream node's ledger.
 
     Attributes:
         depth: The frames that are waiting.
         frames: The same, plus one for each mark. This is what `max_frames` bounds.
-        ended: The writer has no more. If also `broken`, it stopped short or failed.
-        closed: The reader wants no more. If also `unneeded`, it had enough and nothing is wrong.
+        stamps_arrivals: Record when each parcel is pushed, for a batch timeout downstream.
+        ended: The upstream node has no more entries.
+        broken: The upstream node ended early, because it failed or was stopped.
+        closed: The downstream node wants no more entries.
+        unneeded: The downstream node closed the link because it had enough, with nothing wrong.
     """
 
-    def __init__(self, writer: "Node", reader: "Node") -> None:
-        self.writer = writer
-        self.reader = reader
+    def __init__(self, upstream: "Node", downstream: "Node") -> None:
+        self.upstream = upstream
+        self.downstream = downstream
         self.entries: deque[Entry] = deque()
         self.max_frames = LINK_FRAMES
         self.max_bytes: float = LINK_BYTES
         self.frames = self.depth = 0
         self.nbytes = 0
         self.full = False
-        self.stamped = False
+        self.stamps_arrivals = False
         self._live = False
         self._batch_size = 1
         self.ended = self.broken = False
@@ -50,16 +53,16 @@ class Channel:
         return self.ended and not self.entries
 
     def push(self, parcel: Parcel) -> None:
-        reader, frames = self.reader, parcel.frames
-        self.writer.ledger.emitted += frames
-        (ledger := reader.ledger).entered += frames
-        if reader.graph.has_calls:
-            for call in parcel.calls():
-                call.copies += 1
+        downstream, frames = self.downstream, parcel.frames
+        self.upstream.ledger.emitted += frames
+        (ledger := downstream.ledger).entered += frames
+        if downstream.graph.has_callers:
+            for caller in parcel.callers():
+                caller.copies += 1
         if self.closed:
-            reader.settle(parcel, "discarded")
+            downstream.record_outcome(parcel, "discarded")
             return
-        if self.stamped:
+        if self.stamps_arrivals:
             parcel.queued = anyio.current_time()
         if ledger.entered >= ledger.latencies.due:
             ledger.time_arrival()
@@ -88,24 +91,25 @@ class Channel:
         self.max_frames, self.max_bytes = max_frames, max_bytes
         self._check_room()
 
-    def carry_live(self) -> None:
-        """Hold just one item or batch, here and further on: what waits on a link grows stale."""
+    def shrink_for_live_source(self) -> None:
+        """Hold only one item or batch on this link and all later ones, as live frames go stale."""
         if self._live:
             return
         self._live = True
         if (self.max_frames, self.max_bytes) == (LINK_FRAMES, LINK_BYTES):
             self.max_frames = min(self._batch_size, LINK_FRAMES)
-        for later in self.reader.outputs:
-            later.carry_live()
+        for later in self.downstream.outputs:
+            later.shrink_for_live_source()
 
-    def feed_batches(self, size: int) -> None:
+    def set_batch_size(self, size: int) -> None:
+        """Note the downstream node's batch size, so that a live link can hold one whole batch."""
         self._batch_size = size
         if self._live and self.max_frames == 1:
             self.resize(min(size, LINK_FRAMES), self.max_bytes)
 
     def end(self, *, broken: bool) -> None:
         self.ended, self.broken = True, broken
-        self.reader.input_ready(self)
+        self.downstream.input_ready(self)
 
     def close(self, *, unneeded: bool) -> None:
         if self.closed and (self.unneeded or not unneeded):
@@ -113,16 +117,16 @@ class Channel:
         self.closed, self.unneeded = True, unneeded
         self._discard()
         self.full = False
-        self.writer.output_closed(self)
+        self.upstream.output_closed(self)
 
     def _discard(self) -> None:
         while (entry := self.pop()) is not None:
             if isinstance(entry, Parcel):
-                self.reader.settle(entry, "discarded")
+                self.downstream.record_outcome(entry, "discarded")
 
     def _append(self, entry: Entry) -> None:
         if not self.entries:
-            self.reader.input_ready(self)
+            self.downstream.input_ready(self)
         self.entries.append(entry)
         self.frames += entry.frames
         self.nbytes += entry.nbytes
@@ -131,4 +135,4 @@ class Channel:
     def _check_room(self) -> None:
         if self.frames < self.max_frames and self.nbytes < self.max_bytes:
             self.full = False
-            self.writer.wake()
+            self.upstream.wake()

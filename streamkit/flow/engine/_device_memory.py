@@ -16,59 +16,68 @@ if TYPE_CHECKING:
     from streamkit.flow.engine._node import Node
 
 
-class MemoryUser(Owner):
-    """A node as the device's memory sees it.
+class NodeAsOwner(Owner):
+    """A node in its role as an owner of device memory.
 
-    An early stage could fill the memory with results that the later ones then have no room to
-    work on. So it leaves room for what they have asked for before, or, while one is on its first
-    item, waits for that one. It does not hold back for stages that are waiting for input.
+    An early stage could fill the memory with results, and leave the later stages no room to work on
+    them. So a stage leaves room for the largest allocation that each later stage has made. While a
+    later stage is on its first item its needs are unknown, and the early stage waits for it. Stages
+    that are waiting for input hold nobody back.
     """
 
     def __init__(self, node: "Node") -> None:
         super().__init__(node.name, node.graph)
         self.spans = node.graph.spans
         self._node = node
-        self._waits = 0
+        self._allocations_waiting = 0
 
     @property
     def waits_only_for_memory(self) -> bool:
-        return self._waits >= max(1, self._node.calls_under_way)
+        """Whether every call that the node has running is waiting for an allocation."""
+        return self._allocations_waiting >= max(1, self._node.running_calls)
 
-    def waits(self, waiting: bool) -> None:
-        self._waits += 1 if waiting else -1
+    def set_waiting(self, waiting: bool) -> None:
+        self._allocations_waiting += 1 if waiting else -1
         self._node.ledger.switch(0.0 if waiting else 1.0, "blocked")
         if waiting:
             self._node.graph.check_memory()
 
-    def was_held_up(self, seconds: float) -> None:
-        self._node.ledger.count_as_blocked(seconds / max(1, self._node.calls_under_way))
+    def record_start_delay(self, seconds: float) -> None:
+        self._node.ledger.count_as_blocked(seconds / max(1, self._node.running_calls))
 
-    def yields(self, spare: int) -> bool:
-        at_work = [node for node in self._later if node.ledger.in_flight and not node.starved]
+    def should_hold_back(self, spare: int) -> bool:
+        at_work = [
+            node for node in self._downstream_nodes if node.ledger.in_flight and not node.starved
+        ]
         if any(n.input_memory == "device" and not any(n.ledger.outcomes.values()) for n in at_work):
             return True
-        return bool(at_work) and spare < self.largest + sum(n.owner.largest for n in self._later)
+        return bool(at_work) and spare < self.largest + sum(
+            n.owner.largest for n in self._downstream_nodes
+        )
 
     @cached_property
-    def _later(self) -> list["Node"]:
+    def _downstream_nodes(self) -> list["Node"]:
         nodes = [self._node]
         for node in nodes:
-            nodes += [c.reader for c in node.outputs if c.reader not in nodes]
+            nodes += [c.downstream for c in node.outputs if c.downstream not in nodes]
         return [node for node in nodes[1:] if not node.is_consumer]
 
 
 def hand_to_app(item: Any) -> None:
+    """Make the device memory in `item` the app's, so that it does not count as a stage's leak."""
     for array in arrays_in(item):
         if on_device(array):
-            array.block.disown()
+            array.allocation.disown()
 
 
-def let_go(error: BaseException) -> None:
-    """Keep a traceback from holding device memory through its frames' variables."""
+def clear_traceback_locals(error: BaseException) -> None:
+    """Keep the local variables in an error's traceback from holding device memory."""
     traceback.clear_frames(error.__traceback__)
 
 
 def check_for_leaks(graph: "Graph", memory: Memory) -> None:
+    """Raise `DeviceCheckError` if a stage of the run still owns device memory."""
+
     def leaked() -> list[str]:
         return [
             f"{lease.name}, from the allocation by {lease.owner.name!r}"
@@ -77,14 +86,18 @@ def check_for_leaks(graph: "Graph", memory: Memory) -> None:
         ]
 
     if leaked():
-        gc.collect()  # what is held only by a cycle is not really held
+        gc.collect()  # Memory that only a reference cycle holds is not a leak.
     if names := leaked():
         more = f", and {len(names) - 3} more" if len(names) > 3 else ""
         raise DeviceCheckError("leak", f"the close of the run found {'; '.join(names[:3])}{more}")
 
 
 def review_waiters(graph: "Graph", memory: Memory) -> None:
-    """Wake the allocations that may go on. If nothing at all can, force one or fail one."""
+    """Wake the allocations that can go ahead.
+
+    If the whole run is waiting, break the deadlock: force an allocation that fits and was only
+    holding back, or else fail the largest.
+    """
     waiters = [waiter for waiter in memory.waiters if waiter.owner.run is graph]
     if _any_can_go_on(memory, waiters) or not _all_wait(graph, memory):
         return
@@ -104,6 +117,7 @@ def review_waiters(graph: "Graph", memory: Memory) -> None:
 
 
 def _any_can_go_on(memory: Memory, waiters: list[Waiter]) -> bool:
+    """Wake the waiters that need not wait. Return False only if there are waiters and all must."""
     ready = [w for w in waiters if w.error or w.forced or memory.may_take(w.size, w.owner)]
     for waiter in ready:
         waiter.signal.set()
@@ -111,7 +125,7 @@ def _any_can_go_on(memory: Memory, waiters: list[Waiter]) -> bool:
 
 
 def _all_wait(graph: "Graph", memory: Memory) -> bool:
-    """Whether all that holds memory, and all that it waits for, is waiting inside the run."""
+    """Whether every node that holds memory, and every node that those wait for, is waiting."""
     owners = [lease.owner for lease in memory.leases()]
     if any(owner is not None and owner.run is not graph for owner in owners):
         return False
@@ -122,20 +136,20 @@ def _all_wait(graph: "Graph", memory: Memory) -> bool:
     ]
     seen = set(holders)
     for node in holders:
-        if node.finished:  # a Buffer's items outlive its task
-            channels = node.outputs
+        if node.finished:  # A Buffer still holds items after its task has finished.
+            links = node.outputs
         elif node.owner.waits_only_for_memory:
-            channels = [channel for channel in node.outputs if channel.full]
-        elif node.stuck_on:
-            channels = list(node.stuck_on)
+            links = [link for link in node.outputs if link.full]
+        elif node.waiting_on:
+            links = list(node.waiting_on)
         else:
             return False
-        peers = (c.reader if c.writer is node else c.writer for c in channels)
+        peers = (c.downstream if c.upstream is node else c.upstream for c in links)
         holders += (unseen := set(peers) - seen)
         seen |= unseen
     return True
 
 
 def _is_active(node: "Node") -> bool:
-    """Whether it is a stage at work, which may be about to let go of memory."""
-    return not (node.finished or node.stuck_on or node.source or node.is_consumer)
+    """Whether `node` is a stage at work, which may be about to free memory."""
+    return not (node.finished or node.waiting_on or node.source or node.is_consumer)

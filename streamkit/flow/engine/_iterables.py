@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from streamkit.device._executor import Job
+from streamkit.device._executor import QueueJob
 from streamkit.device._loop import from_any_thread
 from streamkit.device._queue import take_result
 from streamkit.flow.engine._items import SCALARS, byte_size, frame_count
@@ -19,14 +19,14 @@ from streamkit.flow.engine._stage_node import WorkNode
 _AHEAD_ITEMS = 16
 _AHEAD_BYTES = 12_000_000
 
-# Waking the loop for each item of a fast reader costs more than a small frame's kernels. So
-# while items are flowing, the loop is woken when half of the read-ahead is there, or after this
-# many seconds. Once they stop, the next item wakes it at once.
+# Waking the loop for each item of a fast iterable costs more than a small frame's kernels. So while
+# items are flowing, the loop is woken when the read-ahead is half full, or after this many seconds.
+# After a pause, the next item wakes the loop at once.
 _LINGER = 0.005
 
 
-class Reader:
-    """Serves one node, an iterable at a time."""
+class IterableEmitter:
+    """Implements `context.emit_from` for one node, one iterable at a time."""
 
     def __init__(self, node: WorkNode) -> None:
         self._node = node
@@ -42,8 +42,8 @@ class Reader:
             await self._emit_blocking(items)
 
     async def emit_newest(self, items: Iterable[Any], backlog: int) -> None:
-        for channel in self._node.outputs:
-            channel.carry_live()
+        for link in self._node.outputs:
+            link.shrink_for_live_source()
         await self._emit_blocking(items, backlog)
 
     async def _emit_async(self, items: AsyncIterable[Any]) -> None:
@@ -63,11 +63,13 @@ class Reader:
         if self._ahead is None:
             queue.defer(self._close)
         ahead = self._ahead = (
-            _ReadAhead(items, wake) if backlog is None else _Newest(items, wake, backlog, node)
+            _ReadAhead(items, wake)
+            if backlog is None
+            else _LiveReadAhead(items, wake, backlog, node)
         )
         if isinstance(node, SourceNode):
             node.unsent = ahead.take_all
-        job: Job | None = None
+        job: QueueJob | None = None
         flowing = False
         try:
             while True:
@@ -76,7 +78,9 @@ class Reader:
                         raise Stopped
                     job = queue._submit(ahead.fill, ())
                     queue._executor.watch(job, wake)
-                finished = job.done and not job.value  # read first: a last item may land in between
+                # Read this before `items`, because the thread may add a last item between the two
+                # reads.
+                finished = job.done and not job.value
                 if ahead.items:
                     flowing = backlog is None
                     await node.emit(ahead.take())
@@ -98,8 +102,16 @@ class Reader:
 
 
 class _ReadAhead:
-    """Shared by a queue thread, which fills, and the loop, which takes. No field has two writers
-    but `wake_at`, where a lost write costs one needless wake-up or one linger."""
+    """Items that a queue's thread has read and the loop has not taken yet.
+
+    No lock is needed, because each field has one writer. The exception is `wake_at`, where a lost
+    write costs only a needless wake-up or one `_LINGER`.
+
+    Attributes:
+        halted: The loop wants no more items.
+        wake_at: How full, from 0 to 1, the read-ahead must be to wake the loop. None means that the
+            loop is not waiting.
+    """
 
     def __init__(self, iterable: Iterable[Any], wake: Callable[[], None]) -> None:
         self.iterator: Iterator[Any] | None = None
@@ -141,8 +153,11 @@ class _ReadAhead:
         return [self.take() for _ in range(len(self.items))]
 
 
-class _Newest(_ReadAhead):
-    """Never stops reading, and drops the oldest items instead. It wakes the loop for each."""
+class _LiveReadAhead(_ReadAhead):
+    """A read-ahead that never stops reading, and drops its oldest items when it is full.
+
+    Every item wakes the loop, to keep the latency low.
+    """
 
     def __init__(
         self, iterable: Iterable[Any], wake: Callable[[], None], backlog: int, node: WorkNode
@@ -157,7 +172,8 @@ class _Newest(_ReadAhead):
         for item in self.iterator:
             with self._lock:
                 self.items.append((item, 0))
-                if len(self.items) > self._backlog:  # so the loop never finds it emptied
+                if len(self.items) > self._backlog:
+                    # Dropping after appending means that the loop never finds the deque empty.
                     self._node.count("dropped", frame_count(self.items.popleft()[0]))
             del item
             if self.halted:
