@@ -56,7 +56,7 @@ class Frame:
 
     @classmethod
     def _from_planes(
-        cls, planes: Sequence[Plane], matrix: ColorMatrix, levels: ColorRange, info: FrameInfo
+        cls, planes: Sequence[Plane], matrix: ColorMatrix, color_range: ColorRange, info: FrameInfo
     ) -> "Frame":
         """Wrap read-only Y and UV, or Y, U and V, with no checks.
 
@@ -65,7 +65,7 @@ class Frame:
         frame = cls.__new__(cls)
         frame._y, frame._chroma = planes[0], tuple(planes[1:])
         frame.nbytes = planes[0].nbytes + planes[1].nbytes * (len(planes) - 1)
-        frame.color_matrix, frame.color_range, frame.info = matrix, levels, info
+        frame.color_matrix, frame.color_range, frame.info = matrix, color_range, info
         return frame
 
     @property

@@ -44,7 +44,7 @@ class Geometry:
         )
 
 
-_UNMOVED = Geometry()
+_IDENTITY = Geometry()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,7 +55,7 @@ class FrameInfo:
         source: The source's name.
         time: Seconds from the source's first frame, whatever the sampling.
         index: The frame's place in a full sequential read, or None if that is unknown.
-        arrived: When it was decoded, on the device's clock, which all sources share.
+        arrived: When the frame was decoded, on the device's clock, which all sources share.
         width: The upright source frame's width.
         height: The upright source frame's height.
         pixel_aspect: The width of the source frame's pixels over their height.
@@ -63,8 +63,8 @@ class FrameInfo:
         color_transfer: The video's tag by FFmpeg's name, such as "bt709", or None. No stage
             applies it. The same holds for `color_primaries`.
         region: For a crop or a tile, its left, top, right and bottom on the source frame.
-        geometry: What has been done to its size and place so far.
-        frame: The source frame, if it was decoded with `keep_frame`.
+        geometry: What has been done to the picture's size and place so far.
+        frame: The source frame, if `Decode` was given `keep_frame`.
         others: After `Concat`, the infos of the frames that were joined to this one.
     """
 
@@ -79,7 +79,7 @@ class FrameInfo:
     color_transfer: str | None = None
     color_primaries: str | None = None
     region: Box | None = None
-    geometry: Geometry = _UNMOVED
+    geometry: Geometry = _IDENTITY
     frame: "Frame | None" = field(default=None, repr=False, compare=False)
     others: "tuple[FrameInfo, ...]" = ()
 
@@ -90,7 +90,7 @@ class FrameInfo:
 
 
 def moved(info: FrameInfo, step: Geometry, region: Box | None = None) -> FrameInfo:
-    """Return `info` after `step`, which also moves the frames that were joined to it."""
+    """Return `info` with `step` added to its geometry, and to that of each of its `others`."""
     # This runs for every frame, and dataclasses.replace takes three times as long.
     return FrameInfo(
         source=info.source,
@@ -104,7 +104,7 @@ def moved(info: FrameInfo, step: Geometry, region: Box | None = None) -> FrameIn
         color_transfer=info.color_transfer,
         color_primaries=info.color_primaries,
         region=region or info.region,
-        geometry=step if info.geometry is _UNMOVED else info.geometry.then(step),
+        geometry=step if info.geometry is _IDENTITY else info.geometry.then(step),
         frame=info.frame,
         others=info.others and tuple(moved(other, step) for other in info.others),
     )

@@ -1,4 +1,4 @@
-"""What a model gives."""
+"""A model's outputs, for a batch and for one frame."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from streamkit import InputError
 @final
 @dataclass(frozen=True, eq=False)
 class Result(Copyable):
-    """One frame's row of each of the model's outputs, by name, and its info."""
+    """One frame's row of each of the model's outputs, by name, and that frame's info."""
 
     outputs: dict[str, NDArray[Any]]
     info: FrameInfo

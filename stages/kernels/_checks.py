@@ -1,4 +1,4 @@
-"""What must hold of an array before C is given its address."""
+"""The checks that an array must pass before a C kernel is given its address."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ Plane = NDArray[np.uint8]
 
 
 def chroma_shape(height: int, width: int, is_full: bool = False) -> tuple[int, int]:
+    """Return the shape of a picture's interleaved chroma, in 4:2:0 or, if `is_full`, in 4:4:4."""
     return (height, 2 * width) if is_full else ((height + 1) // 2, width + width % 2)
 
 

@@ -13,7 +13,7 @@ from streamkit import InputError
 def concat_channels(
     sources: Sequence[tuple[NDArray[Any], int]], target: NDArray[Any], *, planar: bool
 ) -> None:
-    """Pack the first `channels` of each (array, channels) into `target`, and zero its rest."""
+    """Pack the first `channels` of each (array, channels) into `target`, and zero the others."""
     axis = 1 if planar else 3
     check_dense("the target", target, output=True)
     used = sum(channels for _, channels in sources)
@@ -26,7 +26,8 @@ def concat_channels(
         if not alike or array.dtype != target.dtype or not 0 < channels <= array.shape[axis]:
             raise InputError(f"{channels} channels of {describe(array)} do not fit the target")
 
-    # Whole planes are already as fast as memory in numpy, which also takes any strides.
+    # numpy copies whole planes as fast as memory allows, and takes any strides. So C is used only
+    # for dense NHWC arrays.
     dense = not planar and all(array.flags.c_contiguous for array, _ in sources)
     if dense and (kernel := native("concat")) is not None:
         size, pixels = target.itemsize, target.size // target.shape[3]

@@ -20,13 +20,16 @@ _Y, _UV, _TARGET = 0, 2, 5  # The places of these addresses in the C structure `
 
 
 class FormatJob(NamedTuple):
-    """A batch. Each frame's `colours` has a float32 row for each channel, the C structure `colour`:
+    """A batch of frames, and the array that receives their tensors.
+
+    Each frame's `colours` has a float32 row for each channel. A row is the C structure `colour`,
+    and its columns are applied in this order:
 
     black, y, u, v: clamp((Y - black) * y + ((U - 128) * u + (V - 128) * v), 0, 255)
     scale, bias: times scale, plus bias
     step, zero, low, high: unless step is 0, round(clamp(that / step, low, high)) + zero
 
-    The first channel's black and y serve all.
+    The kernels take black and y from the first row, since all channels share them.
     """
 
     y: Iterable[Plane]
@@ -58,7 +61,10 @@ def format_planes(job: FormatJob, *, planar: bool) -> None:
 
 
 class PreparedFormat:
-    """A checked call for one frame, which can be repeated on other memory with no checks."""
+    """A checked call for one frame, which can be repeated on other memory with no checks.
+
+    The caller must see that each array has the shape, strides and dtype of the job's, and is alive.
+    """
 
     def __init__(self, kernel: Native, job: FormatJob, planar: bool) -> None:
         (fields,) = _checked_fields(job, planar)
@@ -72,10 +78,12 @@ class PreparedFormat:
         """Return None if numpy does the work."""
         return None if (kernel := native("format")) is None else cls(kernel, job, planar)
 
-    def run(self, y: Plane, uv: Plane, target: NDArray[Any]) -> None:
-        """The caller must see that each array has the shape, strides and dtype of the job's."""
-        fields = self._fields
-        fields[_Y], fields[_UV], fields[_TARGET] = y.ctypes.data, uv.ctypes.data, target.ctypes.data
+    def read_from(self, y: Plane, uv: Plane) -> None:
+        """Take these planes from now on, in place of the job's."""
+        self._fields[_Y], self._fields[_UV] = y.ctypes.data, uv.ctypes.data
+
+    def run(self, target: NDArray[Any]) -> None:
+        self._fields[_TARGET] = target.ctypes.data
         self._kernel.run(self._address, 1)
 
 

@@ -19,7 +19,7 @@ WEIGHT_BITS = 14
 class Taps:
     """Output i is the sum of `weights[i, t] * input[first + starts[i] + t]` over t < `taps`.
 
-    Every input that it names lies below `size`. `fields` is the C structure `axis`.
+    No tap reads past the `size` inputs. `fields` is the C structure `axis`.
     """
 
     size: int

@@ -115,7 +115,7 @@ class RawFrames(_RawSource[Frame]):
         )
         self._format = one_of("RawFrames", "pixel_format", pixel_format, ("nv12", "nv21", "i420"))
         self._matrix = one_of("RawFrames", "color_matrix", color_matrix, MATRICES)
-        self._levels = one_of("RawFrames", "color_range", color_range, BLACK)
+        self._color_range = one_of("RawFrames", "color_range", color_range, BLACK)
         self._record_bytes = nv12_size(
             width, height, width_stride=width_stride, height_stride=height_stride
         )
@@ -139,7 +139,7 @@ class RawFrames(_RawSource[Frame]):
             pairs = chroma.reshape((stored_rows + 1) // 2, -1)[:rows, :row]
             swapped = self._format == "nv21"
             planes += [frozen(pairs[:, n::2].copy()) for n in (1, 0)] if swapped else [pairs]
-        return Frame._from_planes(planes, self._matrix, self._levels, infos[0])
+        return Frame._from_planes(planes, self._matrix, self._color_range, infos[0])
 
 
 @final

@@ -74,9 +74,10 @@ class Synthetic(Producer[Frame]):
 
         async with AsyncExitStack() as stack:
             stack.callback(lambda: context.count("discarded", len(decoding)))
-            lanes = (self._threads or device.profile.cores) * ("source" in device.profile.kernels)
+            has_cost = "source" in device.profile.kernels
+            decoders = (self._threads or device.profile.cores) if has_cost else 0
             queues = [
-                await stack.enter_async_context(device.queue(context.name)) for _ in range(lanes)
+                await stack.enter_async_context(device.queue(context.name)) for _ in range(decoders)
             ]
             for index in range(self._count):
                 if self._live:
@@ -87,9 +88,9 @@ class Synthetic(Producer[Frame]):
                         await anyio.sleep_until(due)
                 event = None
                 if queues:
-                    event = await queues[index % lanes].launch(_decode, planes, kernel="source")
+                    event = await queues[index % decoders].launch(_decode, planes, kernel="source")
                 decoding.append((event, index))
-                if len(decoding) > 2 * lanes:
+                if len(decoding) > 2 * decoders:
                     await emit_oldest()
             while decoding:
                 await emit_oldest()

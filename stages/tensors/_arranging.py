@@ -8,7 +8,7 @@ import numpy as np
 from stages._arguments import MAX_TENSOR_BYTES, integer, is_number, one_of
 from stages.items._info import Geometry, moved
 from stages.items._tensor_batch import Layout, TensorBatch
-from stages.tensors._base import Form, TensorStage, checked_batch, store
+from stages.tensors._base import BatchPlan, TensorStage, checked_batch, store
 from streamkit import ArgumentError, InputError, Stage, StageContext
 from streamkit.tensor import same_padding
 
@@ -69,7 +69,7 @@ class Reorder(TensorStage):
             raise ArgumentError(f"Reorder: channels must list channel numbers, not {channels!r}")
         self._channels = [integer("Reorder", "channels", n, least=0) for n in channels or ()]
 
-    def _form(self, batch: TensorBatch) -> Form:
+    def _plan(self, batch: TensorBatch) -> BatchPlan:
         changes: dict[str, Any] = {"layout": self._layout or batch.layout}
         if self._channels:
             if max(self._channels) >= batch.channels:
@@ -79,7 +79,7 @@ class Reorder(TensorStage):
             changes["quant"] = batch.quant and batch.quant.select(self._channels)
             if len(self._channels) != batch.channels:
                 changes["channels"] = changes["lanes"] = len(self._channels)
-        return Form.like(batch, **changes)
+        return BatchPlan.like(batch, **changes)
 
     def _kernel(self, batch: TensorBatch, out: TensorBatch) -> None:
         store(out, batch._data()[:, self._channels] if self._channels else batch._data())
@@ -124,14 +124,14 @@ class Pad(TensorStage):
             return self._fixed
         return same_padding((batch.height, batch.width), *self._window)
 
-    def _form(self, batch: TensorBatch) -> Form:
+    def _plan(self, batch: TensorBatch) -> BatchPlan:
         if batch.quant is None and (dtype := batch.array.dtype).kind in "iu":
             limits = np.iinfo(dtype)
             if self._value % 1 or not limits.min <= self._value <= limits.max:
                 raise InputError(f"Pad: {dtype} cannot hold the value {self._value}")
         rows, columns = self._sides(batch)
         shift = Geometry(offset_x=columns[0], offset_y=rows[0])
-        return Form.like(
+        return BatchPlan.like(
             batch,
             infos=[moved(info, shift) for info in batch.infos],
             height=batch.height + sum(rows),

@@ -1,4 +1,4 @@
-"""What the tensor stages share: the output's form is settled first, and then a kernel fills it."""
+"""What the tensor stages share: the output is described and allocated, and a kernel fills it."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ from streamkit.tensor import Quant
 
 
 @dataclass(frozen=True, kw_only=True)
-class Form:
-    """A `TensorBatch` without its values. `lanes` is the channels with their padding."""
+class BatchPlan:
+    """Describes a `TensorBatch` before it is allocated. `lanes` counts the channels and padding."""
 
     infos: Sequence[FrameInfo]
     layout: Layout
@@ -29,8 +29,8 @@ class Form:
     quant: Quant | None
 
     @staticmethod
-    def like(batch: TensorBatch, **changes: Any) -> "Form":
-        same = Form(
+    def like(batch: TensorBatch, **changes: Any) -> "BatchPlan":
+        same = BatchPlan(
             infos=batch.infos,
             layout=batch.layout,
             height=batch.height,
@@ -68,10 +68,12 @@ def checked_batch(stage: str, item: object) -> TensorBatch:
 
 
 class TensorStage(Stage[TensorBatch, TensorBatch]):
+    """A stage that makes one new batch of each, in one launch."""
+
     input_memory = "device"
 
     @abstractmethod
-    def _form(self, batch: TensorBatch) -> Form:
+    def _plan(self, batch: TensorBatch) -> BatchPlan:
         """Check `batch` and describe its result, reading no value."""
 
     @abstractmethod
@@ -80,7 +82,7 @@ class TensorStage(Stage[TensorBatch, TensorBatch]):
     async def work(self, context: StageContext[TensorBatch, TensorBatch]) -> None:
         async def apply(item: TensorBatch) -> TensorBatch:
             batch = checked_batch(type(self).__name__, item)
-            out = await self._form(batch).allocate(type(self).__name__, context.device)
+            out = await self._plan(batch).allocate(type(self).__name__, context.device)
             await context.queue.run(
                 self._kernel, batch, out, writes=out, kernel=type(self).__name__, reformats=True
             )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stages._arguments import Align, aligned, alignment, quantisation
 from stages.items._tensor_batch import TensorBatch
 from stages.kernels._concat import concat_channels
-from stages.tensors._base import Form
+from stages.tensors._base import BatchPlan
 from streamkit import InputError, Stage, StageContext
 from streamkit.tensor import Quant
 
@@ -40,14 +40,14 @@ class Concat(Stage[tuple[TensorBatch, ...], TensorBatch]):
             _check(batches, same_type=self._quant is None)
             channels = sum(batch.channels for batch in batches)
             rows = zip(*(batch.infos for batch in batches), strict=True)
-            form = Form.like(
+            plan = BatchPlan.like(
                 batches[0],
                 infos=[replace(info, others=(*info.others, *rest)) for info, *rest in rows],
                 channels=channels,
                 lanes=aligned(channels, self._align),
                 quant=self._quant or _common_quant(batches),
             )
-            out = await form.allocate("Concat", context.device)
+            out = await plan.allocate("Concat", context.device)
             await context.queue.run(
                 _kernel, batches, out, writes=out, kernel="Concat", reformats=True
             )

@@ -12,7 +12,7 @@ from stages.items._frame_batch import FrameBatch
 from stages.items._info import FrameInfo
 from stages.items._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import describe
-from stages.tensors._base import Form, store
+from stages.tensors._base import BatchPlan, store
 from stages.transform._formatting import format_frames
 from stages.transform._specs import FormatSpec
 from streamkit import ArgumentError, Device, InputError, Stage, StageContext
@@ -115,7 +115,7 @@ class Format(Stage[Formattable, TensorBatch]):
         self, device: Device, infos: Sequence[FrameInfo], channels: int, height: int, width: int
     ) -> TensorBatch:
         spec = self._spec
-        return await Form(
+        return await BatchPlan(
             infos=infos,
             layout=spec.layout,
             height=height,

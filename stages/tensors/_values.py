@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from stages._arguments import integer, one_of, quantisation
 from stages.items._tensor_batch import TensorBatch
-from stages.tensors._base import Form, TensorStage, checked_batch, store
+from stages.tensors._base import BatchPlan, TensorStage, checked_batch, store
 from streamkit import InputError, Stage, StageContext
 from streamkit.tensor import Quant
 
@@ -17,7 +17,8 @@ _ACTIVATIONS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
     "relu": lambda x: np.maximum(x, 0),
     "relu6": lambda x: np.clip(x, 0, 6),
     "tanh": np.tanh,
-    "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),  # never overflows
+    # In this form no exponent is positive, so none can overflow.
+    "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
     "hard_sigmoid": lambda x: np.clip(0.2 * x + 0.5, 0, 1),
 }
 
@@ -29,8 +30,8 @@ class Quantize(TensorStage):
     def __init__(self, quant: Quant) -> None:
         self._quant = quantisation("Quantize", quant)
 
-    def _form(self, batch: TensorBatch) -> Form:
-        return Form.like(batch, quant=self._quant)
+    def _plan(self, batch: TensorBatch) -> BatchPlan:
+        return BatchPlan.like(batch, quant=self._quant)
 
     def _kernel(self, batch: TensorBatch, out: TensorBatch) -> None:
         store(out, self._quant.quantize(batch._real(), axis=1))
@@ -40,8 +41,8 @@ class Quantize(TensorStage):
 class Dequantize(TensorStage):
     """Gives each batch's real values as float32. Values that are not quantised are converted."""
 
-    def _form(self, batch: TensorBatch) -> Form:
-        return Form.like(batch, dtype=np.dtype(np.float32), quant=None)
+    def _plan(self, batch: TensorBatch) -> BatchPlan:
+        return BatchPlan.like(batch, dtype=np.dtype(np.float32), quant=None)
 
     def _kernel(self, batch: TensorBatch, out: TensorBatch) -> None:
         store(out, batch._real())
@@ -59,12 +60,12 @@ class Activation(TensorStage):
     ) -> None:
         self._function = one_of("Activation", "function", function, _ACTIVATIONS)
 
-    def _form(self, batch: TensorBatch) -> Form:
+    def _plan(self, batch: TensorBatch) -> BatchPlan:
         if batch.quant is None and batch.array.dtype.kind != "f":
             raise InputError(
                 f"Activation takes floats or quantised values, not {batch.array.dtype}"
             )
-        return Form.like(batch)
+        return BatchPlan.like(batch)
 
     def _kernel(self, batch: TensorBatch, out: TensorBatch) -> None:
         real = batch._real()
@@ -94,7 +95,7 @@ class TopK(Stage[TensorBatch, tuple[TensorBatch, TensorBatch]]):
                 raise InputError(f"TopK: k is {self._k}, but there are {batch.channels} channels")
             real_type = batch.array.dtype if batch.quant is None else np.dtype(np.float32)
             values, indices = [
-                await Form.like(
+                await BatchPlan.like(
                     batch, channels=self._k, lanes=self._k, dtype=dtype, quant=None
                 ).allocate("TopK", context.device)
                 for dtype in (real_type, np.dtype(np.int32))
@@ -114,7 +115,8 @@ class TopK(Stage[TensorBatch, tuple[TensorBatch, TensorBatch]]):
 
     def _kernel(self, batch: TensorBatch, values: TensorBatch, indices: TensorBatch) -> None:
         real = batch._real()
-        falling = -real if real.dtype.kind == "f" else ~real  # negating an integer can wrap
-        order = np.argsort(falling, axis=1, kind="stable")[:, : self._k]
+        # Negating the least integer would wrap. Inverting the bits also reverses the order.
+        descending = -real if real.dtype.kind == "f" else ~real
+        order = np.argsort(descending, axis=1, kind="stable")[:, : self._k]
         store(indices, order)
         store(values, np.take_along_axis(real, order, axis=1))

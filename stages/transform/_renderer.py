@@ -134,6 +134,8 @@ class _CompiledFormat:
         self._padding_lines = [] if self._full_chroma else lines_beside_picture(info)
         # The kernel reads interleaved chroma, so separate U and V planes pass through this one.
         self._uv = np.empty(chroma_shape(*planes[0].shape), np.uint8) if len(planes) == 3 else None
+        # A resize always writes to the same scratch planes, whose addresses the call has already.
+        self._planes_move = transform.resize is None
         self._call: PreparedFormat | None = None
 
     def run(self, planes: tuple[Plane, ...], row: NDArray[Any]) -> None:
@@ -147,7 +149,9 @@ class _CompiledFormat:
             uv = self._uv
             interleave_chroma(planes[1], planes[2], uv)
         if self._call is not None:
-            self._call.run(y, uv, row)
+            if self._planes_move:
+                self._call.read_from(y, uv)
+            self._call.run(row)
         else:
             job = FormatJob([y], [uv], [self._colours], row[None], self._full_chroma)
             format_planes(job, planar=self._planar)
