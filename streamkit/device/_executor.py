@@ -1,10 +1,11 @@
 """The thread pool under a device's queues. Nothing here knows of an event loop."""
 
 import contextvars
+import heapq
 import itertools
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from streamkit._errors import ClosedError
@@ -126,6 +127,46 @@ class WorkerThread:
         )
 
 
+class _Backlog:
+    """The sequences that have jobs waiting, in the order in which they began to wait.
+
+    They are kept apart by what their first job needs of the thread budget. So while the budget is
+    used up, the sequences that wait for it cost nothing, however many there are.
+    """
+
+    def __init__(self) -> None:
+        # Each maps a sequence to its place in the common order.
+        self._unbudgeted: OrderedDict[JobSequence, int] = OrderedDict()
+        self._foreground: OrderedDict[JobSequence, int] = OrderedDict()
+        self._background: OrderedDict[JobSequence, int] = OrderedDict()
+        self._places = itertools.count()
+
+    def add(self, sequence: JobSequence) -> None:
+        """Put `sequence` last, if it has a job waiting."""
+        if sequence.waiting:
+            self._group_of(sequence)[sequence] = next(self._places)
+
+    def remove(self, sequence: JobSequence) -> None:
+        """Take `sequence` out. Call this before its first job changes."""
+        del self._group_of(sequence)[sequence]
+
+    def candidates(self, foreground: bool, background: bool) -> Iterable[tuple[JobSequence, int]]:
+        """Return the unbudgeted sequences and the kinds asked for, in order, with their places."""
+        groups = [self._unbudgeted.items()] if self._unbudgeted else []
+        if foreground and self._foreground:
+            groups.append(self._foreground.items())
+        if background and self._background:
+            groups.append(self._background.items())
+        if len(groups) > 1:
+            return heapq.merge(*groups, key=lambda pair: pair[1])
+        return groups[0] if groups else ()
+
+    def _group_of(self, sequence: JobSequence) -> OrderedDict[JobSequence, int]:
+        if (job := sequence.waiting[0]).background:
+            return self._background
+        return self._foreground if job.threads else self._unbudgeted
+
+
 class Executor:
     """Starts threads as jobs need them, and keeps the running jobs' `threads` within `budget`.
 
@@ -139,7 +180,7 @@ class Executor:
         self.clock = clock
         self._budget = self._free_threads = budget
         self._in_background = 0
-        self._sequences: deque[JobSequence] = deque()
+        self._backlog = _Backlog()
         self._idle: list[WorkerThread] = []
         self._jobs: set[QueueJob] = set()
         reset_in_children(self)
@@ -157,15 +198,15 @@ class Executor:
             job.done = job.abandoned = True
         self._lock = threading.Lock()
         self._free_threads, self._in_background = self._budget, 0
-        self._sequences, self._idle, self._jobs = deque(), [], set()
+        self._backlog, self._idle, self._jobs = _Backlog(), [], set()
 
     def submit(self, job: QueueJob) -> None:
         with self._lock:
             self._jobs.add(job)
             job.unfinished[job] = None
-            if not job.sequence.waiting:
-                self._sequences.append(job.sequence)
             job.sequence.waiting.append(job)
+            if len(job.sequence.waiting) == 1:
+                self._backlog.add(job.sequence)
             self._dispatch()
 
     def recheck(self) -> None:
@@ -185,9 +226,10 @@ class Executor:
         with self._lock:
             if job.done or job.started is not None:
                 return
-            job.sequence.waiting.remove(job)
-            if not job.sequence.waiting:
-                self._sequences.remove(job.sequence)
+            if job is job.sequence.waiting[0]:
+                self._pop_first(job.sequence)
+            else:
+                job.sequence.waiting.remove(job)
             del job.unfinished[job]
             job.error = ClosedError("the work was withdrawn from its queue before it started")
             job.done = True
@@ -258,6 +300,11 @@ class Executor:
             resource.free += count
         self._jobs.remove(job)
 
+    def _pop_first(self, sequence: JobSequence) -> None:
+        self._backlog.remove(sequence)
+        sequence.waiting.popleft()
+        self._backlog.add(sequence)
+
     def _take_threads(self, job: QueueJob, threads: int) -> None:
         if job.background:
             self._in_background += threads
@@ -270,7 +317,7 @@ class Executor:
         The sequence that has waited longest is tried first.
         """
         spare = self._free_threads
-        for sequence in self._sequences:
+        for sequence, _ in self._backlog.candidates(spare > 0, spare > self._in_background):
             if sequence.running >= sequence.concurrency:
                 continue
             job = sequence.waiting[0]
@@ -286,10 +333,7 @@ class Executor:
                 continue
             for resource, count in job.needs:
                 resource.free -= count
-            sequence.waiting.popleft()
-            self._sequences.remove(sequence)
-            if sequence.waiting:
-                self._sequences.append(sequence)
+            self._pop_first(sequence)
             sequence.running += 1
             self._take_threads(job, job.threads)
             job.after = ()

@@ -10,7 +10,7 @@ import pytest
 import streamkit
 from streamkit import Buffer, Device, Fork, Map, Merge, Source, Stage
 from tests.support.clocks import run_virtual, settle
-from tests.support.parts import same, then_failing, then_silent, ticking
+from tests.support.parts import Gate, same, then_failing, then_silent, ticking
 
 RUNTIME = os.path.dirname(streamkit.__file__)
 
@@ -84,6 +84,21 @@ async def add_and_remove_one_by_one(n):
             await anyio.sleep(1)
 
 
+async def wait_for_the_thread_budget(n, background=False):
+    device, gate = Device(threads=1), Gate()
+    queues = [device.queue() for _ in range(n)]
+    for queue in queues:
+        await queue.launch(gate, background=background)
+    for queue in queues[:0:-1]:
+        await queue.aclose()
+    gate.opened.set()
+    await queues[0].aclose()
+
+
+async def wait_in_the_background(n):
+    await wait_for_the_thread_budget(n, background=True)
+
+
 def lines_executed(backend, scenario, n):
     lines = 0
 
@@ -118,6 +133,8 @@ def lines_executed(backend, scenario, n):
         fail_and_be_skipped,
         drain_without_a_consumer,
         add_and_remove_one_by_one,
+        wait_for_the_thread_budget,
+        wait_in_the_background,
     ],
 )
 def test_work_grows_in_proportion(scenario, anyio_backend):
