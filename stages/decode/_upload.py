@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from stages.media.io._bytes import Upload
+from stages.media.io._upload import Upload
 from streamkit import DeviceQueue, InputError
 
 _CHUNK = 1 << 16

@@ -1,187 +1,226 @@
-"""What can be decoded, and how FFmpeg is allowed to reach it.
+"""Finds out what a source is, and decides how FFmpeg may reach it.
 
-Local bytes go to FFmpeg through Python, with no protocol enabled. Whatever they turn out to be,
-a playlist or a movie that refers to others, it then has no means of opening anything.
+Python reads files, HTTP and object stores, and hands FFmpeg the bytes. A local file is opened with
+no protocol enabled, so a playlist or a movie that refers to other files cannot open them. FFmpeg
+makes its own connections only to cameras and capture devices.
 """
 
 import io
 import os
-import re
 import stat
-import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
 import av
 
 from stages._errors import DecodeError, SourceNotFoundError
-from stages.media.io._bytes import Stream, Upload, Window
-from stages.media.io._options import OpenOptions
+from stages.media.io._bytes import LARGE_READ, SMALL_READ, Stream, Window
+from stages.media.io._files import FileObject, on_disk, users_file
+from stages.media.io._http import PORTS, HttpSession
+from stages.media.io._options import OpenOptions, is_off
 from stages.media.io._passwords import URL
+from stages.media.io._playlists import REFUSAL, PartOpener
+from stages.media.io._ranges import RangeReader
+from stages.media.io._signatures import HEAD_SIZE, HLS, JPEG, is_playlist, needs_seeking, suffix_for
 from stages.media.io._source import Source
+from stages.media.io._spool import Spool
+from stages.media.io._stores import STORE_SCHEMES, StoredFile
+from stages.media.io._target import (
+    NUMBER,
+    SHORT_ANALYSIS,
+    Target,
+    find_numbered_images,
+    let_ffmpeg_connect,
+    protocol_whitelist,
+)
+from stages.media.io._tls import Trust
+from stages.media.io._transfer import Phase, TransferError
+from stages.media.io._upload import Upload
+from stages.media.io._web import WebFile
 
-_NETWORK = "http,https,httpproxy,tcp,tls,udp,rtp,srtp,srt,rtmp,rtmps,crypto,data"
-_CAMERA_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "rtp", "udp", "srt")
-_PLAYLIST = re.compile(rb"\s*(\xef\xbb\xbf)?(#EXTM3U|ffconcat |v=0\s|(<\?xml[^>]*>\s*)?<MPD)")
-_NUMBER = re.compile(r"%(0\d+)?d")
+_FFMPEG_VERIFIES = av.library_versions["libavformat"][0] >= 63  # by default, from FFmpeg 9 on
 _VIDEO4LINUX = 81  # the major number of its devices
 
 
-@dataclass
-class Target:
-    """The arguments of one `av.open`.
+class Access:
+    """One run's or one reader's way to a source. Any number of `Input`s may be open on it at once.
+
+    Args:
+        stopping: Is asked during long copies and between retries, and ends them if it says so.
 
     Attributes:
-        kind: Reads of a "local" one never wait. A "camera" is live unless it has a duration, and
-            one on the "web" if its format says so.
-        frames: How many it must have, where FFmpeg would not know.
-        refusal: Why FFmpeg cannot read it, should that happen.
+        shown: The source's name, as messages give it.
+        upload: Where the bytes of an async source must be put.
+        is_remote: It is a URL or a camera, to which the timeouts apply.
     """
-
-    file: str | Window | Stream
-    kind: Literal["local", "stream", "web", "camera"]
-    options: dict[str, str] = field(default_factory=dict)
-    format: str | None = None
-    frames: int | None = None
-    refusal: str | None = None
-
-
-class Access:
-    """One run's way to a source. `target` blocks, and can be called again to start over."""
 
     def __init__(self, source: Source, options: OpenOptions, stopping: Callable[[], bool]) -> None:
         self.shown = repr(source.name)
         self.upload = Upload() if source.is_async else None
-        self.is_remote = False
-        self._source = source
         self.options = options
+        self._source = source
         self._stopping = stopping
-        self._files = ExitStack()
-        self._bytes: Window | Stream | None = None
         self._location = location = source.location
         found = URL.match(location or "")
-        self._scheme: str | None = found[1].lower() if found else None
-        if location and self._scheme == "file":
-            self._location, self._scheme = unquote(urlsplit(location).path), None
+        self._scheme = scheme = found[1].lower() if found else ""
+        self._is_stored = scheme in STORE_SCHEMES if found else source.filesystem is not None
+        if location and scheme == "file":
+            self._location, self._scheme = unquote(urlsplit(location).path), ""
+        elif location and scheme:
+            self._location = scheme + location[len(scheme) :]
+        self.is_remote = bool(self._scheme) and not self._is_stored
+
+        self._lock = threading.Lock()
+        self._files = ExitStack()
+        self._session: HttpSession | None = None
+        # The first opening reaches the bytes, and leaves this function to give a file on them.
+        self._new_file: Callable[[Target], Window | Stream] | None = None
 
     def target(self) -> Target:
-        target = self._find()
+        """Return what one opening needs, at the source's start. It blocks, and is thread-safe."""
+        target = Target(self._location or "", "local", Phase(self.options, self._stopping))
+        try:
+            with self._lock:
+                self._fill(target)
+        except BaseException as error:
+            target.cleanup.close()
+            if isinstance(error, TransferError):
+                failure = error.for_user("open", self.shown)
+                raise failure from failure.__cause__
+            raise
         self.is_remote = target.kind in ("web", "camera")
         return target
 
     def close(self) -> None:
-        self._bytes = None
+        self._session = self._new_file = None
         self._files.close()
 
-    def _find(self) -> Target:
+    def _fill(self, target: Target) -> None:
         location, format_name = self._location, self.options.format
         if location is None:
-            return self._from_python(self._source.name)
-        if self._scheme is not None:
-            return self._from_network(location, self._scheme)
-        if format_name not in (None, "image2") and av.ContainerFormat(format_name, "r").no_file:
-            return Target(location, "camera")
-        try:
-            status = os.stat(location)
-        except FileNotFoundError:
-            if (images := _numbered_images(Path(location))) is not None:
-                return images
-            raise SourceNotFoundError(f"cannot open {self.shown}: there is no such file") from None
-        if stat.S_ISCHR(status.st_mode) and os.major(status.st_rdev) == _VIDEO4LINUX:
-            return Target(location, "camera", format="v4l2")
-        return self._from_python(location)
-
-    def _from_network(self, url: str, scheme: str) -> Target:
-        settings = self.options
-        # PyAV's timeouts do not cover closing, which may talk to the server too.
-        patience = str(int(1e6 * (max(settings.open_timeout, settings.read_timeout) + 0.5)))
-        options = {"protocol_whitelist": self._protocols({"network"})}
-        if not scheme.startswith(("rtsp", "rtp")):  # which open their own connections
-            options["rw_timeout"] = patience
-        if scheme.startswith("rtsp"):
-            options |= {
-                "rtsp_transport": settings.transport,
-                "allowed_media_types": "video",
-                "timeout": patience,
-                # The server has described the stream, so no frames need to be gathered first.
-                "probesize": "32",
-                "fpsprobesize": "0",
-            }
-        elif settings.live or scheme in _CAMERA_SCHEMES:
-            options["analyzeduration"] = "500000"
-        kind: Any = "camera" if scheme in _CAMERA_SCHEMES else "web"
-        return Target(scheme + url[len(scheme) :], kind, options)
-
-    def _from_python(self, name: str) -> Target:
-        if self._bytes is None:
-            self._bytes = self._open_bytes()
-        file = self._bytes
-        if isinstance(file, Window):
-            file.seek(0)
-            head = file.read(64)
-            file.seek(0)
+            self._from_object(target)
+        elif self._is_stored:
+            self._from_store(target, location)
+        elif self._scheme in PORTS and is_off(self.options.options.get("listen", "0")):
+            self._from_http(target, location)
+        elif self._scheme:
+            let_ffmpeg_connect(target, self._scheme, self.options)
+        elif format_name not in (None, "image2") and av.ContainerFormat(format_name, "r").no_file:
+            target.kind = "camera"
         else:
-            head = file.peek(64)
+            self._from_path(target, location)
+
+    def _from_path(self, target: Target, path: str) -> None:
+        if self._new_file is None:
+            try:
+                status = os.stat(path)
+            except FileNotFoundError:
+                if find_numbered_images(target, Path(path)):
+                    return
+                message = f"cannot open {self.shown}: there is no such file"
+                raise SourceNotFoundError(message) from None
+            if stat.S_ISCHR(status.st_mode) and os.major(status.st_rdev) == _VIDEO4LINUX:
+                target.kind, target.format = "camera", "v4l2"
+                return
+            file = self._files.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
+            if file.seekable():
+                content = on_disk(file)
+                self._new_file = lambda _: Window(content, buffer_size=LARGE_READ)
+            else:
+                self._new_file = self._from_stream(Stream(file.read), path)
+        self._give_bytes(target, self._new_file(target), path)
+
+    def _from_object(self, target: Target) -> None:
+        source = self._source
+        if self._new_file is None:
+            file = self.upload or source.given
+            head = source.check_seeking()
+            if (start := source.start) is None:
+                stream = Stream(getattr(file, "read1", file.read), head)
+                self._new_file = self._from_stream(stream, source.name)
+            else:
+                content = users_file(file, source.lock)
+                size = SMALL_READ if type(content) is FileObject else LARGE_READ
+                self._new_file = lambda _: Window(content, start, size)
+        self._give_bytes(target, self._new_file(target), source.name)
+        if source.start is not None and not isinstance(source.given, io.BytesIO):
+            target.kind = "stream"  # The user's file may be remote, for all that we know.
+
+    def _from_stream(self, stream: Stream, name: str) -> Callable[[Target], Window | Stream]:
+        if not (self.options.rereads or needs_seeking(stream.peek, name, self.options.format)):
+            return lambda _: stream
+        spool = Spool(stream)
+        self._files.callback(spool.close)
+        return lambda _: spool.window(self._stopping)
+
+    def _from_store(self, target: Target, location: str) -> None:
+        if self._new_file is None:
+            file = StoredFile(location, self._source.filesystem)
+            self._files.callback(file.close)
+            self._new_file = lambda each: RangeReader(file, each.phase).window(each.cleanup)
+        self._give_bytes(target, self._new_file(target), location.partition("?")[0])
+        target.kind = "stream"
+
+    def _from_http(self, target: Target, url: str) -> None:
+        session, name = self._http_session(), url.partition("#")[0].partition("?")[0]
+        if self._new_file is None:
+            web = WebFile(url, name, self.options, session)
+            self._files.callback(web.close)
+            self._new_file = web.open
+        try:
+            self._give_bytes(target, self._new_file(target), name)
+        except TransferError as error:
+            is_pattern = NUMBER.search(name.rpartition("/")[2])
+            if not (is_pattern and isinstance(error.__cause__, av.HTTPNotFoundError)):
+                raise
+            # FFmpeg only asks which of the numbered images exist. Their bytes come from `parts`.
+            target.options["protocol_whitelist"] = protocol_whitelist(
+                files=False, network=True, tls=True
+            )
+            target.parts = PartOpener(session, target.phase, self.options.allow, whole=True)
+        target.kind, target.uses_http = "web", True
+        if self.options.live:
+            target.options |= SHORT_ANALYSIS
+
+    def _give_bytes(self, target: Target, file: Window | Stream, name: str) -> None:
+        """Set the name, the format and the protocols with which FFmpeg is given `file`."""
+        allow, is_web = self.options.allow, self._scheme in PORTS
+        head = file.peek(HEAD_SIZE)
         if file.error is not None:
             raise file.error
         if not head:
             raise DecodeError(f"cannot open {self.shown}: the file is empty")
-        # FFmpeg takes a hint from the suffix, and looks for a playlist's files beside it.
-        suffix = os.path.splitext(name)[1]
-        file.name = f"input{suffix if suffix[1:].isalnum() else ''}"
-        if "files" in self.options.allow and self._location is not None:
-            file.name = f"file:{os.path.abspath(self._location)}"
-        is_local = isinstance(file, Window) and (self._location or not self._is_users_file())
-        options = {"protocol_whitelist": self._protocols(set())}
-        target = Target(file, "local" if is_local else "stream", options)
-        if _PLAYLIST.match(head) and len(self.options.allow) < 2:
-            target.refusal = (
-                "it is a playlist, which may open only what `allow` names: "
-                "pass allow=['files'], allow=['network'] or both, if you trust it"
-            )
-        return target
+        target.file, target.kind = file, "local" if isinstance(file, Window) else "stream"
+        suffix = suffix_for(file.peek, name, self.options.format)
+        file.name = f"input{suffix}"
+        may_connect = is_web or "network" in allow
+        # FFmpeg 8 checks no certificate of a file that a playlist names, so it may not use TLS.
+        tls = _FFMPEG_VERIFIES or not Trust.of(self.options).verifies
+        whitelist = protocol_whitelist(files="files" in allow, network=may_connect, tls=tls)
+        target.options["protocol_whitelist"] = whitelist
+        # FFmpeg looks for the files that a playlist or a movie names beside that file's own name.
+        is_path = self._location is not None and not (self._scheme or self._is_stored)
+        if is_path and "files" in allow and not head.startswith(JPEG):
+            path = os.path.abspath(name)
+            file.name = f"file:{path}{'' if path.endswith(suffix) else suffix}"
+        if not is_playlist(file.peek):
+            return
+        if is_web and self._location is not None:
+            file.name = self._location
+        elif len(allow) < 2:
+            target.refusal = REFUSAL
+        if may_connect and head.startswith(HLS):
+            target.format, target.uses_http = "hls", True
+            target.parts = PartOpener(self._http_session(), target.phase, allow)
+        elif may_connect and (_FFMPEG_VERIFIES or not tls):
+            target.hint = "; if it names https files, note that `verify` and Python's trusted "
+            target.hint += "certificates reach the parts of HLS playlists only"
 
-    def _is_users_file(self) -> bool:
-        """Such a file may be remote, for all that we know."""
-        return self._source.start is not None and not isinstance(self._source.given, io.BytesIO)
-
-    def _open_bytes(self) -> Window | Stream:
-        source = self._source
-        if source.start is not None:
-            return Window(source.given, source.start, source.lock)
-        file = self.upload or source.given
-        if self._location is not None:
-            file = self._files.enter_context(open(self._location, "rb", buffering=0))  # noqa: SIM115
-            if file.seekable():
-                return Window(file)
-        stream = Stream(getattr(file, "read1", file.read))
-        if self.options.rereads or stream.has_index_last():
-            spool = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            return stream.copy_to(spool, self._stopping)
-        return stream
-
-    def _protocols(self, implied: set[str]) -> str:
-        lists = {"files": "file,crypto,data", "network": _NETWORK}
-        return ",".join(lists[name] for name in implied | self.options.allow) or "none"
-
-
-def _numbered_images(pattern: Path) -> Target | None:
-    """Find the files of a name such as "shot_%04d.png", whatever number they start at."""
-    parts = _NUMBER.split(pattern.name)
-    if len(parts) != 3 or not pattern.parent.is_dir():
-        return None
-    before, width, after = parts
-    names = re.compile(f"{re.escape(before)}([0-9]{{1,9}}){re.escape(after)}")
-    digits = (found[1] for name in os.listdir(pattern.parent) if (found := names.fullmatch(name)))
-    numbers = [int(text) for text in digits if text == format(int(text), f"{width or ''}d")]
-    if not numbers:
-        return None
-    before, after = (
-        text.replace("%", "%%") for text in (str(pattern.parent / "_")[:-1] + before, after)
-    )
-    options = {"protocol_whitelist": "file", "start_number": str(min(numbers))}
-    return Target(f"file:{before}%{width or ''}d{after}", "local", options, "image2", len(numbers))
+    def _http_session(self) -> HttpSession:
+        if self._session is None:
+            self._session = HttpSession(self.options)
+            self._files.callback(self._session.close)
+        return self._session

@@ -1,136 +1,109 @@
-"""Bytes from Python, in the forms that FFmpeg reads. `read` and `seek` block.
+"""The two kinds of file object that FFmpeg is given: seekable, and read once. Their calls block.
 
-An error in a read is kept in `error`, and looks like the end to FFmpeg. PyAV would otherwise raise
-it from whichever call came next, or print it.
+An exception in a read is kept in `error`, and FFmpeg sees the end of the file from then on. PyAV
+would otherwise raise the exception from whichever call came next, or print it.
 """
 
-import io
 import os
-import threading
-from collections import deque
 from collections.abc import Callable
-from typing import IO
+from typing import Protocol
 
-_CHUNK = 1 << 16
-_UPLOAD_AHEAD = 1 << 20
+SMALL_READ = 1 << 15
+LARGE_READ = 1 << 18
+
+
+class RandomAccess(Protocol):
+    """Bytes that can be read at any offset. A read may give fewer than are asked for."""
+
+    def read_at(self, offset: int, size: int) -> bytes: ...
+
+    def size(self) -> int: ...
 
 
 class Window:
-    """A seekable file from `start` on, with a position of its own, so that runs can share it."""
+    """A seekable file with a position of its own, so that many can share one `content`.
 
-    def __init__(self, file: IO[bytes], start: int = 0, lock: "threading.Lock | None" = None):
+    Args:
+        start: The offset in `content` at which this file begins.
+        buffer_size: For FFmpeg's buffer. A large one saves calls into Python during a scan. It
+            costs little after a seek, because reads then start small again.
+    """
+
+    def __init__(self, content: RandomAccess, start: int = 0, buffer_size: int = SMALL_READ):
         self.name = "input"
         self.error: Exception | None = None
-        self._file = file
+        self.buffer_size = buffer_size
+        self._content = content
         self._start = self._at = start
-        self._lock = lock or threading.Lock()
+        self._read_size = SMALL_READ
 
     def read(self, size: int) -> bytes:
-        try:
-            with self._lock:
-                self._file.seek(self._at)
-                data = bytes(self._file.read(size))
-        except Exception as error:
-            self.error, data = error, b""
+        # FFmpeg asks for more than its buffer holds only if it needs all of that for one packet.
+        if self._read_size < size <= self.buffer_size:
+            size = self._read_size
+            self._read_size *= 2
+        data = self._read_at(self._at, size)
         self._at += len(data)
         return data
+
+    def peek(self, size: int) -> bytes:
+        """Return the first `size` bytes, or all that there are."""
+        head = bytearray()
+        while len(head) < size and (
+            more := self._read_at(self._start + len(head), size - len(head))
+        ):
+            head += more
+        return bytes(head)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         base = self._at if whence == os.SEEK_CUR else self._start
         if whence == os.SEEK_END:
-            with self._lock:
-                self._file.seek(0, os.SEEK_END)
-                base = self._file.tell()
+            try:
+                base = self._content.size()
+            except Exception:  # Some files cannot seek to their end. FFmpeg does without the size.
+                return -1
         self._at = max(self._start, base + offset)
+        self._read_size = SMALL_READ
         return self.tell()
 
     def tell(self) -> int:
         return self._at - self._start
 
-
-class Stream:
-    """Bytes that can be read once, in order."""
-
-    def __init__(self, read: Callable[[int], bytes]) -> None:
-        self.name = "input"
-        self.error: Exception | None = None
-        self._read = read
-        self._peeked = b""
-
-    def read(self, size: int) -> bytes:
-        data, self._peeked = self._peeked[:size], self._peeked[size:]
-        return data or self._fetch(size)
-
-    def peek(self, size: int) -> bytes:
-        while len(self._peeked) < size and (more := self._fetch(_CHUNK)):
-            self._peeked += more
-        return self._peeked[:size]
-
-    def has_index_last(self) -> bool:
-        """Whether it is an MP4 whose frames come before the table that says where they are."""
-        at = 0
-        while at < _UPLOAD_AHEAD:
-            box = self.peek(at + 8)[at:]
-            size, kind = int.from_bytes(box[:4]), box[4:]
-            if kind not in (b"ftyp", b"free", b"skip", b"wide", b"uuid", b"pdin") or size < 8:
-                return kind == b"mdat"
-            at += size
-        return True
-
-    def copy_to(self, file: IO[bytes], stopping: Callable[[], bool]) -> Window:
-        while not stopping() and (data := self.read(_CHUNK)):
-            file.write(data)
-        window = Window(file)
-        window.error = self.error
-        return window
-
-    def _fetch(self, size: int) -> bytes:
+    def _read_at(self, offset: int, size: int) -> bytes:
         try:
-            return b"" if self.error else bytes(self._read(size))
+            return b"" if self.error else self._content.read_at(offset, size)
         except Exception as error:
             self.error = error
             return b""
 
 
-class Upload:
-    """Chunks that one thread puts in, about a megabyte ahead of the thread that reads them."""
+class Stream:
+    """Bytes that can be read once, in order. They begin with `head`, and go on with `read`."""
 
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._chunks: deque[io.BytesIO] = deque()
-        self._held = 0
-        self._ended = False
-        self._error: Exception | None = None
+    buffer_size = SMALL_READ
 
-    def end(self, error: Exception | None = None) -> None:
-        """Say that no more will come. The reader gets `error` after the last chunk."""
-        with self._changed:
-            self._error = self._error or error
-            self._ended = True
-            self._changed.notify_all()
+    def __init__(self, read: Callable[[int], bytes], head: bytes = b"") -> None:
+        self.name = "input"
+        self.error: Exception | None = None
+        self._read = read
+        self._peeked = bytearray(head)
+        self._is_exhausted = False
 
     def read(self, size: int) -> bytes:
-        with self._changed:
-            self._changed.wait_for(lambda: self._held or self._ended)
-            while self._chunks:
-                if data := self._chunks[0].read(size):
-                    self._held -= len(data)
-                    self._changed.notify_all()
-                    return data
-                self._chunks.popleft()
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
-        return b""
+        data = bytes(self._peeked[:size])
+        del self._peeked[:size]
+        return data or self._fetch(size)
 
-    def put(self, chunk: bytes) -> bool:
-        """Add a chunk without waiting. Return whether there is room for more."""
-        with self._changed:
-            self._chunks.append(io.BytesIO(chunk))
-            self._held += len(chunk)
-            self._changed.notify_all()
-            return self._held <= _UPLOAD_AHEAD
+    def peek(self, size: int) -> bytes:
+        """Return the next `size` bytes, or all that are left, and keep them for `read`."""
+        while len(self._peeked) < size and (more := self._fetch(SMALL_READ)):
+            self._peeked += more
+        return bytes(self._peeked[:size])
 
-    def wait_for_room(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._held <= _UPLOAD_AHEAD // 2 or self._ended)
+    def _fetch(self, size: int) -> bytes:
+        try:
+            data = b"" if self.error or self._is_exhausted else bytes(self._read(size))
+        except Exception as error:
+            self.error, data = error, b""
+        self._is_exhausted = not data
+        return data

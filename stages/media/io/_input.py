@@ -1,27 +1,39 @@
 """One opening of a source by FFmpeg, and the reason when opening or reading it fails."""
 
+import ctypes
 import errno
 import time
+import weakref
 from typing import Any
 
 import av
 from av.container import InputContainer
 
-from stages._errors import DecodeError, SourceTimeoutError
+from stages._errors import DecodeError
 from stages.media.io._access import Access
-from stages.media.io._bytes import Window
-from stages.media.io._passwords import without_password
+from stages.media.io._bytes import SMALL_READ, Window
+from stages.media.io._http import HTTP_OPTIONS
+from stages.media.io._passwords import URL, without_password
+from stages.media.io._tls import Trust
+from stages.media.io._transfer import TransferError
 
 # PyAV 18 refuses tags that are not UTF-8 unless it is told otherwise. Later ones do not.
 _TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
 
+# PyAV crashes if the garbage collector takes a container whose `io_open` files are still open. This
+# set holds such containers, and an extra reference keeps the set even while Python shuts down.
+_WITH_OPEN_PARTS: set[InputContainer] = set()
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_WITH_OPEN_PARTS))
+
 
 class Input:
-    """An open container. Every call blocks, and only one thread may call at a time.
+    """An open container, with a position of its own. One thread at a time may call it.
+
+    Every call blocks. Once `error` is set, nothing more is read: open another `Input` to try again.
 
     Args:
         codec_options: For the decoders with which FFmpeg describes the streams.
-        format_options: For the demuxer. The user's own options overrule them.
+        format_options: For the demuxer, if it knows them. The user's own options overrule them.
 
     Attributes:
         is_local: Reading it never waits for a network or for the user's code.
@@ -44,86 +56,131 @@ class Input:
             if isinstance(error, DecodeError) or error.filename is None:
                 raise
             raise DecodeError(f"cannot open {access.shown}: {error.strerror}") from error
-        self.container = container = self._open(codec_options, format_options or {})
+        if target.parts is not None:
+            target.cleanup.callback(target.parts.close)
+        try:
+            self.container = container = self._open(codec_options, format_options or {})
+        except BaseException:
+            target.cleanup.close()
+            raise
+        target.phase.action = "read"
+        if target.parts is not None:
+            _WITH_OPEN_PARTS.add(container)
+            finalizer = weakref.finalize(self, _close_with_parts, container)
+            finalizer.atexit = False  # A daemon thread may still be reading then.
+            target.cleanup.callback(finalizer)
         self.is_local = target.kind == "local"
         self.can_seek = isinstance(target.file, Window)
-        self.image_count, self.refusal = target.frames, target.refusal
-        is_playlist = container.format.name in ("hls", "dash")
-        self._ends_by_closing = target.kind == "web" and not is_playlist and self._is_unsized()
-        endless = is_playlist or (container.format.name == "mpjpeg" and self._ends_by_closing)
+        self.image_count, self.refusal = target.image_count, target.refusal
+        name = container.format.name
+        is_playlist = name in ("hls", "dash")
+        is_socket = target.kind == "web" and isinstance(target.file, str) and not is_playlist
+        self._ends_by_closing = is_socket and not 0 < (container.size or 0) < 2**62
+        is_mjpeg = name == "mpjpeg" and (target.is_endless or self._ends_by_closing)
         self.is_camera = not container.duration and (
             target.kind == "camera"
-            or (target.kind == "web" and (endless or bool(access.options.live)))
+            or (target.kind == "web" and (is_playlist or is_mjpeg or bool(access.options.live)))
         )
 
     @property
     def error(self) -> Exception | None:
-        """What a read from Python raised. FFmpeg took that for the end of the input."""
-        return getattr(self._target.file, "error", None)
+        """Why a read in Python failed. FFmpeg took that for the end of the input."""
+        error = self._python_error()
+        if isinstance(error, TransferError):
+            return error.for_user(self._target.phase.action, self._access.shown)
+        return error
 
     def has_timed_out(self, started: float) -> bool:
-        """Whether a read that began at `started`, by `time.monotonic`, took too long."""
-        return self._is_late(started, self._access.options.read_timeout)
+        """Whether a read that began at `started`, by `time.monotonic`, took too long.
+
+        Python's reads have timeouts of their own, so a download that was resumed is not late.
+        """
+        target = self._target
+        if isinstance(error := self._python_error(), TransferError):
+            return error.kind == "timeout"
+        ffmpeg_waits = isinstance(target.file, str) or target.parts is not None
+        is_late = time.monotonic() - started >= target.phase.timeout
+        return self._access.is_remote and ffmpeg_waits and is_late
 
     def read_failure(self, error: av.FFmpegError | None, started: float) -> Exception | None:
         """Return why the read that began at `started` gave no packet, or None at a good end."""
         # With no length to go by, a server ends by closing, which FFmpeg calls an I/O error.
         if error is not None and error.errno == errno.EIO and self._ends_by_closing:
             error = None
-        cause = None if error is None else _without_url(error)
-        return self._explain(cause, "read", started, self._access.options.read_timeout)
+        return self._explain(None if error is None else _without_url(error), started)
 
     def close(self) -> None:
-        self.container.close()
+        with self._target.cleanup:
+            self.container.close()
+
+    def _python_error(self) -> Exception | None:
+        file, parts = self._target.file, self._target.parts
+        error = None if isinstance(file, str) else file.error
+        return error or (None if parts is None else parts.error)
 
     def _open(
         self, codec_options: dict[str, str], format_options: dict[str, str]
     ) -> InputContainer:
         target, given, started = self._target, self._access.options, time.monotonic()
+        url = URL.match(target.file) if isinstance(target.file, str) else None
+        trust = Trust.of(given)
+        options = {**target.options, **given.options}
+        if target.uses_http:  # PyAV 19 warns of options that go unused, and shows their values.
+            options = {key: options[key] for key in options if not HTTP_OPTIONS.fullmatch(key)}
+        if target.format == "hls":
+            options["http_persistent"] = "0"  # FFmpeg would take our parts for its own connections.
+        format_options = {key: format_options[key] for key in format_options.keys() - options}
         timeouts = given.open_timeout, given.read_timeout
         try:
-            container = av.open(
-                target.file,
-                "r",
-                format=given.format or target.format,
-                options=codec_options,
-                container_options={**format_options, **target.options, **given.options},
-                timeout=timeouts if self._access.is_remote else None,
-                **_TAGS,
-            )
+            with trust.ffmpeg_options(url[1] if url else None) as tls_options:
+                container = av.open(
+                    target.file,
+                    "r",
+                    format=given.format or target.format,
+                    # The demuxer sees these too, and PyAV does not warn if it has no use for one.
+                    options=codec_options | format_options,
+                    container_options=options | tls_options,
+                    buffer_size=getattr(target.file, "buffer_size", SMALL_READ),
+                    timeout=timeouts if self._access.is_remote else None,
+                    io_open=None if target.parts is None else target.parts.open,
+                    **_TAGS,
+                )
+        except TransferError as caught:
+            raise caught.for_user("open", self._access.shown) from caught.__cause__
         except av.FFmpegError as caught:
             error = _without_url(caught)
         else:
             assert isinstance(container, InputContainer)
             return container
-        raise self._explain(error, "open", started, given.open_timeout) or error
+        may_be_refusal = url and error.errno == errno.EIO and not self.has_timed_out(started)
+        if url and may_be_refusal and (refusal := trust.find_refusal(url.string, timeouts[0])):
+            raise refusal.for_user("open", self._access.shown)
+        raise self._explain(error, started) or error
 
-    def _is_unsized(self) -> bool:
-        size = self.container.size
-        return size is None or not 0 < size < 2**62
-
-    def _is_late(self, started: float, timeout: float) -> bool:
-        return self._access.is_remote and time.monotonic() - started >= timeout
-
-    def _explain(
-        self, error: av.FFmpegError | None, action: str, started: float, timeout: float
-    ) -> Exception | None:
+    def _explain(self, error: av.FFmpegError | None, started: float) -> Exception | None:
         """FFmpeg reports a timeout as bad data, as an exit or as the end, so the clock decides."""
-        if self.error is not None:
-            return self.error
-        cannot = f"cannot {action} {self._access.shown}"
-        failure: DecodeError
-        if self._is_late(started, timeout) or isinstance(error, TimeoutError):
-            failure = SourceTimeoutError(f"{cannot}: timed out ({action}_timeout is {timeout:g} s)")
-        elif error is None:
+        if (failure := self.error) is not None:
+            return failure
+        target, shown = self._target, self._access.shown
+        action = target.phase.action
+        if self.has_timed_out(started) or isinstance(error, TimeoutError | av.ExitError):
+            return target.phase.timeout_error(error).for_user(action, shown)
+        if error is None:
             return None
-        else:
-            reason = error.strerror
-            if action == "open" and isinstance(error, av.InvalidDataError | EOFError):
-                reason = f"it is not a video, or its header is damaged ({reason})"
-            failure = DecodeError(f"{cannot}: {self._target.refusal or reason}")
-        failure.__cause__ = error
-        return failure
+        if target.parts is not None and target.parts.skipped is not None:
+            return target.parts.skipped.for_user(action, shown)
+        reason = error.strerror
+        if action == "open" and isinstance(error, av.InvalidDataError | EOFError):
+            reason = f"it is not a video, or its header is damaged ({reason})"
+            if getattr(target.file, "name", None) == "input" and not self._access.options.format:
+                reason += "; a format that only a suffix tells, such as raw video, needs format="
+        reason = (target.refusal or reason or "") + target.hint
+        return TransferError(reason, cause=error).for_user(action, shown)
+
+
+def _close_with_parts(container: InputContainer) -> None:
+    container.close()
+    _WITH_OPEN_PARTS.discard(container)
 
 
 def _without_url(error: av.FFmpegError) -> av.FFmpegError:

@@ -62,6 +62,11 @@ class OpenOptions:
         )
 
 
+def is_off(value: str) -> bool:
+    """Whether FFmpeg reads this value of a boolean option as false."""
+    return value.lower() in ("0", "false", "n", "no", "disable", "disabled", "off")
+
+
 def _checked_allow(owner: str, allow: Any) -> frozenset[str]:
     names: Any = [allow] if isinstance(allow, str) or not isinstance(allow, Collection) else allow
     return frozenset(one_of(owner, "allow", name, ("files", "network")) for name in names)

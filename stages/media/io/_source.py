@@ -1,13 +1,15 @@
 """What a user may give as a video."""
 
+import gzip
 import inspect
 import io
 import os
 import threading
 from collections.abc import AsyncIterable
-from typing import IO, Any, Protocol, cast
+from typing import IO, Any, Protocol
 
 from stages._errors import ArgumentError, UsageError
+from stages.media.io._files import FileObject, try_to_rewind, users_file
 from stages.media.io._passwords import without_password
 
 
@@ -28,16 +30,28 @@ VideoSource = (
 
 
 class Source:
-    """The user's argument. It may serve many runs."""
+    """The user's argument, checked but not opened. It may serve many runs.
+
+    Args:
+        owner: The class or function that the user called, for error messages.
+
+    Attributes:
+        location: The path or the URL, if it is one.
+        filesystem: The pyarrow filesystem that has the path, if it is not the local one.
+        start: Where the video begins in a file object that can seek. None for any other source.
+        lock: Guards the position of the user's file object.
+    """
 
     def __init__(self, owner: str, given: VideoSource) -> None:
         self._owner = owner
         self.given: Any = given
         self.location: str | None = None
+        self.filesystem: Any = None
         self.start: int | None = None
         self.is_async = False
         self.lock = threading.Lock()
         self._spent = False
+        self._is_seeking_checked = False
         read = getattr(given, "read", None)
         if isinstance(given, str | os.PathLike):
             self.location = os.fsdecode(given)
@@ -52,16 +66,19 @@ class Source:
         if inspect.iscoroutinefunction(read) or (not read and isinstance(given, AsyncIterable)):
             self.is_async = True
         elif not callable(read) or isinstance(given, io.TextIOBase):
-            many = "; for many, see Merge" if isinstance(given, list | tuple) else ""
+            is_many = owner == "Decode" and isinstance(given, list | tuple)
+            many = "; for many, see Merge" if is_many else ""
             raise ArgumentError(
                 f"{owner}: source must be a path, a URL, bytes, a binary file or an async stream "
                 f"of bytes, not {type(given).__name__}{many}"
             )
         elif getattr(given, "closed", False):
             raise ArgumentError(f"{owner}: source is a closed file")
-        elif hasattr(given, "seek") and getattr(given, "seekable", lambda: True)():
-            self.start = cast(IO[bytes], given).tell()
-        name = getattr(given, "filename", None) or getattr(given, "name", None)
+        else:
+            self.start = _position_if_seekable(given)
+        # A web framework's upload has its file's name in `filename`. A GzipFile warns of that one.
+        name = None if isinstance(given, gzip.GzipFile) else getattr(given, "filename", None)
+        name = name or getattr(given, "name", None)
         self.name = without_password(name) if isinstance(name, str) and name else "stream"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,8 +93,36 @@ class Source:
         return self.location is not None or isinstance(self.given, io.BytesIO)
 
     def claim(self) -> None:
-        """Refuse a second run over what can be read only once."""
+        """Refuse a second run over a source that can be read only once."""
         if self.location is None and self.start is None:
             if self._spent:
                 raise UsageError(f"{self._owner}: {self.name!r} is spent; a stream serves one run")
             self._spent = True
+
+    def check_seeking(self) -> bytes:
+        """Try whether a file object seeks as it says. If not, it is a stream from now on.
+
+        This blocks. It returns the bytes that the trial took from such a stream.
+        """
+        with self.lock:
+            if self.start is None or self._is_seeking_checked:
+                return b""
+            head = None
+            if type(users_file(self.given, self.lock)) is FileObject:
+                head = try_to_rewind(self.given)
+            self._is_seeking_checked = True
+            if head is not None:
+                self.start, self._spent = None, True
+            return head or b""
+
+
+def _position_if_seekable(file: Any) -> int | None:
+    # A GzipFile always says that it can seek, and loses data if a seek fails.
+    if isinstance(file, gzip.GzipFile) and _position_if_seekable(file.fileobj) is None:
+        return None
+    try:
+        if hasattr(file, "seek") and getattr(file, "seekable", lambda: True)():
+            return int(file.tell())
+    except Exception:  # A member of a streamed tar raises AttributeError from `seekable`.
+        pass
+    return None
