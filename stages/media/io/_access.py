@@ -9,8 +9,8 @@ import io
 import os
 import stat
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -71,6 +71,7 @@ class Access:
             self._location, self._scheme = unquote(urlsplit(location).path), ""
         elif location and scheme:
             self._location = scheme + location[len(scheme) :]
+        self._is_http = scheme in PORTS and is_off(options.options.get("listen", "0"))
         self.is_remote = bool(self._scheme) and not self._is_stored
 
         self._lock = threading.Lock()
@@ -80,23 +81,37 @@ class Access:
         self._new_file: Callable[[Target], Window | Stream] | None = None
 
     def target(self) -> Target:
-        """Return what one opening needs, at the source's start. It blocks, and is thread-safe."""
+        """Return what one opening needs, at the source's start. It blocks, and is thread-safe.
+
+        No web server is asked until `connect`, so this is a cheap way to learn the source's kind.
+        """
         target = Target(self._location or "", "local", Phase(self.options, self._stopping))
+        with self._filling(target):
+            self._fill(target)
+        self.is_remote = target.kind in ("web", "camera")
+        return target
+
+    def connect(self, target: Target) -> None:
+        """Complete `target` with its first HTTP request, if it needs one."""
+        if self._is_http and self._location is not None:
+            with self._filling(target):
+                self._from_http(target, self._location)
+
+    def close(self) -> None:
+        self._session = self._new_file = None
+        self._files.close()
+
+    @contextmanager
+    def _filling(self, target: Target) -> Iterator[None]:
         try:
             with self._lock:
-                self._fill(target)
+                yield
         except BaseException as error:
             target.cleanup.close()
             if isinstance(error, TransferError):
                 failure = error.for_user("open", self.shown)
                 raise failure from failure.__cause__
             raise
-        self.is_remote = target.kind in ("web", "camera")
-        return target
-
-    def close(self) -> None:
-        self._session = self._new_file = None
-        self._files.close()
 
     def _fill(self, target: Target) -> None:
         location, format_name = self._location, self.options.format
@@ -104,8 +119,8 @@ class Access:
             self._from_object(target)
         elif self._is_stored:
             self._from_store(target, location)
-        elif self._scheme in PORTS and is_off(self.options.options.get("listen", "0")):
-            self._from_http(target, location)
+        elif self._is_http:
+            target.kind = "web"
         elif self._scheme:
             let_ffmpeg_connect(target, self._scheme, self.options)
         elif format_name not in (None, "image2") and av.ContainerFormat(format_name, "r").no_file:
@@ -187,7 +202,7 @@ class Access:
 
     def _give_bytes(self, target: Target, file: Window | Stream, name: str) -> None:
         """Set the name, the format and the protocols with which FFmpeg is given `file`."""
-        allow, is_web = self.options.allow, self._scheme in PORTS
+        allow, is_web = self.options.allow, self._is_http
         head = file.peek(HEAD_SIZE)
         if file.error is not None:
             raise file.error

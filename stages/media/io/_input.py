@@ -52,6 +52,7 @@ class Input:
         self._access = access
         try:
             self._target = target = access.target()
+            access.connect(target)
         except OSError as error:
             if isinstance(error, DecodeError) or error.filename is None:
                 raise

@@ -189,7 +189,10 @@ def test_a_stop_ends_a_live_stream(tmp_path):
         file_server(tmp_path, ranges=False, chunked=True) as server,
         access_to(f"{server.url}/{path.name}", lambda: bool(stops), live=True) as access,
     ):
-        file = access.target().file
+        target = access.target()
+        assert server.requests == []
+        access.connect(target)
+        file = target.file
         assert file.read(1 << 20)
         stops.append(True)
         assert not file.read(1 << 20)

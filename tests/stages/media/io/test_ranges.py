@@ -146,12 +146,18 @@ def test_inputs_on_many_threads_have_positions_of_their_own(shared, stored):
 def test_a_forked_child_reads_beside_its_parent(large, kind):
     script = """
 import os, sys
+from stages.media.io._ranges import FIRST_REQUEST
 from tests.stages.media.io.support import *
 kind, path, url = sys.argv[1:]
 stored = stored_packets(path)
 with access_to({"path": path, "file": open(path, "rb"), "url": url}[kind]) as access:
     with opened(access) as source:
         gop_at(source.container, 490)
+    # Read exactly one request's worth, which leaves its connection open for the next.
+    access.connect(target := access.target())
+    target.file.seek(40 * FIRST_REQUEST)
+    for _ in range(FIRST_REQUEST // 1024):
+        target.file.read(1024)
     child = os.fork()
     with opened(access) as source:
         for place in list(range(0 if child else 10, 500, 20)) * (1 if kind == "url" else 20):
