@@ -7,15 +7,12 @@ from contextlib import closing
 from dataclasses import replace
 
 from stages._errors import DecodeError
-from stages.decode._account import Account
-from stages.decode._demuxer import Demuxer
-from stages.decode._planner import Planner, Segment
-from stages.decode._sampling import Sampling
-from stages.decode._selector import Selector
 from stages.decode._stage import Decode
+from stages.media._forward import ForwardRead, ReadSetup
 from stages.media.io._access import Access
+from stages.media.plan._sampling import Sampler, Sampling
 
-# Against a header that claims a length of years.
+# A header may claim a length of years.
 _MOST_PARTS = 4096
 
 
@@ -25,16 +22,17 @@ def cuts_of(video: Decode, seconds: float) -> list[float]:
     There are none where a part could not be reached without decoding or downloading all before it,
     and none for a video that does not open: reading it will tell why.
     """
-    sampling = video._settings.sampling
+    settings, sampling = video._settings, video._settings.sampling
     if sampling.count is not None:
         return []
     try:
-        with closing(Access(video._source, video._settings.opening, lambda: False)) as access:
+        with closing(Access(video._source, settings.opening, lambda: False)) as access:
             if access.target().kind not in ("local", "stream"):
                 return []
-            with closing(Demuxer(access, video._settings)) as demuxer:
-                length = min(demuxer.duration, sampling.end) - sampling.start
-                if length <= seconds or not _has_entry_within(demuxer, seconds):
+            setup = ReadSetup(access=access, stream=settings.stream, pixels=settings.pixels)
+            with closing(ForwardRead(setup, Sampler(Sampling()))) as read:
+                length = min(read.coding.facts.duration, sampling.end) - sampling.start
+                if length <= seconds or not _has_entry_within(read, seconds):
                     return []
     except (DecodeError, OSError):
         return []
@@ -48,17 +46,14 @@ def parts_of(video: Decode, cuts: list[float]) -> list[Decode]:
     for start, end in itertools.pairwise([0.0, *cuts, sampling.end]):
         parts.append(part := copy.copy(video))
         narrowed = replace(sampling, part_start=start, end=end)
-        part._settings = replace(video._settings, sampling=narrowed)
+        opening = replace(video._settings.opening, reads_all=False)
+        part._settings = replace(video._settings, sampling=narrowed, opening=opening)
     return parts
 
 
-def _has_entry_within(demuxer: Demuxer, seconds: float) -> bool:
+def _has_entry_within(read: ForwardRead, seconds: float) -> bool:
     """Whether a decoder can start again within the first `seconds`. This decodes nothing."""
-    if not demuxer.can_seek:
+    scanner = read.scanner
+    if not read.demuxer.input.can_seek or scanner.next_gop() is None:
         return False
-    selector = Selector(Sampling())
-    selector.timeline = demuxer.timeline()
-    planner = Planner(demuxer, selector, Account.quiet())
-    planner.begin()
-    is_planned = isinstance(planner.next(0), Segment) and not planner.done
-    return is_planned and (selector.time or 0) <= seconds
+    return not scanner.done and (scanner.timeline.time or 0) <= seconds

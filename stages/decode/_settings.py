@@ -1,25 +1,26 @@
-"""The arguments of `Decode`, once they are checked."""
+"""The arguments of `Decode`, once they are checked, grouped by the layer that uses them."""
 
 from dataclasses import dataclass
 
-from stages.decode._sampling import Sampling
-from stages.items._color import ColorMatrix, ColorRange
+from stages.media.codec._pictures import PixelOptions
 from stages.media.io._options import OpenOptions
-
-MAX_PIXELS = 8192 * 8192
+from stages.media.plan._sampling import Sampling
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    sampling: Sampling
-    keep_frame: bool
-    color_matrix: ColorMatrix | None
-    color_range: ColorRange | None
-    deblock: bool
-    stream: int | None
-    on_damage: str | None
+class LiveOptions:
     loop: bool
     backlog: int
     reconnect: bool | None
     backoff: tuple[float, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
     opening: OpenOptions
+    stream: int | None
+    sampling: Sampling
+    pixels: PixelOptions
+    live: LiveOptions
+    keep_frame: bool
+    on_damage: str | None

@@ -7,19 +7,22 @@ from typing import Any, Literal, Never, final
 from stages._arguments import integer, is_number, one_of
 from stages._errors import DecodeError
 from stages.decode._background import background
-from stages.decode._lanes import Lanes
+from stages.decode._budget import decoding_on
+from stages.decode._driver import Driver
 from stages.decode._live import Live
-from stages.decode._reader import Reader
-from stages.decode._sampling import Sampling
-from stages.decode._settings import Settings
-from stages.decode._threads import decoding_on, frame_threads, share_of
+from stages.decode._session import Session
+from stages.decode._settings import LiveOptions, Settings
 from stages.decode._upload import pump
-from stages.items._color import BLACK, MATRICES, ColorMatrix, ColorRange
+from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
+from stages.media._forward import ForwardRead
+from stages.media.codec._pictures import PixelOptions
+from stages.media.demux._demuxer import Interrupted
 from stages.media.io._access import Access
 from stages.media.io._options import OpenOptions
 from stages.media.io._passwords import without_password
 from stages.media.io._source import Source, VideoSource
+from stages.media.plan._sampling import Sampling
 from streamkit import ArgumentError, Producer, StageContext
 
 
@@ -27,8 +30,9 @@ from streamkit import ArgumentError, Producer, StageContext
 class Decode(Producer[Frame]):
     """Decodes a video or a camera to upright NV12 frames.
 
-    Give at most one of `fps`, `every`, `count` and `times`. They choose among the frames that
-    `start`, `end` and `keyframes` leave, and repeat none.
+    Give at most one of `fps`, `every`, `count`, `times` and `indices`. They choose among the frames
+    that `start`, `end` and `keyframes` leave, keep the video's order, and repeat none. A frame
+    within 2 ms of a time, or a quarter of a frame period if that is less, counts as being at it.
 
     Args:
         source: A path, a pattern such as "shot_%04d.png", a URL, a capture device, the video's
@@ -40,6 +44,7 @@ class Decode(Producer[Frame]):
         every: Take the first frame and every n-th after it.
         count: Take this many frames, spread evenly from the first to the last.
         times: Take the first frame at or after each of these seconds.
+        indices: Take the frames with these indices, as a whole read counts them.
         keyframes: Take only keyframes.
         keep_frame: Keep each frame in `info.frame`, for drawing and cropping later.
         color_matrix: Use this in place of the video's tag. Untagged video is "bt601".
@@ -77,6 +82,7 @@ class Decode(Producer[Frame]):
         every: int | None = None,
         count: int | None = None,
         times: Iterable[float] | None = None,
+        indices: Iterable[int] | None = None,
         keyframes: bool = False,
         keep_frame: bool = False,
         color_matrix: ColorMatrix | None = None,
@@ -103,19 +109,20 @@ class Decode(Producer[Frame]):
         self._name = without_password(name or self._source.name)
         if loop and (not live or count is not None):
             raise ArgumentError("Decode: loop needs live=True, and does not go with count")
-        ways = {"fps": fps, "every": every, "count": count, "times": times}
+        ways = {"fps": fps, "every": every, "count": count, "times": times, "indices": indices}
+        sampling = Sampling.checked(start, end, keyframes, **ways)
         self._settings = Settings(
-            sampling=Sampling.checked(start, end, keyframes, **ways),
+            sampling=sampling,
             keep_frame=keep_frame,
-            color_matrix=one_of("Decode", "color_matrix", color_matrix, (None, *MATRICES)),
-            color_range=one_of("Decode", "color_range", color_range, (None, *BLACK)),
-            deblock=one_of("Decode", "deblock", deblock, (True, False)),
+            pixels=PixelOptions.checked("Decode", color_matrix, color_range, deblock),
             stream=None if stream is None else integer("Decode", "stream", stream, least=0),
             on_damage=one_of("Decode", "on_damage", on_damage, (None, "raise", "skip")),
-            loop=loop,
-            backlog=integer("Decode", "backlog", backlog),
-            reconnect=one_of("Decode", "reconnect", reconnect, (None, True, False)),
-            backoff=_checked_backoff(backoff),
+            live=LiveOptions(
+                loop=loop,
+                backlog=integer("Decode", "backlog", backlog),
+                reconnect=one_of("Decode", "reconnect", reconnect, (None, True, False)),
+                backoff=_checked_backoff(backoff),
+            ),
             opening=OpenOptions.checked(
                 "Decode",
                 allow=allow,
@@ -127,6 +134,7 @@ class Decode(Producer[Frame]):
                 format=format,
                 options=options,
                 rereads=count is not None or loop,
+                reads_all=sampling == Sampling(),
             ),
         )
 
@@ -136,48 +144,48 @@ class Decode(Producer[Frame]):
     async def work(self, context: StageContext[Never, Frame]) -> None:
         self._source.claim()
         access = Access(self._source, self._settings.opening, lambda: context.stopping)
-        reader = Reader(access, self._settings, context)
+        session = Session(access, self._settings, context)
         context.queue.defer(access.close)
-        context.queue.defer(reader.close)
+        context.queue.defer(session.close)
         if (upload := access.upload) is None:
-            await self._read(reader, context)
+            await self._read(session, context)
             return
         async with context.device.queue(context.name, kernels=False) as waiting:
             try:
                 async with background() as start:
                     start(lambda: pump(self._source.given, upload, waiting))
-                    await self._read(reader, context)
+                    await self._read(session, context)
             finally:
                 upload.end()
 
-    async def _read(self, reader: Reader, context: StageContext[Never, Frame]) -> None:
+    async def _read(self, session: Session, context: StageContext[Never, Frame]) -> None:
+        is_live = self._settings.opening.live
         with decoding_on(context.device):
-            failure = await context.queue.run(self._try_to_open, reader)
-            if reader.is_open and not reader.is_live:
-                if reader.demuxer.is_local:
-                    await Lanes(reader).run()
-                else:
-                    await context.emit_from(reader.frames(frame_threads(share_of(context.device))))
-                await context.queue.run(reader.finish)
+            read, failure = await context.queue.run(self._try_to_open, session)
+            if context.stopping:
                 return
-        live = Live(reader)
+            if read is not None and not (read.coding.is_camera if is_live is None else is_live):
+                await Driver(session, read).run()
+                return
+        live = Live(session)
         try:
-            await context.emit_from(live.frames(failure), backlog=self._settings.backlog)
+            await context.emit_from(live.frames(read, failure), backlog=self._settings.live.backlog)
         finally:
             live.halt.set()
 
-    def _try_to_open(self, reader: Reader) -> str | None:
-        """Return why it failed, where that does not end the source with an error."""
+    def _try_to_open(self, session: Session) -> tuple[ForwardRead | None, str | None]:
+        """Return the open source, or why it failed, where that does not end it with an error."""
         try:
-            reader.open()
+            return session.open(), None
+        except Interrupted:
+            return None, None
         except DecodeError as error:
             settings = self._settings
-            retries = settings.reconnect and settings.opening.live is not False and reader.is_remote
-            if retries or reader.context.stopping:  # a stop cuts an upload short
-                reader.close()
-                return str(error)
+            may_retry = settings.live.reconnect and settings.opening.live is not False
+            # A stop cuts an upload short, which then looks damaged.
+            if (may_retry and session.access.is_remote) or session.context.stopping:
+                return None, str(error)
             raise
-        return None
 
 
 def _checked_backoff(backoff: Any) -> tuple[float, float]:

@@ -97,6 +97,11 @@ class FrameBatch(Copyable):
         sizes = [len(p) * p[0].nbytes if isinstance(p, tuple) else p.nbytes for p in self._planes]
         return sum(sizes) + kept_bytes(self.infos)
 
+    @property
+    def _is_read_only(self) -> bool:
+        """Unstacked planes come only from a decoder. A `Fork` shares those as they are."""
+        return isinstance(self._planes[0], tuple)
+
     def map_arrays(self, fn: Callable[[Plane], Plane]) -> Self:
         """Return a copy that holds `fn(y)` and `fn(uv)`. A run moves it to a device by this."""
         y, uv = self._stacked()

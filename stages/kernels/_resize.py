@@ -63,14 +63,15 @@ class PreparedResize:
         """Return None if numpy does the work. Both jobs write to the buffer at `target`."""
         return None if (kernel := native("resize")) is None else cls(kernel, luma, chroma, target)
 
-    def run(self, sources: Sequence[Plane], target: int) -> None:
+    def run(self, sources: Sequence[int], target: int) -> None:
         """Resize into the buffer at the address `target`, which has the first one's layout.
 
-        The caller must see that each source has the shape, strides and dtype of the jobs'.
+        `sources` are addresses too. The caller must see that each of those planes has the shape,
+        strides and dtype of the jobs'.
         """
         fields = self._fields
         for place, source in zip(self._source_places, sources, strict=False):
-            fields[place] = source.ctypes.data
+            fields[place] = source
         for place, offset in self._target_offsets:
             fields[place] = target + offset
         self._kernel.run(self._address, 2)

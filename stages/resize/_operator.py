@@ -23,10 +23,6 @@ class ResizeOperator:
     cores: int
     channel: int | None
 
-    @property
-    def frame_bytes(self) -> int:
-        return self.spec.frame_bytes
-
     async def run(
         self, queue: DeviceQueue, frames: Sequence[Frame | ResizedFrame], into: Sequence[Plane] = ()
     ) -> FrameBatch:

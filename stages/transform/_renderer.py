@@ -5,7 +5,8 @@ a small frame. So the checks run once for each input format, and later frames of
 put their addresses into the call that was prepared. Those addresses never leave the renderer.
 """
 
-from typing import Any, final
+from collections.abc import Sequence
+from typing import Any, Protocol, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo, moved
 from stages.items._resized_frame import ResizedFrame
-from stages.kernels._checks import Plane, chroma_shape, describe
+from stages.kernels._checks import Plane, address, chroma_shape, describe
 from stages.kernels._format import FormatJob, PreparedFormat, format_planes
 from stages.kernels._interleave import interleave_chroma
 from stages.kernels._resize import PreparedResize, resize_planes
@@ -23,6 +24,16 @@ from stages.transform._pool import FrameBuffer, FramePool
 from stages.transform._resizing import fill_black, frame_jobs, resize_step
 from stages.transform._specs import ResizeSpec, Transform
 from streamkit import InputError, UsageError
+
+
+class ForeignPlane(Protocol):
+    """A plane in a decoder's own memory."""
+
+    @property
+    def buffer_ptr(self) -> int: ...
+
+    @property
+    def line_size(self) -> int: ...
 
 
 @final
@@ -67,6 +78,25 @@ class Renderer:
         y, uv = pool.lend(buffer)
         return ResizedFrame(y, uv, frame.color_matrix, frame.color_range, info)
 
+    def resize_alike(self, planes: Sequence[ForeignPlane], info: FrameInfo) -> ResizedFrame | None:
+        """Resize a picture of the same format as the last frame, without making a `Frame` of it.
+
+        That halves the Python for each picture. The caller answers for the format: `planes` must
+        have the sizes of the last frame's. Return None if the picture has to go through `resize`.
+
+        Args:
+            info: For the result, with the geometry that the last result had.
+        """
+        compiled, pool = self._resize, self._pool
+        if compiled is None or compiled.call is None or pool is None:
+            return None
+        if [plane.line_size for plane in planes] != compiled.strides:
+            return None
+        buffer = pool.take()
+        compiled.prepare(buffer)
+        compiled.call.run([plane.buffer_ptr for plane in planes], buffer.address)
+        return ResizedFrame(*pool.lend(buffer), compiled.matrix, compiled.levels, info)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Renderer, (self._transform,)
 
@@ -95,13 +125,11 @@ class Renderer:
             assert self._transform.resize is not None
             compiled = _CompiledResize(self._transform.resize, frame, planes, buffer)
             self._resize = compiled
-        if compiled.pads and buffer.padded_for is not compiled:
-            fill_black(buffer.y, buffer.uv, frame.color_range)
-        buffer.padded_for = compiled
+        compiled.prepare(buffer)
         if compiled.call is None:
             resize_planes(frame_jobs(compiled.spec, frame, buffer.y, buffer.uv))
         else:
-            compiled.call.run(planes, buffer.address)
+            compiled.call.run([address(plane) for plane in planes], buffer.address)
         return moved(frame.info, compiled.step)
 
 
@@ -118,6 +146,14 @@ class _CompiledResize:
         self.step = resize_step(spec, frame)
         self.pads = luma.target.size < buffer.y.size
         self.call = PreparedResize.of(luma, chroma, buffer.address)
+        self.strides = [plane.strides[0] for plane in planes]
+        self.matrix, self.levels = frame.color_matrix, frame.color_range
+
+    def prepare(self, buffer: FrameBuffer) -> None:
+        """Fill in any letterbox padding, unless the buffer still has it from an earlier frame."""
+        if self.pads and buffer.padded_for is not self:
+            fill_black(buffer.y, buffer.uv, self.levels)
+        buffer.padded_for = self
 
 
 class _CompiledFormat:

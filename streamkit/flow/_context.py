@@ -12,6 +12,7 @@ from streamkit.flow.engine._iterables import IterableEmitter
 from streamkit.flow.engine._mapping import map_items
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._options import Options
+from streamkit.flow.engine._source_node import SourceNode
 from streamkit.flow.engine._stage_node import StageNode, WorkNode
 
 if TYPE_CHECKING:
@@ -68,6 +69,14 @@ class StageContext(Generic[In, Out]):
     def stopping(self) -> bool:
         """Whether the stage has been told to stop. Long blocking work can poll this."""
         return self._node.stopping
+
+    @property
+    def draining(self) -> bool:
+        """Whether this source is being stopped by a drain, so that what it has read still counts.
+
+        Its clean-up can then pass those items on with `emit_nowait`.
+        """
+        return self._node.draining
 
     @property
     def next_stage(self) -> "Stage[Out, Any] | None":
@@ -135,6 +144,12 @@ class StageContext(Generic[In, Out]):
     async def emit(self, item: Out) -> None:
         """Pass `item` on, then wait while the output is full. Even if cancelled, it was passed."""
         await self._node.emit(item)
+
+    def emit_nowait(self, item: Out) -> None:
+        """Pass `item` on from a source that is `draining`, however full its output is."""
+        if not (isinstance(self._node, SourceNode) and self._node.draining):
+            raise UsageError(f"{self.name}: emit_nowait is for a source that is being drained")
+        self._node.push(item)
 
     async def emit_from(
         self, items: Iterable[Out] | AsyncIterable[Out], *, backlog: int | None = None

@@ -65,9 +65,12 @@ def _texture():
     )
 
 
-def write_moving(path, frames=100, size=(96, 64), rate=25, coding=None, times=None, **muxer):
+def write_moving(
+    path, frames=100, size=(96, 64), rate=25, coding=None, times=None, options=None, **muxer
+):
     """Write a clip in the coding that its name has in CODINGS. `times` are in milliseconds."""
-    codec, options = CODINGS[coding or path.name]
+    codec, usual = CODINGS[coding or path.name]
+    options = options or usual
     # PyAV's own AV1 encoder gives the caller real-time priority if it may, and so starves all else.
     if codec == "libaom-av1":
         source = write_moving(path.with_suffix(".nut"), frames, size, rate, "ffv1.mkv", times)
@@ -134,10 +137,22 @@ def read_plainly(path, rate=None):
     return shown
 
 
-def select(shown, start=0, end=1e9, keyframes=False, fps=None, every=1, count=None, times=None):
+def select(
+    shown,
+    start=0,
+    end=1e9,
+    keyframes=False,
+    fps=None,
+    every=1,
+    count=None,
+    times=None,
+    indices=None,
+):
     """Return the frames of `shown` that `Decode` should give for these arguments."""
     start, end = Fraction(str(start)), Fraction(str(end))
     frames = [f for f in shown if start <= f.time < end and (f.is_key or not keyframes)]
+    if indices is not None:
+        return [f for f in frames if f.index in indices]
     if fps is not None:
         ticks = range(int((shown[-1].time + 1) * fps) + 1)
         times = [start + Fraction(tick) / Fraction(str(fps)) for tick in ticks]

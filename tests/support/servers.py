@@ -226,7 +226,7 @@ def s3_server(folder):
         pytest.skip("S3 needs rclone, on the PATH or named by RCLONE")
     port = free_port()
     command = [program, "serve", "s3", folder, "--addr", f"127.0.0.1:{port}", "--config", ""]
-    command += ["--auth-key", f"{USER},{PASSWORD}"]
+    command += ["--auth-key", f"{USER},{PASSWORD}", "--dir-cache-time", "0s"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
         try:
             while not is_listening(port):

@@ -5,7 +5,6 @@ no protocol enabled, so a playlist or a movie that refers to other files cannot 
 makes its own connections only to cameras and capture devices.
 """
 
-import io
 import os
 import stat
 import threading
@@ -161,8 +160,8 @@ class Access:
                 size = SMALL_READ if type(content) is FileObject else LARGE_READ
                 self._new_file = lambda _: Window(content, start, size)
         self._give_bytes(target, self._new_file(target), source.name)
-        if source.start is not None and not isinstance(source.given, io.BytesIO):
-            target.kind = "stream"  # The user's file may be remote, for all that we know.
+        if source.start is not None and type(users_file(source.given, source.lock)) is FileObject:
+            target.kind = "stream"  # The user's own kind of file may be remote.
 
     def _from_stream(self, stream: Stream, name: str) -> Callable[[Target], Window | Stream]:
         if not (self.options.rereads or needs_seeking(stream.peek, name, self.options.format)):

@@ -144,9 +144,16 @@ class HttpSession:
         self._unread: set[Response] = set()
         self._pid = os.getpid()
 
-    def get(self, url: str, phase: Phase, start: int = 0, stop: int | None = None) -> Response:
-        """Ask for the bytes from `start` up to `stop`. The server may send them all instead."""
-        span = f"bytes={start}-{'' if stop is None else stop - 1}" if start or stop else None
+    def get(
+        self, url: str, phase: Phase, start: int = 0, stop: int | None = None, ranged: bool = False
+    ) -> Response:
+        """Ask for the bytes from `start` up to `stop`. The server may send them all instead.
+
+        Args:
+            ranged: Ask even for all of them as a range, to learn whether the server takes ranges.
+        """
+        is_range = start or stop or ranged
+        span = f"bytes={start}-{'' if stop is None else stop - 1}" if is_range else None
         challenged = None
         with _as_transfer_errors(phase):
             for _ in range(_MOST_REQUESTS):

@@ -10,14 +10,18 @@ import av
 from stages._arguments import one_of, positive
 from stages._errors import ArgumentError
 
+# A week is as good as for ever, and far longer would overflow the timers of sockets and FFmpeg.
+_LONGEST_TIMEOUT = 7 * 86400.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class OpenOptions:
-    """See `Decode` for the meaning of each, apart from the two below.
+    """See `Decode` for the meaning of each, apart from those below.
 
     Attributes:
         owner: The class or function that the user called, for error messages.
         rereads: The source will be opened more than once, so a stream is first copied to a file.
+        reads_all: It will be read from its start to its end.
     """
 
     owner: str
@@ -30,6 +34,7 @@ class OpenOptions:
     format: str | None
     options: Mapping[str, str]
     rereads: bool
+    reads_all: bool
 
     @classmethod
     def checked(
@@ -45,6 +50,7 @@ class OpenOptions:
         format: str | None = None,
         options: Mapping[str, object] | None = None,
         rereads: bool = False,
+        reads_all: bool = False,
     ) -> Self:
         if options is not None and not isinstance(options, Mapping):
             raise ArgumentError(f"{owner}: options must be a dict, not {type(options).__name__}")
@@ -52,13 +58,14 @@ class OpenOptions:
             owner=owner,
             allow=_checked_allow(owner, allow),
             live=one_of(owner, "live", live, (None, True, False)),
-            open_timeout=positive(owner, "open_timeout", open_timeout),
-            read_timeout=positive(owner, "read_timeout", read_timeout),
+            open_timeout=min(positive(owner, "open_timeout", open_timeout), _LONGEST_TIMEOUT),
+            read_timeout=min(positive(owner, "read_timeout", read_timeout), _LONGEST_TIMEOUT),
             transport=one_of(owner, "transport", transport, ("tcp", "udp")),
             verify=_checked_verify(owner, verify),
             format=_checked_format(owner, format),
             options={str(key): str(value) for key, value in (options or {}).items()},
             rereads=rereads,
+            reads_all=reads_all,
         )
 
 

@@ -39,7 +39,9 @@ class WebFile:
         if start or stop or is_off(given.get("seekable", "auto")):
             response = self._session.get(self._url, target.phase, start, stop)
             return self._in_order(target, response, start, stop)
-        response = self._session.get(self._url, target.phase, 0, FIRST_REQUEST)
+        # A whole read then takes one request, which is all that a single-use URL allows.
+        first_stop = None if self._options.reads_all else FIRST_REQUEST
+        response = self._session.get(self._url, target.phase, 0, first_stop, ranged=True)
         if response.is_partial:
             if (file := self._by_ranges(target, response)) is not None:
                 return file

@@ -62,7 +62,7 @@ class SourceNode(WorkNode):
                 _log.warning("source %r failed: %r", self.state.name, error)
 
     async def emit(self, item: Any) -> None:
-        self._push(item)
+        self.push(item)
         if self.timeout is not None:
             await self.pause_timer()
         if self.outputs[0].full or self.stopping:
@@ -86,7 +86,7 @@ class SourceNode(WorkNode):
     def release_items(self) -> None:
         for item in self.unsent():
             if self.draining:
-                self._push(item)
+                self.push(item)
             else:
                 self.count("discarded", frame_count(item))
         self.unsent = list
@@ -96,7 +96,7 @@ class SourceNode(WorkNode):
         # The new state has no error, whose traceback would keep frames alive.
         self.source = self.state = SourceState(self.state.name)
 
-    def _push(self, item: Any) -> None:
+    def push(self, item: Any) -> None:
         parcel = Parcel.first(item, self.state, self._index)
         self._index += parcel.frames
         self.push_new(parcel)

@@ -168,7 +168,7 @@ async def test_sampling(clip, keywords, expected):
 
 
 async def test_sampling_a_variable_rate_repeats_no_frame(tmp_path):
-    path = write_clip(tmp_path / "v.mkv", times=[500, 600, 3000, 3100, 3499, 3500, 3600])
+    path = write_clip(tmp_path / "v.mkv", times=[500, 600, 3000, 3100, 3490, 3500, 3600])
     assert [f.info.time for f in await Decode(path, fps=1).collect()] == [0, 2.5, 3]
 
 
@@ -245,6 +245,9 @@ async def test_bad_files_name_the_stage_the_file_and_the_cause(tmp_path, name, m
         {"count": 1.5},
         {"times": 3},
         {"times": [-1]},
+        {"indices": 3},
+        {"indices": [-1]},
+        {"indices": [0.5]},
         {"keyframes": "yes"},
         {"stream": -1},
         {"on_damage": "ignore"},

@@ -7,9 +7,9 @@ import anyio
 import pytest
 
 from stages import Decode, TruncatedError
-from stages.decode._codec import Codec
-from stages.decode._demuxer import Demuxer
 from stages.decode._parts import cuts_of, parts_of
+from stages.media.codec._codec import Codec
+from stages.media.demux._demuxer import Demuxer
 from tests.support.clips import CODINGS, digest, read_plainly, remux, select, write_moving
 from tests.support.media import real_video
 
@@ -26,6 +26,7 @@ WAYS = [
     {"keyframes": True, "every": 3},
     {"times": [3.7, 0.44, 0.97, 0.99, 1, 2.01, 99]},
     {"times": []},
+    {"indices": [3, 25, 26, 48, 99]},
 ]
 
 

@@ -7,8 +7,8 @@ import anyio
 import pytest
 
 from stages import Decode
-from stages.decode._codec import Codec
-from stages.decode._demuxer import Demuxer
+from stages.media.codec._codec import Codec
+from stages.media.demux._demuxer import Demuxer
 from streamkit import Device
 from tests.support.clips import CODINGS, digest, read_plainly, remux, select, write_moving
 from tests.support.media import ffmpeg, real_video
@@ -32,6 +32,9 @@ WAYS = [
     {"count": 500},
     {"times": [3.7, 0.44, 0.47, 0.48, 99]},
     {"times": []},
+    {"indices": [97, 3, 3, 48, 500]},
+    {"indices": range(0, 100, 6), "start": 1, "end": 3, "keyframes": True},
+    {"indices": []},
 ]
 
 
@@ -125,19 +128,19 @@ def test_real_videos(name):
 @pytest.fixture
 def work(monkeypatch):
     """Counts the packets that are read, and the pictures that are decoded."""
-    counts, read, decode = collections.Counter(), Demuxer.read, Codec.decode
+    counts, read, send = collections.Counter(), Demuxer.read, Codec._send
 
     def counted_read(self):
         counts["read"] += 1
         return read(self)
 
-    def counted_decode(self, packet):
-        pictures = decode(self, packet)
+    def counted_send(self, packet):
+        pictures = send(self, packet)
         counts["decoded"] += len(pictures or ())
         return pictures
 
     monkeypatch.setattr(Demuxer, "read", counted_read)
-    monkeypatch.setattr(Codec, "decode", counted_decode)
+    monkeypatch.setattr(Codec, "_send", counted_send)
     return counts
 
 
@@ -168,7 +171,7 @@ def test_frames_that_nothing_refers_to_are_not_decoded(tmp_path, work):
 def test_an_index_is_used_to_pass_over_packets(tmp_path, name, work):
     path = write_moving(tmp_path / name, frames=1000, size=(32, 32), rate=5)
     ways = [{"start": 199}, {"times": [100, 190]}, {"fps": 0.01}]
-    for way in ways + [{"count": 3}, {"every": 400}] * name.endswith("mp4"):
+    for way in ways + [{"count": 3}, {"every": 400}, {"indices": [5, 900]}] * name.endswith("mp4"):
         work.clear()
         assert anyio.run(Decode(path, **way).collect)
         assert work["read"] < 150, way

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from stages import Decode, Resize
-from stages.decode._demuxer import Demuxer
+from stages.media.codec._codec import CodecTemplate
 from streamkit import Device, Merge
 from tests.support.clips import digest, read_plainly, write_moving
 from tests.support.media import write_clip
@@ -15,8 +15,8 @@ from tests.support.reference import psnr
 @pytest.fixture
 def decoders(monkeypatch):
     """The frame threads of each decoder that is made."""
-    made, make = [], Demuxer.new_decoder
-    monkeypatch.setattr(Demuxer, "new_decoder", lambda s, n: made.append(n) or make(s, n))
+    made, make = [], CodecTemplate.new_context
+    monkeypatch.setattr(CodecTemplate, "new_context", lambda s, n: made.append(n) or make(s, n))
     return made
 
 

@@ -93,10 +93,11 @@ async def test_a_file_may_grow_between_requests_but_not_change(tmp_path, is_appe
     later = write_noise(tmp_path / "b.y4m", 40 if is_appended else 30, seed=int(not is_appended))
     change = drop_at(200_000, then=lambda: later.replace(path))
     with file_server(tmp_path, drops=lambda sent: change(sent) and False) as server:
+        url = f"{server.url}/a.y4m"  # With `end` it is fetched in several requests.
         if is_appended:
-            assert await digests(f"{server.url}/a.y4m") == frames
+            assert await digests(url, end=99) == frames
         else:
-            assert "the file changed on the server" in await refusal(f"{server.url}/a.y4m")
+            assert "the file changed on the server" in await refusal(url, end=99)
     assert change.left == []
 
 

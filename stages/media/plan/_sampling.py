@@ -6,10 +6,13 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from stages._arguments import integer, is_number, one_of, positive, seconds
-from streamkit import ArgumentError
+from stages._errors import ArgumentError
+
+# Rates beyond these choose the same frames as these do, and would overflow the arithmetic.
+_SLOWEST, _FASTEST = 1e-12, 1e9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,7 @@ class Sampling:
     every: int | None = None
     count: int | None = None
     times: tuple[float, ...] | None = None
+    indices: tuple[int, ...] | None = None
     keyframes: bool = False
     part_start: float = 0.0
 
@@ -41,7 +45,7 @@ class Sampling:
             raise ArgumentError(f"Decode: {' and '.join(ways)} do not go together; give one")
         for name, value in ways.items():
             if name == "fps":
-                ways[name] = positive("Decode", name, value)
+                ways[name] = min(max(positive("Decode", name, value), _SLOWEST), _FASTEST)
             if name in ("every", "count"):
                 ways[name] = integer("Decode", name, value)
             if name == "times":
@@ -49,6 +53,10 @@ class Sampling:
                 if not all(is_number(time) and time >= 0 for time in times):
                     raise ArgumentError(f"Decode: times must be seconds >= 0, not {value!r:.80}")
                 ways[name] = tuple(sorted(map(_snapped, times)))
+            if name == "indices":
+                if not isinstance(value, Iterable):
+                    raise ArgumentError(f"Decode: indices must be a list, not {value!r:.80}")
+                ways[name] = tuple(sorted({integer("Decode", name, n, least=0) for n in value}))
         return cls(
             start=_snapped(start or 0),
             end=math.inf if end is None else _snapped(end),
@@ -57,52 +65,82 @@ class Sampling:
         )
 
     @property
+    def may_end_early(self) -> bool:
+        """Whether the last wanted frame may be known to be so before the source ends."""
+        return self.end < math.inf or self.times is not None or self.indices is not None
+
+    @property
     def takes_all(self) -> bool:
         """Whether it takes every frame between `start` and `end`."""
         return self == Sampling(start=self.start, end=self.end, part_start=self.part_start)
 
 
+class Goal(NamedTuple):
+    """The next frame that may be wanted, by its time or else by its index."""
+
+    time: float | None = None
+    frame: int | None = None
+
+
 class Sampler:
-    """Is shown the frames in order. A seek may pass over those that are not due.
+    """Is shown the frames in order, and says which to take. A seek may pass over the others.
 
     Attributes:
-        due: No frame before this time is wanted. It is infinite when none is.
-        seen: The frames so far that are in range, and keyframes if those are asked for.
+        slack: A frame this many seconds before a time counts as being at that time.
+        seen: How many frames so far were in range, and were keyframes if those are asked for.
+        picks: For `count`, the values of `seen` at which to take a frame, once they are known.
     """
 
     def __init__(self, sampling: Sampling) -> None:
         self.sampling = sampling
-        self.due = math.inf
+        self.slack = 0.0
         self.seen = 0
-        self.places: deque[int] | None = None  # for `count`, the values of `seen` to take
+        self.picks: deque[int] | None = None
+        self._indices = deque(sampling.indices or ())
         self._fps = None if sampling.fps is None else _exact(sampling.fps)
         self._start = _exact(sampling.start)
-        self._advance(self._first_due())
+        self._due = math.inf  # No frame before this time is wanted.
+        self._advance(math.inf if sampling.indices == () else self._first_due())
 
     @property
     def is_done(self) -> bool:
-        return self.due == math.inf
-
-    @property
-    def unwanted(self) -> int:
-        """How many frames are known to come before the next that is wanted."""
-        if self.sampling.keyframes or not self.seen:
-            return 0
-        return (
-            self.places[0] - self.seen if self.places else -self.seen % (self.sampling.every or 1)
-        )
+        return self._due == math.inf
 
     def spread_over(self, total: int) -> None:
         """Choose `count` of `total` frames: the first, the last, and evenly between."""
         assert self.sampling.count is not None
         gaps = min(self.sampling.count, total) - 1
         spread = [(2 * n * (total - 1) + gaps) // (2 * gaps) for n in range(gaps + 1) if gaps]
-        self.places = deque(spread or [(total - 1) // 2])
+        self.picks = deque(spread or [(total - 1) // 2])
         if not total:
-            self.due = math.inf
+            self._due = math.inf
 
-    def takes(self, time: float, is_key: bool) -> bool:
-        return self._chooses(time, is_key) and time >= self.sampling.part_start
+    def only_count(self) -> None:
+        """See every frame that `count` could choose, and take none."""
+        self.picks = deque()
+
+    def takes(self, index: int | None, time: float, is_key: bool) -> bool:
+        time += self.slack
+        return self._chooses(index, time, is_key) and time >= self.sampling.part_start
+
+    def goal(self, next_index: int | None, latest_time: float) -> Goal:
+        """Say how far a seek may go from here."""
+        sampling, time = self.sampling, latest_time + self.slack
+        if time < self._due:
+            return Goal(time=self._due - self.slack)
+        if self._indices:
+            return Goal(frame=self._indices[0])
+        if sampling.keyframes or not self.seen:
+            return Goal()
+        if time < sampling.part_start:
+            return Goal(time=sampling.part_start - self.slack)
+        unwanted = self.picks[0] - self.seen if self.picks else -self.seen % (sampling.every or 1)
+        return Goal(frame=next_index + unwanted) if unwanted and next_index is not None else Goal()
+
+    def pass_over(self, frames: int, latest_time: float) -> None:
+        """A seek towards the `goal` has passed over this many frames after `latest_time`."""
+        if latest_time + self.slack >= self._due:
+            self.seen += frames
 
     def _first_due(self) -> float:
         """A part starts at the last tick before it, whose frame may be its own or not."""
@@ -116,35 +154,49 @@ class Sampler:
             return float(self._start + max(0, tick) / self._fps)
         return begin if sampling.every is None else sampling.start
 
-    def _chooses(self, time: float, is_key: bool) -> bool:
+    def _chooses(self, index: int | None, time: float, is_key: bool) -> bool:
         sampling = self.sampling
         if time >= sampling.end:
-            self.due = math.inf
-        if time < self.due or (sampling.keyframes and not is_key):
+            self._due = math.inf
+        is_left = time >= self._due and (is_key or not sampling.keyframes)
+        if sampling.indices is not None:
+            return self._is_listed(index) and is_left
+        if not is_left:
             return False
         self.seen += 1
         if self._fps is not None:
-            tick = max(0, math.floor((time - sampling.start) * self._fps) - 1)
-            for _ in range(4):  # unless ticks are closer than floats can tell
-                if (due := float(self._start + tick / self._fps)) > time:
-                    break
-                tick += 1
-            self._advance(due)
+            self._advance(self._tick_after(time, self._fps))
         elif (times := sampling.times) is not None:
-            place = bisect.bisect_right(times, time)
-            self._advance(times[place] if place < len(times) else math.inf)
+            after = bisect.bisect_right(times, time)
+            self._advance(times[after] if after < len(times) else math.inf)
         elif sampling.every is not None:
             return (self.seen - 1) % sampling.every == 0
         elif sampling.count is not None:
-            if self.places is None or self.places[0] >= self.seen:
+            if not self.picks or self.picks[0] >= self.seen:
                 return False
-            self.places.popleft()
-            if not self.places:
-                self.due = math.inf
+            self.picks.popleft()
+            if not self.picks:
+                self._due = math.inf
         return True
 
+    def _is_listed(self, index: int | None) -> bool:
+        passed = None
+        while index is not None and self._indices and self._indices[0] <= index:
+            passed = self._indices.popleft()
+        if not self._indices:
+            self._due = math.inf
+        return passed is not None and passed == index
+
+    def _tick_after(self, time: float, fps: Fraction) -> float:
+        tick = max(0, math.floor((time - self.sampling.start) * fps) - 1)
+        for _ in range(4):  # That is enough, unless ticks are closer than floats can tell.
+            if (due := float(self._start + tick / fps)) > time:
+                break
+            tick += 1
+        return due
+
     def _advance(self, due: float) -> None:
-        self.due = due if due < self.sampling.end else math.inf
+        self._due = due if due < self.sampling.end else math.inf
 
 
 def _exact(number: float) -> Fraction:

@@ -1,0 +1,73 @@
+"""Joins the media core to a stage's context, for one run of `Decode`."""
+
+from collections.abc import Callable
+from typing import Never
+
+from stages.decode._settings import Settings
+from stages.items._frame import Frame
+from stages.media._forward import ForwardRead, ReadSetup
+from stages.media.codec._damage import DamagePolicy
+from stages.media.codec._decoder import Decoder
+from stages.media.codec._frames import FrameOptions
+from stages.media.demux._demuxer import Demuxer
+from stages.media.demux._timeline import Timeline
+from stages.media.io._access import Access
+from stages.media.plan._sampling import Sampler
+from stages.transform._specs import ResizeSpec
+from streamkit import StageContext
+
+
+class Session:
+    """Opens the source, and opens it again after a reconnection. Its methods block.
+
+    Attributes:
+        read: The latest opening, which may have been closed.
+        policy: What to do about the damage in that opening.
+    """
+
+    policy: DamagePolicy
+
+    def __init__(
+        self, access: Access, settings: Settings, context: StageContext[Never, Frame]
+    ) -> None:
+        self.access = access
+        self.settings = settings
+        self.context = context
+        self.sampler = Sampler(settings.sampling)
+        self.read: ForwardRead | None = None
+
+    def open(self, timeline_for: Callable[[Demuxer], Timeline] | None = None) -> ForwardRead:
+        settings, context = self.settings, self.context
+        setup = ReadSetup(
+            access=self.access,
+            stream=settings.stream,
+            pixels=settings.pixels,
+            stopping=lambda: context.stopping,
+            on_unwanted=lambda frames: context.count("filtered", frames),
+        )
+        read = self.read = ForwardRead(setup, self.sampler, timeline_for)
+        on_damage = settings.on_damage or ("skip" if read.coding.is_camera else "raise")
+        self.policy = DamagePolicy(
+            self.access.shown,
+            lambda frames: context.count("failed", frames),
+            lambda message: context.report("damaged", message),
+            raises=on_damage == "raise",
+        )
+        self.policy.apply(read.lost_at_start)
+        return read
+
+    def new_decoder(
+        self, read: ForwardRead, arrive: Callable[[float], float], resize: ResizeSpec | None = None
+    ) -> Decoder:
+        options = FrameOptions(
+            source=self.context.source,
+            pixels=self.settings.pixels,
+            arrive=arrive,
+            keep_frame=self.settings.keep_frame,
+            resize=resize,
+        )
+        return Decoder(read.coding, options, stops_at_damage=self.policy.raises)
+
+    def close(self) -> None:
+        if self.read is not None:
+            self.read.close()

@@ -1,0 +1,230 @@
+"""One read of a source from its start, which takes the frames that a sampler chooses."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+
+from stages._errors import DecodeError, TruncatedError
+from stages.media.codec._codec import CodecTemplate
+from stages.media.codec._damage import Damage, DamagePolicy, describe
+from stages.media.codec._decoder import Coding, Decoder
+from stages.media.codec._frames import FrameOptions
+from stages.media.codec._pictures import PixelOptions
+from stages.media.codec._planned import Decoded
+from stages.media.demux._demuxer import Demuxer
+from stages.media.demux._gop import SequentialTail
+from stages.media.demux._inspector import CodedFrame
+from stages.media.demux._scanner import Scanner
+from stages.media.demux._seeking import Seeker
+from stages.media.demux._timeline import Timeline
+from stages.media.io._access import Access
+from stages.media.plan._cores import frame_threads, least_packets
+from stages.media.plan._sampling import Sampler, Sampling
+from stages.media.plan._tasks import DecodeTask, joined, plan
+
+Work = DecodeTask | SequentialTail
+
+_MOST_JOINED_BYTES = 4_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadSetup:
+    """What stays the same each time that a source is opened.
+
+    Attributes:
+        stream: The number of the video stream, or None for the main one.
+        stopping: Is asked before each packet. If it says yes, the read raises `Interrupted`.
+        on_unwanted: Is told how many frames the sampler has left out. Any thread may call it.
+    """
+
+    access: Access
+    stream: int | None
+    pixels: PixelOptions
+    stopping: Callable[[], bool] = field(default=lambda: False)
+    on_unwanted: Callable[[int], None] = field(default=lambda frames: None)
+
+
+class ForwardRead:
+    """Opens the source, and hands out its work in order. Every call blocks.
+
+    One thread at a time may ask for work. Meanwhile others may `decode` what it has handed out.
+
+    Args:
+        timeline_for: Makes the timeline once the source is open. After a reconnection, that goes
+            on from the last one.
+
+    Attributes:
+        lost_at_start: The frames before the first entry point, which cannot be decoded.
+    """
+
+    def __init__(
+        self,
+        setup: ReadSetup,
+        sampler: Sampler,
+        timeline_for: Callable[[Demuxer], Timeline] | None = None,
+    ) -> None:
+        self.sampler = sampler
+        self._setup = setup
+        self._known_cut: TruncatedError | None = None
+        with ExitStack() as stack:
+            demuxer = Demuxer(setup.access, setup.stream, setup.stopping)
+            self.demuxer = stack.enter_context(closing(demuxer))
+            template = CodecTemplate(demuxer.stream, deblock=setup.pixels.deblock)
+            stack.callback(template.close)
+            timeline = Timeline(demuxer.facts) if timeline_for is None else timeline_for(demuxer)
+            self.scanner = Scanner(demuxer, timeline)
+            sampling, source = sampler.sampling, demuxer.input
+            # A scan reads a GOP ahead. That holds back frames that trickle in, for no gain unless
+            # some are not wanted.
+            trickles = not (source.is_local or source.can_seek)
+            if not (source.is_camera or (trickles and sampling == Sampling())):
+                self.scanner.find_start(template.count_pictures)
+            self._cleanup = stack.pop_all()
+        sampler.slack = demuxer.facts.slack
+        self.coding = Coding.of(self.scanner, template)
+        # Of the parts of a split video, only the first counts these.
+        self.lost_at_start = Damage("lost", frames=0 if sampling.part_start else self.scanner.lost)
+        needs_indices = bool(sampling.part_start) or sampling.indices is not None
+        self._seeker = Seeker(self.scanner, keep_count=needs_indices)
+        if sampling.count is not None and sampler.picks is None:
+            try:
+                sampler.spread_over(self._count_candidates())
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def is_one_packet(self) -> bool:
+        return self.demuxer.ended and self.demuxer.position == 1
+
+    def next_work(self, cores: int = 1) -> Work | None:
+        """Return the next work that has a wanted frame, for a decoder with this many cores."""
+        scanner, sampler = self.scanner, self.sampler
+        while not (scanner.done or sampler.is_done):
+            if scanner.is_regular:
+                self._seek()
+            if (task := self._next_task()) is None:
+                return scanner.tail()
+            while (
+                task.wanted
+                and len(task.packets) < least_packets(cores)
+                and task.nbytes < _MOST_JOINED_BYTES
+                and sampler.sampling.takes_all
+                and not (sampler.is_done or task.needs_new_decoder)
+                and (more := self._next_task()) is not None
+            ):
+                task = joined(task, more)
+            if task.wanted:
+                return task
+        return None
+
+    def decode(
+        self,
+        decoder: Decoder,
+        work: Work,
+        threads: int,
+        packets: Iterator[CodedFrame | None] | None = None,
+    ) -> Iterator[Decoded]:
+        """Give the wanted frames of `work`.
+
+        Args:
+            packets: The packets of a tail, if another thread reads them ahead.
+        """
+        if isinstance(work, DecodeTask):
+            yield from decoder.decode(work, threads)
+            return
+        sampler, on_unwanted = self.sampler, self._setup.on_unwanted
+        decoding = decoder.start_tail(work, packets or iter(work.read, None), threads)
+
+        def wants(index: int | None, time: float, is_key: bool) -> bool:
+            if not (is_wanted := sampler.takes(index, time, is_key)) and not decoding.is_broken:
+                on_unwanted(1)
+            return is_wanted
+
+        if self.coding.is_camera and sampler.sampling.keyframes and not sampler.sampling.indices:
+            steps = decoding.keyframes(wants, lambda: on_unwanted(1))
+        else:
+            steps = decoding.frames(wants)
+        for step in steps:
+            yield step
+            del step
+            if sampler.is_done:
+                return
+
+    def decode_all(self, decoder: Decoder, cores: int = 1) -> Iterator[Decoded]:
+        """Do all the work on the caller's thread."""
+        while (work := self.next_work(cores)) is not None:
+            yield from self.decode(decoder, work, frame_threads(cores))
+
+    def check_end(self, policy: DamagePolicy) -> None:
+        """After the last frame, raise or report whatever ended the source badly."""
+        cut, self._known_cut = self._known_cut, None
+        if not self.sampler.is_done or policy.cut is not None:
+            cut = self.demuxer.check_end()
+            if (changes := self.demuxer.pid_changes) is not None and changes.lost:
+                policy.apply(Damage("missing", frames=changes.lost))
+        elif cut is None:
+            return
+        try:
+            self._require_frames(cut, policy)
+            if cut is not None:
+                policy.apply_to_end(cut)
+            elif policy.cut is not None and not self.coding.is_camera:
+                policy.apply_to_end(policy.cut.as_error(self.coding.shown))
+        finally:
+            del cut  # The traceback would otherwise tie the error into a cycle.
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _next_task(self) -> DecodeTask | None:
+        sampler = self.sampler
+        if (gop := self.scanner.next_gop(by_keyframes=sampler.sampling.keyframes)) is None:
+            return None
+        frames = enumerate(zip(gop.indices, gop.times, gop.keyframes, strict=True))
+        positions = [position for position, frame in frames if sampler.takes(*frame)]
+        self._setup.on_unwanted(len(gop.times) - len(positions))
+        return plan(gop, positions, self.demuxer.facts)
+
+    def _seek(self) -> None:
+        index, time = self.scanner.timeline.index, self.scanner.timeline.time
+        if time is None:
+            return
+        goal = self.sampler.goal(index, time)
+        if goal.time is not None:
+            self._seeker.towards_time(goal.time)
+        elif goal.frame is not None:
+            self._seeker.towards_index(goal.frame)
+        if index is not None and (reached := self.scanner.timeline.index) is not None:
+            self.sampler.pass_over(reached - index, time)
+
+    def _count_candidates(self) -> int:
+        """Return how many frames `count` chooses among, by a first pass if nothing lists them."""
+        sampling, shown = self.sampler.sampling, self.coding.shown
+        if self.coding.is_camera:
+            raise DecodeError(f"cannot spread `count` frames over {shown}: it is live")
+        table = self._seeker.table if replace(sampling, count=None) == Sampling() else None
+        if table is not None:
+            self.scanner.peek_first_pts()  # This shows whether each packet is a frame.
+        if table is not None and (listed := table.frame_count()) is not None:
+            return listed
+        counter = Sampler(sampling)
+        counter.only_count()
+        setup = replace(self._setup, on_unwanted=lambda _: None)
+        options = FrameOptions(source=shown, pixels=setup.pixels, arrive=float)
+        policy = DamagePolicy(shown, lambda _: None, lambda _: None, raises=False)
+        with closing(ForwardRead(setup, counter)) as first:
+            with closing(Decoder(first.coding, options, stops_at_damage=False)) as decoder:
+                for step in first.decode_all(decoder):
+                    if isinstance(step, Damage):
+                        policy.cause = step.error or policy.cause
+            if not counter.is_done:
+                self._known_cut = first.demuxer.check_end()
+                first._require_frames(self._known_cut, policy)
+        return counter.seen
+
+    def _require_frames(self, cut: TruncatedError | None, policy: DamagePolicy) -> None:
+        cause = policy.cause
+        if self.scanner.timeline.time is None or (cause and self.demuxer.position == 1):
+            why = "" if cause is None else f": {describe(cause)}"
+            raise cut or DecodeError(f"cannot decode {self.coding.shown}: it gave no frame{why}")

@@ -1,0 +1,108 @@
+"""FFmpeg's decoders."""
+
+import contextlib
+import io
+import threading
+
+import av
+
+from stages.media.demux._demuxer import Packet
+from stages.media.demux._refusals import SIZE_LIMIT
+
+
+class CodecTemplate:
+    """Makes decoders for one stream, on any thread, while its container is being read."""
+
+    def __init__(self, stream: av.VideoStream, *, deblock: bool) -> None:
+        # Only a stream's template copies all that the container knows, such as the display matrix.
+        self._holder = av.open(io.BytesIO(), "w", format="null")
+        self._stream = self._holder.add_stream_from_template(stream, opaque=True)
+        self._tag = stream.codec_context.codec_tag
+        self._options = SIZE_LIMIT | ({} if deblock else {"skip_loop_filter": "all"})
+        self._lock = threading.Lock()
+
+    def new_context(self, threads: int) -> av.VideoCodecContext:
+        with self._lock, av.open(io.BytesIO(), "w", format="null") as holder:
+            context = holder.add_stream_from_template(self._stream, opaque=True).codec_context
+        context.codec_tag, context.options = self._tag, dict(self._options)
+        context.thread_count, context.thread_type = threads, "AUTO"
+        return context
+
+    def count_pictures(self, packets: list[Packet]) -> int:
+        """Return how many pictures a new decoder gives for `packets`."""
+        context, count = self.new_context(1), 0
+        for packet in (*packets, None):
+            with contextlib.suppress(av.FFmpegError):
+                count += len(context.decode(packet))
+        return count
+
+    def close(self) -> None:
+        with self._lock:
+            self._holder.close()
+
+
+class Codec:
+    """One decoder, which serves task after task, on one thread at a time.
+
+    FFmpeg's threads live as long as anything refers to `context`, so no local variable may: a
+    traceback would keep it alive.
+
+    Attributes:
+        error: The latest that `decode` or `flush` met.
+    """
+
+    context: av.VideoCodecContext
+
+    def __init__(self, template: CodecTemplate) -> None:
+        self.error: av.FFmpegError | None = None
+        self._template = template
+        self._threads = 0
+
+    def restart(self, threads: int, first_packet: Packet | None) -> None:
+        """Forget all frames. A decoder that has to be made reads the headers in `first_packet`."""
+        if threads != self._threads:
+            self.close()
+            self.context, self._threads = self._template.new_context(threads), threads
+            if first_packet is not None:
+                self.context.skip_frame = "ALL"
+                with contextlib.suppress(av.FFmpegError):
+                    self.context.decode(first_packet)
+        self.context.flush_buffers()
+        self.context.skip_frame = "DEFAULT"
+
+    def decode(self, packet: Packet, label: int) -> list[av.VideoFrame] | None:
+        """Return the pictures that are ready, or None after an error.
+
+        The packet's own picture, whenever it comes, has `label` as its pts. The decoder is given a
+        copy, so the packet stays as it was stored.
+        """
+        if packet.is_trusted:  # It holds a pointer to a capture device's picture, and has no copy.
+            pts, packet.pts = packet.pts, label
+            try:
+                return self._send(packet)
+            finally:
+                packet.pts = pts
+        copy: Packet = av.Packet(packet.size)
+        copy.update(packet)
+        copy.pts, copy.is_keyframe = label, packet.is_keyframe
+        if packet.is_corrupt:
+            copy.is_corrupt = True
+        for side_data in packet.iter_sidedata():
+            copy.set_sidedata(side_data, True)
+        return self._send(copy)
+
+    def flush(self) -> list[av.VideoFrame] | None:
+        """Return the pictures that the decoder still holds, or None after an error."""
+        return self._send(None)
+
+    def close(self) -> None:
+        if self._threads:
+            self._threads = 0
+            del self.context
+
+    def _send(self, packet: Packet | None) -> list[av.VideoFrame] | None:
+        try:
+            return self.context.decode(packet)
+        except av.FFmpegError as error:  # This includes a lack of memory: dav1d calls damage that.
+            self.error = error.with_traceback(None)
+            return None

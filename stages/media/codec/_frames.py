@@ -1,0 +1,148 @@
+"""Makes `Frame`s, with their infos, of a decoder's pictures."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import av
+from av.video.reformatter import ColorPrimaries, ColorTrc
+
+from stages._errors import DecodeError
+from stages.items._frame import Frame
+from stages.items._info import FrameInfo
+from stages.items._resized_frame import ResizedFrame
+from stages.media.codec._codec import Codec
+from stages.media.codec._pictures import (
+    UPRIGHT,
+    PictureSpec,
+    PixelOptions,
+    PlaneReader,
+    orientation_of,
+)
+from stages.media.demux._streams import StreamFacts, ratio
+from stages.transform._renderer import Renderer
+from stages.transform._specs import ResizeSpec, Transform
+
+_TRANSFERS, _PRIMARIES = (
+    {tag.value: tag.name.lower() for tag in tags if tag.name != "UNSPECIFIED"}
+    for tags in (ColorTrc, ColorPrimaries)
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrameOptions:
+    """What the frames of one read have in common.
+
+    Attributes:
+        source: The name for `info.source`.
+        arrive: Is given a frame's time, and returns its `info.arrived`. It may wait first.
+        keep_frame: Put each frame into its own `info.frame`.
+        resize: Make a `ResizedFrame` of each picture at once, while it is still in the cache.
+    """
+
+    source: str
+    pixels: PixelOptions
+    arrive: Callable[[float], float]
+    keep_frame: bool = False
+    resize: ResizeSpec | None = None
+
+
+class FrameMaker:
+    """Serves one decoder.
+
+    The display matrix and the aspect ratio are slow to read, so they are cached until the next
+    keyframe, or until the pictures' format changes.
+    """
+
+    _spec: PictureSpec
+
+    def __init__(self, shown: str, facts: StreamFacts, codec: Codec, options: FrameOptions) -> None:
+        self._shown = shown
+        self._facts = facts
+        self._codec = codec
+        self._options = options
+        self._planes = PlaneReader()
+        self._key_orientation = UPRIGHT
+        self._format: tuple[object, ...] = ()
+        self._kind: object = None
+        self._fields: dict[str, Any] = {}
+        resize = options.resize
+        self._renderer = None if resize is None else Renderer(Transform(resize, None))
+        self._resized_fields: dict[str, Any] | None = None  # set while pictures are like the last
+
+    def note_keyframe(self, picture: av.VideoFrame | None) -> None:
+        """Call this for every keyframe, wanted or not, and with None when the decoder restarts.
+
+        A rotation in the bitstream is attached to the keyframe alone, and holds for its GOP.
+        """
+        self._key_orientation = UPRIGHT if picture is None else orientation_of(picture)
+        self._format = ()
+
+    def make(self, picture: av.VideoFrame, index: int | None, time: float) -> Frame | ResizedFrame:
+        fields, renderer = self.describe(picture), self._renderer
+        arrived = self._options.arrive(time)
+        if renderer is not None and (resized_fields := self._resized_fields) is not None:
+            info = FrameInfo(time=time, index=index, arrived=arrived, **resized_fields)
+            if (resized := renderer.resize_alike(picture.planes, info)) is not None:
+                return resized
+        frame = self._whole(picture, FrameInfo(time=time, index=index, arrived=arrived, **fields))
+        if renderer is None:
+            return frame
+        resized, spec = renderer.resize(frame), self._spec
+        is_as_decoded = not (spec.convert or spec.turns or spec.crop)
+        geometry = {"geometry": resized.info.geometry}
+        self._resized_fields = fields | geometry if is_as_decoded else None
+        return resized
+
+    def describe(self, picture: av.VideoFrame) -> dict[str, Any]:
+        """Return the fields of `FrameInfo` that the picture's format decides."""
+        picture_format = (
+            picture.format.name,
+            picture.width,
+            picture.height,
+            picture.colorspace,
+            picture.color_range,
+            picture.rotation,
+            picture.interlaced_frame,
+        )
+        if picture_format != self._format:
+            before = self._kind
+            self._study(picture)
+            self._format, self._kind = picture_format, (picture_format, self._spec, self._fields)
+            if self._kind != before:
+                self._resized_fields = None
+        return self._fields
+
+    def _whole(self, picture: av.VideoFrame, info: FrameInfo) -> Frame:
+        spec = self._spec
+        try:
+            planes = self._planes.read(picture, spec)
+        except av.FFmpegError:
+            raise self._refusal(f"FFmpeg cannot convert {picture.format.name}") from None
+        if self._options.keep_frame:  # It keeps a twin, since a frame in its own info is a cycle.
+            info = replace(info, frame=Frame._from_planes(planes, spec.matrix, spec.levels, info))
+        return Frame._from_planes(planes, spec.matrix, spec.levels, info)
+
+    def _study(self, picture: av.VideoFrame) -> None:
+        own = orientation_of(picture)
+        orientation = self._key_orientation if own == UPRIGHT else own
+        try:
+            spec = PictureSpec.of(picture, self._options.pixels, self._facts.crop, orientation)
+        except ValueError as error:
+            raise self._refusal(str(error)) from None
+        coded_aspect = float(ratio(self._codec.context.sample_aspect_ratio))
+        aspect = self._facts.pixel_aspect or coded_aspect or 1.0
+        width, height = spec.upright_size(picture)
+        self._spec = spec
+        self._fields = {
+            "source": self._options.source,
+            "width": width,
+            "height": height,
+            "pixel_aspect": 1 / aspect if spec.transpose else aspect,
+            "interlaced": picture.interlaced_frame,
+            "color_transfer": _TRANSFERS.get(picture.color_trc),
+            "color_primaries": _PRIMARIES.get(picture.color_primaries),
+        }
+
+    def _refusal(self, reason: str) -> DecodeError:
+        return DecodeError(f"cannot decode {self._shown}: {reason}")

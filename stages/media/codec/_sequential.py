@@ -1,0 +1,207 @@
+"""Decodes packet after packet, and places each frame as it comes out.
+
+This serves cameras, and any stream whose packets do not tell which frames they will give.
+"""
+
+import math
+from collections.abc import Callable, Generator, Iterator
+
+import av
+
+from stages.media.codec._codec import Codec
+from stages.media.codec._damage import Damage
+from stages.media.codec._frames import FrameMaker
+from stages.media.codec._in_flight import InFlight
+from stages.media.codec._planned import NO_PICTURE, Decoded
+from stages.media.demux._gop import NOT_OURS, SequentialTail
+from stages.media.demux._inspector import CodedFrame
+from stages.media.demux._streams import StreamFacts
+
+Chooser = Callable[[int | None, float, bool], bool]
+"""Is given each frame's index, time and keyframe flag, and says whether to make the frame."""
+
+_Step = av.VideoFrame | Damage | None
+
+
+class SequentialDecoding:
+    """One pass over a tail, with a codec that has just been restarted.
+
+    Args:
+        packets: The tail's packets. None among them means that the next has not arrived yet.
+        threaded: The codec has frame threads.
+        stops_at_damage: End at the first packet that fails, after the frames that come before it.
+
+    Attributes:
+        is_broken: The latest frame is damaged, so it will not be made even if it is wanted.
+        may_be_patched: The latest frame may refer to one that was damaged.
+    """
+
+    def __init__(
+        self,
+        tail: SequentialTail,
+        packets: Iterator[CodedFrame | None],
+        facts: StreamFacts,
+        codec: Codec,
+        maker: FrameMaker,
+        *,
+        is_camera: bool,
+        threaded: bool,
+        stops_at_damage: bool,
+    ) -> None:
+        self.is_broken = self.may_be_patched = False
+        self._tail = tail
+        self._timeline = tail.timeline
+        self._packets = packets
+        self._facts = facts
+        self._codec = codec
+        self._maker = maker
+        self._is_camera = is_camera
+        self._threaded = threaded
+        self._stops_at_damage = stops_at_damage
+        self._in_flight = InFlight()
+        self._peeked: CodedFrame | None = None
+        self._is_joining = False  # It began in the middle of a GOP, and has shown nothing yet.
+        self._failure: av.FFmpegError | None = None
+        self._near_a_cut = False
+        # These go by the packets' labels.
+        self._first_damaged: int | None = None  # since the latest keyframe
+        self._last_damaged, self._counted_to = -1, 0
+
+    def frames(self, wants: Chooser) -> Iterator[Decoded]:
+        """Give the frames that are wanted."""
+        return self._placed(self._pictures(), wants)
+
+    def keyframes(self, wants: Chooser, on_skipped: Callable[[], None]) -> Iterator[Decoded]:
+        """Decode no other packets. The frames are then not all seen, so they have no index."""
+        self._timeline.index = None
+        return self._placed(self._key_pictures(on_skipped), wants)
+
+    def _placed(self, steps: Iterator[_Step], wants: Chooser) -> Iterator[Decoded]:
+        in_flight, timeline = self._in_flight, self._timeline
+        for picture in steps:
+            if picture is None or isinstance(picture, Damage):
+                yield picture
+                continue
+            if picture.key_frame:
+                self._maker.note_keyframe(picture)
+            if (label := picture.pts or 0) < 0:
+                yield None
+                continue
+            delay = self._codec.context.reorder_depth
+            if self._failure is not None and not in_flight.is_next(picture, delay):
+                break
+            if picture.key_frame or self._is_joining:
+                yield self._lost_before(label)
+                self._is_joining = False
+                if self._first_damaged is not None and self._first_damaged < label:
+                    self._first_damaged = label if self._last_damaged > label else None
+            if self._near_a_cut and not in_flight.pts_reorder:
+                timeline.lost_count = True
+            index, time = timeline.place(
+                in_flight.take(picture, delay), near_a_cut=self._near_a_cut
+            )
+            self.may_be_patched = self._first_damaged is not None and label >= self._first_damaged
+            self.is_broken = picture.is_corrupt and not (yield from self._is_cut_off())
+            is_wanted = wants(index, time, picture.key_frame)
+            if self.is_broken:
+                if not self.may_be_patched:
+                    self._first_damaged = label
+                yield Damage("broken", time, frames=1)
+            elif is_wanted:
+                self.may_be_patched |= picture.is_corrupt
+                yield self._maker.make(picture, index, time)
+            else:
+                yield None
+        if self._failure is not None:
+            yield Damage("broken", timeline.time, self._failure, 1)
+        if self._threaded and not self._is_joining and in_flight.has_later():
+            # PyAV hides an error that comes while it flushes, and the frames after it.
+            self._last_damaged = in_flight.next_label
+            yield Damage("cut")
+        yield self._lost_before(in_flight.next_label)
+
+    def _lost_before(self, label: int) -> Damage | None:
+        """The packets before `label` will give no frame. Without damage, they had none to give."""
+        lost = self._in_flight.forget_before(label)
+        had_cause = self._is_joining or self._last_damaged >= self._counted_to
+        self._counted_to = label
+        return Damage("lost", frames=lost) if lost and had_cause else None
+
+    def _pictures(self) -> Iterator[_Step]:
+        codec, in_flight, is_first = self._codec, self._in_flight, not self._tail.borrowed
+        for n, borrowed in enumerate(self._tail.borrowed):
+            label = NOT_OURS if n else in_flight.add(borrowed)
+            yield from codec.decode(borrowed.packet, label) or NO_PICTURE
+        while (frame := (yield from self._read())) is not None:
+            packet, label = frame.packet, in_flight.add(frame)
+            if is_first:
+                self._is_joining, is_first = self._is_camera or not packet.is_keyframe, False
+            if self._threaded and packet.is_corrupt and (yield from self._is_cut_off()):
+                # Skip the truncated last packet: with frame threads, its error would also drop
+                # the frames that are still buffered.
+                self._last_damaged = in_flight.next_label
+                break
+            pictures = codec.decode(packet, label)
+            # FFmpeg takes an H.264 packet with no slice for an error.
+            if pictures is None and not (frame.hidden and self._facts.codec == "h264"):
+                self._last_damaged = in_flight.next_label
+                if self._is_joining or (yield from self._is_cut_off()):
+                    yield Damage("lost", error=codec.error)
+                elif self._stops_at_damage:  # What the decoder holds may come before the damage.
+                    self._failure = codec.error
+                    break
+                else:
+                    if self._first_damaged is None:
+                        self._first_damaged = in_flight.next_label - 1
+                    yield Damage("broken", self._timeline.time, codec.error)
+            yield from pictures or NO_PICTURE
+        if (pictures := codec.flush()) is None:
+            yield Damage("lost", error=codec.error)
+            return
+        # Frames that were cut off the file would have been shown among the last of these.
+        doubtful = codec.context.reorder_depth
+        if doubtful and (self._failure is not None or self._is_camera or not self._tail.is_cut()):
+            doubtful = 0
+        for n, picture in enumerate(pictures):
+            self._near_a_cut = n >= len(pictures) - doubtful
+            yield picture
+
+    def _key_pictures(self, on_skipped: Callable[[], None]) -> Iterator[_Step]:
+        codec, timeline, latest = self._codec, self._timeline, -math.inf
+        while (frame := (yield from self._read())) is not None:
+            packet, pts = frame.packet, frame.pts
+            if packet.is_keyframe:
+                pictures = codec.decode(packet, self._in_flight.add(frame)) or []
+                pictures += codec.flush() or []
+                codec.context.flush_buffers()
+                if not pictures:
+                    yield Damage("broken", timeline.time, codec.error, 1)
+                yield from pictures
+            else:
+                on_skipped()
+                if timeline.time is not None and (pts is None or pts > latest):
+                    timeline.place(pts)  # A long GOP would otherwise look like a jump of the clock.
+            if pts is not None and (packet.is_keyframe or pts > latest):
+                latest = pts
+            yield None
+
+    def _read(self) -> Generator[None, None, CodedFrame | None]:
+        """Return the next packet, or None at the end. Until it has arrived, yield None."""
+        frame, self._peeked = self._peeked, None
+        if frame is None:
+            for frame in self._packets:
+                if frame is not None:
+                    break
+                yield None
+            else:
+                return None
+        return frame
+
+    def _is_cut_off(self) -> Generator[Damage | None, None, bool]:
+        """Tell whether the damage just found is at the end of a recording. If so, yield that."""
+        if self._is_camera or self._failure is not None:
+            return False
+        self._peeked = yield from self._read()
+        if self._peeked is None:
+            yield Damage("cut")
+        return self._peeked is None

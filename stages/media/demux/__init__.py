@@ -1,0 +1,1 @@
+"""Reads packets, unmodified, and works out which frame each one holds and when it is shown."""

@@ -1,0 +1,260 @@
+"""The packets of one video stream, as they are stored."""
+
+import errno
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import av
+from av.stream import Discard
+
+from stages._errors import DecodeError, TruncatedError
+from stages.media.demux._pid_change import PidChanges
+from stages.media.demux._quirks import quirks_of
+from stages.media.demux._refusals import (
+    OVER_THE_LIMIT,
+    SIZE_LIMIT,
+    refusal_of_image,
+    refusal_of_size,
+)
+from stages.media.demux._streams import choose_stream, declared_frames, facts_of, ratio
+from stages.media.io._access import Access
+from stages.media.io._input import Input
+from stages.media.io._raw_bytes import RawBytes
+
+if TYPE_CHECKING:
+    Packet = av.Packet[Any]
+else:
+    Packet = av.Packet  # It is generic only in the stubs.
+
+# FFmpeg decodes some pictures in order to describe a stream, and nobody looks at those.
+_DESCRIBING = SIZE_LIMIT | {"skip_loop_filter": "all"}
+# With this, a broadcast's video stays one stream when it moves to another PID.
+FORMAT_OPTIONS = {"merge_pmt_versions": "1"}
+
+
+class Interrupted(Exception):
+    """The caller asked for a stop while packets were being read."""
+
+
+def open_input(access: Access, *, header_only: bool = False) -> Input:
+    """Open a container. With `header_only` nothing is decoded, so some facts may be missing."""
+    try:
+        if header_only:
+            skipping = _DESCRIBING | {"skip_frame": "all"}
+            return Input(access, skipping, FORMAT_OPTIONS | {"probesize": "32"})
+        return Input(access, _DESCRIBING, FORMAT_OPTIONS)
+    except DecodeError as error:
+        # FFmpeg's Y4M reader adds a length to the error code for a huge size, and so gives EBUSY.
+        if getattr(error.__cause__, "errno", None) == errno.EBUSY and not access.is_remote:
+            raise DecodeError(
+                f"cannot decode {access.shown}: its frames are {OVER_THE_LIMIT}"
+            ) from None
+        raise
+
+
+def packets_of(packets: Iterator[Packet]) -> Iterator[Packet]:
+    """Pass on what PyAV's `demux` gives."""
+    try:
+        yield from packets
+    except IndexError:
+        return  # PyAV 18 ends like this if a stream has appeared since the opening.
+
+
+class Demuxer:
+    """Reads one video stream. Every call blocks, and only one thread may call at a time.
+
+    Args:
+        stream: The number of the video stream, or None for the main one.
+        stopping: Is asked before each packet. If it says yes, `read` raises `Interrupted`.
+
+    Attributes:
+        position: The number of packets that are stored before the next, as far as is known.
+        ended: There are no more packets.
+        failure: What ended them, if that was not the end of the input.
+    """
+
+    def __init__(
+        self,
+        access: Access,
+        stream: int | None,
+        stopping: Callable[[], bool] = lambda: False,
+        *,
+        header_only: bool = False,
+    ) -> None:
+        self.shown = access.shown
+        self.position = 0
+        self.ended = False
+        self.failure: Exception | None = None
+        self.stopping = stopping
+        self.input = open_input(access, header_only=header_only)
+        self.raw = RawBytes(access if self.input.can_seek else None)
+        self.is_remote = access.is_remote
+        self._packets: Iterator[Packet] | None = None
+        self._reached = -math.inf  # where the latest packet of any stream ends, in seconds
+        self._others_seen: set[int] = set()
+        self._successor: Packet | None = None  # the start of a stream, if it is after all of ours
+        try:
+            self._select(stream)
+        except BaseException:
+            self.close()
+            raise
+
+    def read(self) -> Packet | None:
+        """Return the next packet, or None at the end."""
+        if self.stopping():
+            raise Interrupted
+        if self.ended:
+            return None
+        if self._packets is None:
+            self._packets = packets_of(self.input.container.demux(*self._watched))
+            if self.pid_changes is not None:
+                self._packets = self.pid_changes.in_order(self._packets)
+        started = time.monotonic() if self.is_remote else 0.0
+        error = None
+        try:
+            for packet in self._packets:
+                if self._declared_end and (pts := packet.pts) is not None:
+                    tick = self._ticks[packet.stream_index]
+                    self._reached = max(self._reached, (pts + (packet.duration or 0)) * tick)
+                if packet.stream_index != self._index:
+                    self._note_other(packet)
+                elif not packet.size:  # This is a repeated frame, or PyAV's sign of the end.
+                    self.position += packet.dts is not None
+                elif self.is_remote and self.input.has_timed_out(started):
+                    break  # The packet is what FFmpeg had of a frame when it gave up.
+                else:
+                    if not (self.position or self.facts.pixels):
+                        self._refuse(refusal_of_image(bytes(packet)))
+                    self.position += 1
+                    if self._successor is not None and (packet.pos or 0) > (
+                        self._successor.pos or 0
+                    ):
+                        self._successor = None
+                    return packet
+        except av.FFmpegError as caught:
+            error = caught.with_traceback(None)
+        if self.stopping():  # A stop also ends the bytes, which must not pass for their end.
+            raise Interrupted
+        self.ended = True
+        self.failure = self.input.read_failure(error, started)
+        return None
+
+    def timestamp(self, packet: Packet) -> int | None:
+        """Return the packet's pts, or its dts in a container that has only that."""
+        return packet.pts if self.quirks.stores_pts else packet.dts
+
+    def seek(self, timestamp: int, *, backward: bool = True) -> bool:
+        """Go to a keyframe at or before `timestamp`, or else after it. Return False on failure."""
+        return self._seek(timestamp, stream=self.stream, backward=backward)
+
+    def seek_bytes(self, offset: int) -> bool:
+        return self._seek(offset, unsupported_byte_offset=True)
+
+    def shortfall(self) -> TruncatedError | None:
+        """After the last packet, return an error if it came well before the declared end."""
+        if self._successor is not None:
+            number = [stream.index for stream in self._videos].index(self._successor.stream_index)
+            return TruncatedError(
+                f"{self.shown} is cut short: its video goes on in another stream, "
+                f"which stream={number} reads"
+            )
+        if self.quirks.declares == "samples":
+            entries = self.stream.index_entries
+            missing = sum(e.size > 0 and not e.is_discard for e in entries[self.position :])
+            reached = f"after {self.position} of the {self.position + missing} frames"
+        elif (files := self.input.image_count) is not None:
+            missing = files - self.position
+            reached = f"at a gap in its numbers, after {self.position} of the {files} files"
+        else:
+            end = self._declared_end
+            margin = max(0.25, 4 * float(self.facts.period), min(0.1 * end, 10))
+            missing = bool(end) and self._reached < end - margin
+            reached = f"at {max(self._reached, 0):.2f} of the {end:.2f} s"
+        if missing <= 0:
+            return None
+        return TruncatedError(f"{self.shown} is cut short: it ends {reached} that it declares")
+
+    def raise_read_failure(self) -> None:
+        """Raise what ended the packets, unless that was their end or bad data in a recording."""
+        if self.failure is None:
+            return
+        is_bad_data = isinstance(self.failure.__cause__, av.InvalidDataError | FileNotFoundError)
+        if self.input.is_camera or not is_bad_data:
+            try:
+                raise self.failure
+            finally:
+                self.failure = None  # The traceback would otherwise tie it into a cycle.
+
+    def check_end(self) -> TruncatedError | None:
+        """After the last packet, raise a failure to read, or return how the packets fell short."""
+        self.raise_read_failure()
+        shortfall = self.shortfall() if self.ended else None
+        changes = self.pid_changes if self.ended and self.input.can_seek else None
+        if shortfall is None and changes is not None and changes.has_unread_video():
+            return TruncatedError(
+                f"{self.shown} is cut short: its video goes on in another program, "
+                "which FFmpeg does not follow; read the recordings that were joined one by one"
+            )
+        if shortfall is None and self.failure is not None:
+            return TruncatedError(f"{self.failure}, before its end")
+        return shortfall
+
+    def close(self) -> None:
+        self._packets = None
+        self.raw.close()
+        self.input.close()
+
+    def _select(self, number: int | None) -> None:
+        container = self.input.container
+        self.quirks = quirks = quirks_of(container.format.name)
+        self._videos = [] if quirks.is_text else list(container.streams.video)
+        try:
+            if not self._videos:
+                raise ValueError(self.input.refusal or "it has no video stream")
+            self.stream = stream = choose_stream(self._videos, number)
+        except ValueError as error:
+            self._refuse(str(error))
+        if stream.codec_context is None:
+            self._refuse("FFmpeg has no decoder for its codec")
+        self._refuse(refusal_of_size(stream.codec_context.width, stream.codec_context.height))
+        self.facts = facts_of(stream, quirks, is_camera=self.input.is_camera)
+        self._index = stream.index
+        self._watched: list[Any] = [stream]
+        self._declared_end = 0.0
+        if quirks.declares == "frames":  # FFmpeg adjusts the duration of these to what is there.
+            self._declared_end = float(declared_frames(stream) * self.facts.time_base)
+        elif quirks.declares == "duration":
+            self._declared_end = self.facts.duration
+            if self._declared_end and not quirks.is_playlist:
+                self._watched = list(container.streams)
+        elif quirks.video_may_move and number is None and not self.input.is_camera:
+            self._watched = list(self._videos)
+        self.pid_changes: PidChanges | None = None
+        if quirks.video_may_move:
+            period_ticks = float(self.facts.period / self.facts.time_base)
+            self.pid_changes = PidChanges(self.raw, stream, period_ticks)
+        self._ticks = [float(ratio(each.time_base)) for each in container.streams]
+        for other in container.streams:
+            if other not in self._watched:
+                other.discard = Discard.all
+
+    def _note_other(self, packet: Packet) -> None:
+        is_new = packet.size and packet.stream_index not in self._others_seen
+        if is_new and self.quirks.video_may_move:
+            self._others_seen.add(packet.stream_index)
+            self._successor = packet
+
+    def _seek(self, target: int, **how: Any) -> bool:
+        self._packets = None
+        try:
+            self.input.container.seek(target, **how)
+        except av.FFmpegError:
+            return False
+        self.ended, self.failure = False, None
+        return True
+
+    def _refuse(self, reason: str | None) -> None:
+        if reason is not None:
+            raise self.input.error or DecodeError(f"cannot decode {self.shown}: {reason}") from None

@@ -1,0 +1,103 @@
+"""How cores and memory are divided among decoders.
+
+Independent decoders keep cores busier than one decoder's frame threads do. Their price is the
+memory for the frames that wait their turn, so frame threads take over where that is too high.
+"""
+
+from typing import NamedTuple
+
+# FFmpeg advises against more frame threads than this.
+_MOST_FRAME_THREADS = 16
+MOST_DECODERS = 16
+_BYTES_FOR_EACH_CORE = 32_000_000
+# Starting a decoder afresh pays for this many packets. Frame threads run dry at the end of each
+# task, so they are given longer ones.
+_LEAST_PACKETS, _LEAST_THREADED_PACKETS = 40, 240
+_PACKETS_WORTH_THREADS = 8
+# At the end of a file, a shorter task than this is not worth the memory of frame threads.
+_SHORT_LAST_TASK = 2 * _LEAST_PACKETS
+# Frame threads delay each frame, so a live source gets them only if one core may not keep up.
+_LIVE_PIXELS_FOR_ONE_CORE = 1920 * 1088
+# This much may wait for the consumer even when there is a single decoder.
+_READ_AHEAD_FRAMES, _READ_AHEAD_BYTES = 32, 12_000_000
+
+
+class Division(NamedTuple):
+    """How a source's cores are used for now.
+
+    Attributes:
+        decoders: How many may run at once.
+        cores: How many the task in hand may keep busy.
+        spare_bytes: The memory for frames that wait their turn.
+    """
+
+    decoders: int
+    cores: int
+    spare_bytes: int
+
+
+class Pace(NamedTuple):
+    """A decoder gives up its place in the thread budget after each turn of `seconds`."""
+
+    seconds: float
+    frames_ahead: int
+
+
+def share_of(budget: int, sources: int) -> int:
+    """Return the cores that each of `sources` may keep busy."""
+    return max(1, budget // max(1, sources))
+
+
+def pace_for(budget: int, sources: int) -> Pace:
+    """Where sources outnumber cores, each turn starts with a cold cache, so turns are longer."""
+    return (
+        Pace(0.1, 4 * _READ_AHEAD_FRAMES) if sources > budget else Pace(0.016, _READ_AHEAD_FRAMES)
+    )
+
+
+def frame_threads(cores: int) -> int:
+    """Frame threads often wait for each other, so it takes one more to keep the cores busy."""
+    return min(cores + 1, _MOST_FRAME_THREADS) if cores > 1 else 1
+
+
+def least_packets(cores: int) -> int:
+    """Return the length up to which short GOPs are joined for a decoder with these cores."""
+    return _LEAST_THREADED_PACKETS if cores > 1 else _LEAST_PACKETS
+
+
+def cores_for(packets: int, cores: int) -> int:
+    """Return how many of `cores` it pays to give to a task of this many packets."""
+    return cores if packets >= _PACKETS_WORTH_THREADS else 1
+
+
+def live_cores(budget: int, pixels: int) -> int:
+    return min(budget, -(-pixels // _LIVE_PIXELS_FOR_ONE_CORE))
+
+
+def divide(cores: int, packets: int, nbytes: int, other_packets: float, existing: int) -> Division:
+    """Divide a source's `cores` as a task starts.
+
+    Args:
+        packets: The length of the task.
+        nbytes: The size of its packets and of its wanted frames.
+        other_packets: How many more the source has left to decode, in other tasks.
+        existing: How many decoders the source already has.
+    """
+    spare_bytes, tasks_left = cores * _BYTES_FOR_EACH_CORE, other_packets / packets
+    if packets < _SHORT_LAST_TASK:
+        tasks_left = max(tasks_left, existing - 1)
+    decoders = int(min(cores, MOST_DECODERS, 1 + spare_bytes // nbytes, 1.5 + tasks_left))
+    share = cores_for(packets, cores // decoders)
+    return Division(decoders, share, spare_bytes if decoders > 1 else 0)
+
+
+def read_ahead_room(pace: Pace, frames: int, nbytes: int, frame_bytes: int, level: float) -> float:
+    """Return how many frames may join those that wait, up to the share `level` of the limits."""
+    return min(
+        pace.frames_ahead * level - frames, (_READ_AHEAD_BYTES * level - nbytes) / frame_bytes
+    )
+
+
+def is_large(frame_bytes: int) -> bool:
+    """Whether the limit in bytes is reached before the limit in frames."""
+    return frame_bytes > _READ_AHEAD_BYTES / _READ_AHEAD_FRAMES
