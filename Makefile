@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= $(CURDIR)/build/peers
+TORCHCODEC ?= $(CURDIR)/build/torchcodec
 PY := $(VENV)/bin/python
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard stages/kernels/c/*.[ch])
 
-.PHONY: run test test-models lint asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race clean
+.PHONY: run test test-models lint asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race race-reading clean
 .PRECIOUS: $(VENV)/.has-%
 
 run: $(VENV)/.has-examples
@@ -70,6 +71,15 @@ race: $(VENV)/.has-bench $(PEERS)/.complete
 	mkdir -p out
 	$(PY) benchmarks/race/race.py $${VIDEOS:?give MP4 files as VIDEOS=...} --peers $(PEERS) --out out/race.json
 	$(PY) benchmarks/race/report.py out/race.json --chart out/race.svg
+
+race-reading: $(VENV)/.has-bench $(TORCHCODEC)/.complete
+	$(PY) benchmarks/race/reading.py "$${VIDEO:?give a 1080p H.264 file as VIDEO=...}" --peers $(TORCHCODEC)
+
+# torchcodec 1.0 is only on PyPI, and needs FFmpeg's shared libraries beside it.
+$(TORCHCODEC)/.complete:
+	micromamba create -q -y -p $(TORCHCODEC) -c conda-forge python=3.11 ffmpeg pip
+	$(TORCHCODEC)/bin/pip install --quiet numpy torch 'torchcodec>=1.0'
+	touch $@
 
 # torchcodec's CPU build, and the FFmpeg libraries that SPDL needs, are on conda-forge.
 $(PEERS)/.complete:

@@ -16,6 +16,10 @@ from stages.items._frame_batch import FrameBatch
 from stages.items._info import FrameInfo, Geometry
 from stages.items._results import Result, ResultBatch
 from stages.items._tensor_batch import TensorBatch
+from stages.media._video_info import VideoInfo
+from stages.reader._async_reader import AsyncVideoReader
+from stages.reader._probe import probe
+from stages.reader._reader import VideoReader
 from stages.resize._mlu import MluResize, ResizeAttr
 from stages.resize._stage import Resize
 from stages.resize._tile import Tile
@@ -33,6 +37,7 @@ from stages.tensors._values import Activation, Dequantize, Quantize, TopK
 
 __all__ = [
     "Activation",
+    "AsyncVideoReader",
     "CallbackSink",
     "Concat",
     "Decode",
@@ -67,6 +72,9 @@ __all__ = [
     "Tile",
     "TopK",
     "TruncatedError",
+    "VideoInfo",
+    "VideoReader",
     "VideoSink",
     "preprocessing",
+    "probe",
 ]

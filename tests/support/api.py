@@ -170,7 +170,8 @@ def main():
     for name in (*MODULES, "examples"):
         if lost := broken(recorded(name), describe(name, inherited=True)):
             sys.exit("\n".join(["these promises are broken:", *lost]))
-        lines += describe(name)
+        # A signature that has grown gets a new line, and its old one stays as a promise.
+        lines += dict.fromkeys([*recorded(name), *describe(name)])
     RECORD.write_text("\n".join(lines) + "\n")
 
 

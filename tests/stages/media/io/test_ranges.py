@@ -7,7 +7,7 @@ import sys
 import anyio
 import pytest
 
-from stages import DecodeError, SourceNotFoundError
+from stages import DecodeError, SourceNotFoundError, VideoReader
 from stages.media.io import _files, _stores
 from tests.stages.media.io.support import (
     GOP,
@@ -207,6 +207,10 @@ def test_an_object_store_is_read_by_ranges(in_store, large, stored, monkeypatch)
         return reply
 
     monkeypatch.setattr(_stores.StoredFile, "fetch", counting)
+    with VideoReader(in_store(large)) as video, VideoReader(large) as local:
+        assert (video[490] == local[490]).all()
+    assert 0 < sum(fetched) < large.stat().st_size / 10
+    fetched.clear()
     with access_to(in_store(large)) as access:
         with opened(access) as source:
             needed = assert_gops(source, stored)

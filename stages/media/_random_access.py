@@ -1,0 +1,310 @@
+"""An open video, of which any frames can be read, in any order and from any thread."""
+
+import bisect
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from stages._errors import DecodeError, TruncatedError
+from stages.items._frame import Frame
+from stages.media._tail_reader import TailReader
+from stages.media._video_info import (
+    VideoInfo,
+    declared_duration,
+    describe_header,
+    describe_pictures,
+)
+from stages.media._workers import spread
+from stages.media.codec._codec import CodecTemplate
+from stages.media.codec._damage import Damage
+from stages.media.codec._decoder import Coding, Decoder
+from stages.media.codec._frames import FrameOptions
+from stages.media.codec._pictures import PixelOptions
+from stages.media.codec._resampler import Samples
+from stages.media.codec._sound import SoundReader
+from stages.media.demux._demuxer import Demuxer, Interrupted
+from stages.media.demux._gop import Gop
+from stages.media.demux._index import FrameIndex
+from stages.media.demux._scanner import Scanner
+from stages.media.demux._timeline import Timeline
+from stages.media.io._access import Access
+from stages.media.plan import _cores
+from stages.media.plan._tasks import DecodeTask, plan
+
+_log = logging.getLogger("streamkit")
+
+Deliver = Callable[[int, Frame], None]
+"""Is given each frame with its index, on the thread that decoded it."""
+
+
+class NoSuchFrame(Exception):
+    """The video ends before the frame whose index is the only argument."""
+
+
+class _Job(NamedTuple):
+    """The wanted frames of one GOP, or with no `task` those of the tail."""
+
+    indices: list[int]
+    task: DecodeTask | None
+    may_go_on: bool
+
+
+class RandomAccess:
+    """Opens the source. Every call blocks.
+
+    Args:
+        stopping: Is asked between packets. If it says yes, the call raises `Interrupted`.
+    """
+
+    def __init__(
+        self,
+        access: Access,
+        stream: int | None,
+        pixels: PixelOptions,
+        name: str,
+        stopping: Callable[[], bool],
+    ) -> None:
+        self.access = access
+        self._stopping = stopping
+        self._options = FrameOptions(source=name, pixels=pixels, arrive=lambda _: time.monotonic())
+        self._index_lock, self._tail_lock, self._pool_lock = (threading.Lock() for _ in range(3))
+        self._idle_decoders: list[Decoder] = []
+        self._is_closed = self._has_warned = self._has_been_read = False
+        with ExitStack() as stack:
+            demuxer = Demuxer(access, stream, stopping)
+            stack.callback(demuxer.close)
+            if demuxer.input.is_camera:
+                owner = access.options.owner
+                raise DecodeError(f"{owner} cannot read {access.shown}: it is live; use Decode")
+            self._template = CodecTemplate(demuxer.stream, deblock=pixels.deblock)
+            stack.callback(self._template.close)
+            scanner = _scanner_at_start(demuxer, self._template)
+            self._reopen = partial(_reopen, access, stream, stopping, self._template)
+            self.coding = Coding.of(scanner, self._template)
+            self._header = describe_header(demuxer)
+            self._declared_duration = declared_duration(demuxer)
+            self._index = FrameIndex(scanner, self._reopen)
+            stack.pop_all()
+        new_decoder = partial(Decoder, self.coding, self._options, stops_at_damage=False)
+        # Looking up a time runs ahead of the frames that are then read, so each has a decoder.
+        self._tail, self._tail_frames = (TailReader(self._reopen, new_decoder) for _ in range(2))
+        self._info: VideoInfo | None = None
+
+    @property
+    def cut(self) -> TruncatedError | None:
+        """How the video ends too soon, if that has been found."""
+        return self._index.cut or self._tail.cut
+
+    @property
+    def sound_format(self) -> tuple[int | None, int]:
+        """The sound's rate and channels, or None and 0."""
+        return self._header["audio_rate"], self._header["audio_channels"]
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the container's table gives the number of frames."""
+        return self._index.listed_frames is not None
+
+    def frame_count(self) -> int:
+        """Count the frames, by the container's table, by a scan, or for a tail by decoding."""
+        with self._indexing() as index:
+            if (listed := index.listed_frames) is not None:
+                return listed
+            index.complete()
+        if index.has_tail:
+            with self._tail_reading() as tail:
+                tail.explore(until=lambda: False)
+        if self.cut is not None and not self._has_warned:
+            self._has_warned = True
+            _log.warning("%s", self.cut)
+        return index.scanned_frames + len(self._tail.times)
+
+    def info(self) -> VideoInfo:
+        if self._info is None:
+            count, scanner = self.frame_count(), self._reopen()
+            try:
+                pictures = describe_pictures(scanner, self.coding, self._options)
+            finally:
+                scanner.demuxer.close()
+            exact: dict[str, Any] = {"frame_count": count, "duration": self.duration()}
+            self._info = VideoInfo(**self._header | pictures | exact)
+        return self._info
+
+    def duration(self) -> float:
+        """Return the time at which the last frame ends."""
+        count = self.frame_count()
+        if self._declared_duration and self.is_listed:
+            return self._declared_duration
+        last = self.time_of(count - 1) if count else None
+        return 0.0 if last is None else self.end_after(last)
+
+    def end_after(self, last_time: float) -> float:
+        """Return when the last frame ends. Only the header can say if that is after a pause."""
+        declared = None if self.cut else self._declared_duration
+        return max(last_time + float(self.coding.facts.period), declared or 0.0)
+
+    def time_of(self, frame: int) -> float | None:
+        """Return the time of the frame with this index, or None if there is no such frame."""
+        with self._indexing() as index:
+            if (gop := index.gop_at_index(frame)) is not None:
+                return gop.times[frame - (gop.first_index or 0)]
+        if not index.has_tail:
+            return None
+        position = frame - index.scanned_frames
+        with self._tail_reading() as tail:
+            tail.explore(until=lambda: position < len(tail.times))
+            return tail.times[position] if position < len(tail.times) else None
+
+    def first_from(self, seconds: float) -> int:
+        """Return the index of the first frame at or after a time, or else the number of frames."""
+        with self._indexing() as index:
+            if (gop := index.gop_from_time(seconds)) is not None:
+                return (gop.first_index or 0) + bisect.bisect_left(gop.times, seconds)
+        if not index.has_tail:
+            return self.frame_count()
+        with self._tail_reading() as tail:
+            tail.explore(until=lambda: bool(tail.times) and tail.times[-1] >= seconds)
+            return index.scanned_frames + bisect.bisect_left(tail.times, seconds)
+
+    def read_sound(self, start: float, out: Samples, rate: int) -> None:
+        """Put the sound from the time `start` on into `out`, a (channels, samples) of zeros."""
+        may_jump = self.coding.facts.clock_may_jump
+        self.first_from(start + out.shape[1] / rate if may_jump else 0.0)  # This finds the clocks.
+        origins = [*self._index.origins, *self._tail.origins][: None if may_jump else 1]
+        SoundReader(self.access, origins, self._stopping, can_seek=not may_jump).read(
+            start, out, rate
+        )
+
+    def read(self, indices: Iterable[int], deliver: Deliver, cores: int) -> None:
+        """Decode the frames with these ascending indices, spreading their GOPs over `cores`."""
+        jobs = self._jobs(iter(indices))
+        first = list(itertools.islice(jobs, min(cores, _cores.MOST_DECODERS)))
+        share = _cores.share_of(cores, len(first))
+
+        def work(job: _Job, has_failed: Callable[[], bool]) -> None:
+            if job.task is None:
+                self._read_tail(job.indices, deliver)
+            else:
+                self._read_gop(job, job.task, deliver, share, has_failed)
+
+        workers = len(first)
+        spread(work, itertools.chain((first.pop(0) for _ in range(workers)), jobs), workers)
+
+    def close(self) -> None:
+        """Free everything but the `Access`. Calls on other threads raise `Interrupted`."""
+        with self._pool_lock:
+            self._is_closed = True
+            while self._idle_decoders:
+                self._idle_decoders.pop().close()
+        with self._index_lock:
+            self._index.close()
+        with self._tail_lock:
+            self._tail.close()
+            self._tail_frames.close()
+        self._template.close()
+
+    def _jobs(self, indices: Iterator[int]) -> Iterator[_Job]:
+        wanted = next(indices, None)
+        while wanted is not None:
+            with self._indexing() as index:
+                gop: Gop | None = index.gop_at_index(wanted)
+            if gop is None:
+                if not index.has_tail:
+                    raise NoSuchFrame(wanted)
+                yield _Job([wanted, *indices], None, may_go_on=True)
+                return
+            first, own = gop.first_index or 0, []
+            while wanted is not None and wanted < first + len(gop.times):
+                own.append(wanted)
+                wanted = next(indices, None)
+            task = plan(gop, [each - first for each in own], self.coding.facts)
+            # Leaving the decoder ready to read on costs a few frames. A strided clip is often the
+            # only read of an opening, so that is spared them.
+            is_likely = self._has_been_read or own[-1] - own[0] < len(own)
+            self._has_been_read |= wanted is None
+            yield _Job(own, task, may_go_on=wanted is None and is_likely)
+
+    def _read_gop(
+        self,
+        job: _Job,
+        task: DecodeTask,
+        deliver: Deliver,
+        cores: int,
+        has_failed: Callable[[], bool],
+    ) -> None:
+        threads = _cores.frame_threads(_cores.cores_for(task.wanted[-1].position + 1, cores))
+        indices, cut = iter(job.indices), None
+        with self._decoder_for(task) as decoder:
+            for step in decoder.decode(task, threads, may_go_on=job.may_go_on):
+                if isinstance(step, Frame):
+                    deliver(next(indices), step)
+                elif isinstance(step, Damage) and step.kind == "cut" and step.error is not None:
+                    cut = step  # The last packet gave no frame, but that may not be a wanted one.
+                elif isinstance(step, Damage):
+                    raise (cut or step).as_error(self.coding.shown)
+                if has_failed() or self._is_closed or self._stopping():
+                    raise Interrupted
+                del step
+
+    def _read_tail(self, indices: list[int], deliver: Deliver) -> None:
+        with self._tail_reading():
+            for index in indices:
+                if (frame := self._tail_frames.frame(index - self._index.scanned_frames)) is None:
+                    raise NoSuchFrame(index)
+                deliver(index, frame)
+
+    @contextmanager
+    def _decoder_for(self, task: DecodeTask) -> Iterator[Decoder]:
+        with self._pool_lock:
+            if self._is_closed:
+                raise Interrupted
+            idle = self._idle_decoders
+            decoder = max(idle, key=lambda each: each.can_go_on_with(task), default=None)
+            if decoder is None:
+                decoder = Decoder(self.coding, self._options, stops_at_damage=True)
+            else:
+                idle.remove(decoder)
+        try:
+            yield decoder
+        finally:
+            with self._pool_lock:
+                if self._is_closed:
+                    decoder.close()
+                else:
+                    idle.append(decoder)
+
+    @contextmanager
+    def _indexing(self) -> Iterator[FrameIndex]:
+        with self._index_lock:
+            if self._is_closed:
+                raise Interrupted
+            yield self._index
+
+    @contextmanager
+    def _tail_reading(self) -> Iterator[TailReader]:
+        with self._tail_lock:
+            if self._is_closed:
+                raise Interrupted
+            yield self._tail
+
+
+def _reopen(
+    access: Access, stream: int | None, stopping: Callable[[], bool], template: CodecTemplate
+) -> Scanner:
+    demuxer = Demuxer(access, stream, stopping)
+    try:
+        return _scanner_at_start(demuxer, template)
+    except BaseException:
+        demuxer.close()
+        raise
+
+
+def _scanner_at_start(demuxer: Demuxer, template: CodecTemplate) -> Scanner:
+    scanner = Scanner(demuxer, Timeline(demuxer.facts))
+    scanner.find_start(template.count_pictures)
+    return scanner

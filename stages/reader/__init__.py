@@ -1,0 +1,1 @@
+"""Random access to a video without a pipeline: `probe`, `VideoReader` and `AsyncVideoReader`."""

@@ -1,0 +1,57 @@
+"""The arguments that `probe` and both readers share."""
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+from stages._arguments import integer
+from stages.media.io._access import Access
+from stages.media.io._options import OpenOptions
+from stages.media.io._source import Source, VideoSource
+from streamkit import ArgumentError
+
+
+class OpenArguments(TypedDict, total=False):
+    """These mean the same as in `Decode`."""
+
+    allow: Collection[Literal["files", "network"]]
+    verify: bool | str | os.PathLike[str]
+    open_timeout: float
+    read_timeout: float
+    transport: Literal["tcp", "udp"]
+    format: str | None
+    options: Mapping[str, object] | None
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A source, and how it is opened."""
+
+    source: Source
+    options: OpenOptions
+    stream: int | None
+
+    @classmethod
+    def checked(
+        cls,
+        owner: str,
+        given: VideoSource,
+        stream: int | None,
+        arguments: OpenArguments,
+        *,
+        rereads: bool,
+    ) -> "Opening":
+        if unknown := sorted(arguments.keys() - OpenArguments.__annotations__.keys()):
+            raise TypeError(f"{owner}() got an unexpected keyword argument {unknown[0]!r}")
+        source = Source(owner, given)
+        if source.is_async:
+            raise ArgumentError(
+                f"{owner}: an async stream can be read only once, in order; "
+                "give its bytes, or use Decode"
+            )
+        number = None if stream is None else integer(owner, "stream", stream, least=0)
+        return cls(source, OpenOptions.checked(owner, **arguments, rereads=rereads), number)
+
+    def access(self, stopping: Callable[[], bool] = lambda: False) -> Access:
+        return Access(self.source, self.options, stopping)

@@ -1,0 +1,70 @@
+"""Turns the indices, slices and times that a user gives into the indices of frames."""
+
+import math
+from typing import Literal
+
+from stages.media._random_access import RandomAccess
+
+Match = Literal["shown", "nearest", "after"]
+
+
+def from_slice(video: RandomAccess, part: slice) -> range:
+    """Select as from a list. The frames are counted only if the answer depends on their number."""
+    start, stop, step = part.indices(1 << 62)
+    is_plain = step > 0 and max(start, stop) < 1 << 61 and not video.is_listed
+    if is_plain and (stop <= start or video.time_of(range(start, stop, step)[-1]) is not None):
+        return range(start, stop, step)
+    return range(*part.indices(video.frame_count()))
+
+
+def at_time(video: RandomAccess, time: float, match: Match, tolerance: float | None) -> int:
+    """Return the index of the frame that matches `time`, or raise `IndexError`."""
+    slack = video.coding.facts.slack
+    if time < -slack:
+        raise time_out_of_range(video, time)
+    if match == "after":
+        index = video.first_from(time - slack)
+    else:
+        later = video.first_from(math.nextafter(time + slack, math.inf))
+        index, later_time = later - 1, video.time_of(later)
+        shown_time = video.time_of(index) if later else None
+        if shown_time is None or (later_time is None and time >= video.end_after(shown_time)):
+            raise time_out_of_range(video, time)
+        if match == "nearest" and later_time is not None and later_time - time < time - shown_time:
+            index = later
+    if (found := video.time_of(index)) is None:
+        raise time_out_of_range(video, time, "at or after ")
+    if tolerance is not None and abs(found - time) > max(tolerance, slack):
+        raise IndexError(
+            f"{video.access.options.owner}: {video.access.shown} has no frame within "
+            f"{tolerance:g} s of {time:g} s; the one that matches is at {found:g} s"
+        )
+    return index
+
+
+def check_stretch(video: RandomAccess, start: float, end: float) -> None:
+    """Require a stretch of sound to lie within the video, or the sound if that lasts longer."""
+    facts = video.coding.facts
+    declared = 0.0 if facts.clock_may_jump else facts.duration
+    if start >= 0 and start <= end and (end <= declared or video.time_of(video.first_from(end))):
+        return
+    length = max(video.duration(), declared)
+    if not 0 <= start <= end <= length + facts.slack:
+        raise _error(video, f"{start:g} to {end:g} s", f"its sound is from 0 to {length:g} s")
+
+
+def index_out_of_range(video: RandomAccess, index: int) -> IndexError:
+    count = video.frame_count()
+    return _error(video, f"index {index}", f"it has {count} frames, from 0 to {count - 1}")
+
+
+def time_out_of_range(video: RandomAccess, time: float, relation: str = "") -> IndexError:
+    last = video.time_of(video.frame_count() - 1) if relation else None
+    extent = f"its frames are from 0 to {video.duration() if last is None else last:g} s"
+    return _error(video, f"a time {relation}{time:g} s" if relation else f"{time:g} s", extent)
+
+
+def _error(video: RandomAccess, asked: str, extent: str) -> IndexError:
+    owner, shown = video.access.options.owner, video.access.shown
+    cut = "" if video.cut is None else f"; {video.cut}"
+    return IndexError(f"{owner}: {asked} is out of range for {shown}: {extent}{cut}")

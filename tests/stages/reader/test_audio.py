@@ -1,0 +1,111 @@
+import gc
+
+import numpy as np
+import pytest
+
+from stages import AsyncVideoReader, DecodeError, VideoReader
+from streamkit import ArgumentError
+from streamkit.testing import assert_no_leaks
+from tests.support.media import ffmpeg, real_video
+
+
+def flash_and_beep(path, codec, video_start, sound_start):
+    """Both come 4 s into the file, whose two streams start at different times."""
+    flash, beep = 4 - video_start, 4 - sound_start
+    video = f"color=black:s=32x32:r=25:d=6,geq=lum='if(lt(abs(T-{flash}),0.01),235,16)'"
+    sound = f"aevalsrc='0.5*sin(2*PI*1000*t)*between(t,{beep},{beep + 0.2})':s=48000:d=6"
+    inputs = ["-itsoffset", video_start, "-f", "lavfi", "-i", video]
+    inputs += ["-itsoffset", sound_start, "-f", "lavfi", "-i", sound]
+    ffmpeg(*inputs, "-vsync", "passthrough", "-c:v", "libx264", "-g", 25, "-c:a", codec, path)
+    return path
+
+
+def onset(samples, rate):
+    return np.flatnonzero(np.abs(samples[0]) > 0.2)[0] / rate
+
+
+@pytest.mark.parametrize(("video_start", "sound_start"), [(0, 0.7), (1.2, 0), (0.4, 1.5)])
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [("a.mp4", "aac"), ("a.mkv", "flac"), ("a.ts", "mp2"), ("a.mov", "pcm_s16le")],
+)
+def test_the_beep_comes_with_the_flash(tmp_path, name, codec, video_start, sound_start):
+    with VideoReader(flash_and_beep(tmp_path / name, codec, video_start, sound_start)) as video:
+        frames = video.frames(slice(None))
+        flash = frames.infos[frames.array.mean((1, 2, 3)).argmax()].time
+        assert flash == pytest.approx(4 - video_start)
+        whole = video.audio()
+        assert (whole.dtype, whole.shape) == (np.float32, (1, round(video.info.duration * 48000)))
+        assert onset(whole, 48000) == pytest.approx(flash, abs=0.002)
+        part = video.audio(flash - 0.5, flash + 0.5, rate=16000, channels=2)
+        assert part.shape == (2, 16000)
+        assert onset(part, 16000) == pytest.approx(0.5, abs=0.002)
+
+
+def test_sound_follows_the_video_across_a_new_clock(tmp_path):
+    data = flash_and_beep(tmp_path / "a.ts", "mp2", 0, 0.7).read_bytes()
+    with VideoReader(data * 2) as video:
+        frames = video.frames(range(150, 300))
+        assert frames.infos[frames.array.mean((1, 2, 3)).argmax()].time == 10
+        assert onset(video.audio(9, 11, rate=8000), 8000) == pytest.approx(1, abs=0.002)
+
+
+@pytest.mark.parametrize(("rate", "channels"), [(44100, 2), (16000, 1), (48000, 2)])
+def test_the_samples_are_ffmpegs_and_a_part_is_that_of_the_whole(tmp_path, rate, channels):
+    path, sound = tmp_path / "a.mov", "aevalsrc='sin(900*t*t)/2|cos(2000*t)/3':s=44100:d=5"
+    inputs = ["-f", "lavfi", "-i", "testsrc2=s=32x32:d=5", "-f", "lavfi", "-i", sound]
+    ffmpeg(*inputs, "-c:a", "pcm_f32le", path)
+    raw = ffmpeg("-i", path, "-ar", rate, "-ac", channels, "-f", "f32le", "-")
+    theirs = np.frombuffer(raw, np.float32).reshape(-1, channels).T
+    with VideoReader(path) as video:
+        whole = video.audio(rate=rate, channels=channels)
+        part = video.audio(3.1234, 4.5, rate=rate, channels=channels)
+    assert whole.shape == theirs.shape
+    assert np.abs(whole - theirs)[:, 99:-99].max() < 1e-4
+    assert np.abs(part - whole[:, round(3.1234 * rate) : round(4.5 * rate)]).max() < 1e-5
+
+
+def test_real_sound():
+    path = real_video("ordinary/tc_nasa_13013.mp4")
+    with VideoReader(path) as video:
+        ours = video.audio(5, 9)
+        rate, channels = video.info.audio_rate, video.info.audio_channels
+    theirs = np.frombuffer(ffmpeg("-i", path, "-f", "f32le", "-"), np.float32).reshape(-1, channels)
+    error = ours - theirs.T[:, 5 * rate : 9 * rate]
+    assert np.square(error).mean() < 0.01 * np.square(ours).mean()
+
+
+def test_what_cannot_be_given(tmp_path, clip):
+    with VideoReader(clip) as silent, pytest.raises(DecodeError, match=r"sound .* it has none"):
+        silent.audio()
+    with VideoReader(flash_and_beep(tmp_path / "a.mkv", "flac", 0, 1)) as video:
+        assert video.audio(6, 7).shape == (1, 48000)  # The sound outlasts the picture.
+        assert video.audio(2, 2).shape == (1, 0)
+        for stretch in ((-1, 1), (5, 8), (9, None), (0, 1e300)):
+            with pytest.raises(IndexError, match="its sound is from 0 to 7 s"):
+                video.audio(*stretch)
+        for bad in ({"start": 2, "end": 1}, {"rate": 0}, {"channels": 99}):
+            with pytest.raises(ArgumentError, match=f"VideoReader: {next(iter(bad))} "):
+                video.audio(**bad)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "channels"),
+    [
+        ("a.mkv", "libopus", 2),
+        ("a.avi", "pcm_s16le", 2),
+        ("a.mkv", "pcm_s16le", 3),
+        ("a.mp4", "ac3", 6),
+    ],
+)
+async def test_any_layout_is_mixed_and_no_thread_is_left(tmp_path, name, codec, channels):
+    inputs = ["-f", "lavfi", "-i", "testsrc2=s=32x32:d=3", "-f", "lavfi", "-i", "sine=1000:d=3"]
+    ffmpeg(*inputs, "-c:v", "mpeg4", "-c:a", codec, "-ac", channels, tmp_path / name)
+    gc.disable()
+    try:
+        async with assert_no_leaks(), AsyncVideoReader(tmp_path / name) as video:
+            assert len(await video.audio(0, 1)) == channels
+            (mono,) = await video.audio(1.5, 2.5, rate=8000, channels=1)
+    finally:
+        gc.enable()
+    assert np.abs(np.fft.rfft(mono)).argmax() == 1000
