@@ -62,11 +62,14 @@ class Driver:
                         start(self._prefetch)
                         self._add_lane(start)
                         await context.emit_from(self._in_order())
-                finally:
+                except BaseException as ending:
                     schedule.halt()
-                    if context.draining:
+                    # After an error of its own, the frames that wait would follow a gap.
+                    if context.draining and not isinstance(ending, Exception):
                         with anyio.CancelScope(shield=True):
                             await self._drain()
+                    raise
+                schedule.halt()
         finally:
             context.count("discarded", schedule.discard())
         await context.queue.run(self._read.check_end, self._policy)

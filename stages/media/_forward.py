@@ -1,8 +1,10 @@
 """One read of a source from its start, which takes the frames that a sampler chooses."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from stages._errors import DecodeError, TruncatedError
 from stages.media.codec._codec import CodecTemplate
@@ -65,6 +67,7 @@ class ForwardRead:
     ) -> None:
         self.sampler = sampler
         self._setup = setup
+        self._lock = threading.Lock()  # Closing would free what a stuck read is still using.
         self._known_cut: TruncatedError | None = None
         with ExitStack() as stack:
             demuxer = Demuxer(setup.access, setup.stream, setup.stopping)
@@ -99,24 +102,11 @@ class ForwardRead:
 
     def next_work(self, cores: int = 1) -> Work | None:
         """Return the next work that has a wanted frame, for a decoder with this many cores."""
-        scanner, sampler = self.scanner, self.sampler
-        while not (scanner.done or sampler.is_done):
-            if scanner.is_regular:
-                self._seek()
-            if (task := self._next_task()) is None:
-                return scanner.tail()
-            while (
-                task.wanted
-                and len(task.packets) < least_packets(cores)
-                and task.nbytes < _MOST_JOINED_BYTES
-                and sampler.sampling.takes_all
-                and not (sampler.is_done or task.needs_new_decoder)
-                and (more := self._next_task()) is not None
-            ):
-                task = joined(task, more)
-            if task.wanted:
-                return task
-        return None
+        with self._lock:
+            work = self._next_work(cores)
+        if isinstance(work, SequentialTail):
+            return replace(work, read=partial(_locked, self._lock, work.read))
+        return work
 
     def decode(
         self,
@@ -175,7 +165,28 @@ class ForwardRead:
             del cut  # The traceback would otherwise tie the error into a cycle.
 
     def close(self) -> None:
-        self._cleanup.close()
+        with self._lock:
+            self._cleanup.close()
+
+    def _next_work(self, cores: int) -> Work | None:
+        scanner, sampler = self.scanner, self.sampler
+        while not (scanner.done or sampler.is_done):
+            if scanner.is_regular:
+                self._seek()
+            if (task := self._next_task()) is None:
+                return scanner.tail()
+            while (
+                task.wanted
+                and len(task.packets) < least_packets(cores)
+                and task.nbytes < _MOST_JOINED_BYTES
+                and sampler.sampling.takes_all
+                and not (sampler.is_done or task.needs_new_decoder)
+                and (more := self._next_task()) is not None
+            ):
+                task = joined(task, more)
+            if task.wanted:
+                return task
+        return None
 
     def _next_task(self) -> DecodeTask | None:
         sampler = self.sampler
@@ -228,3 +239,8 @@ class ForwardRead:
         if self.scanner.timeline.time is None or (cause and self.demuxer.position == 1):
             why = "" if cause is None else f": {describe(cause)}"
             raise cut or DecodeError(f"cannot decode {self.coding.shown}: it gave no frame{why}")
+
+
+def _locked(lock: "threading.Lock", read: Callable[[], CodedFrame | None]) -> CodedFrame | None:
+    with lock:
+        return read()

@@ -159,8 +159,9 @@ class SequentialDecoding:
             yield Damage("lost", error=codec.error)
             return
         # Frames that were cut off the file would have been shown among the last of these.
-        doubtful = codec.context.reorder_depth
-        if doubtful and (self._failure is not None or self._is_camera or not self._tail.is_cut()):
+        is_recording = self._failure is None and not self._is_camera
+        doubtful = codec.context.reorder_depth if is_recording else 0
+        if doubtful and not self._tail.is_cut(in_flight.pts_reorder):
             doubtful = 0
         for n, picture in enumerate(pictures):
             self._near_a_cut = n >= len(pictures) - doubtful

@@ -56,7 +56,8 @@ class SequentialTail:
         borrowed: Its entry point and that one's leading frames, if the last GOP has shown those.
         read: Blocks, and returns the packet after those, and then each later one, and then None.
         timeline: Goes on from the last GOP.
-        is_cut: After the last packet, tells whether frames may have been cut off the end.
+        is_cut: After the last packet, tells whether frames may have been cut off the end. It is
+            told whether the timestamps would show that as a gap.
         is_first: No GOP came before it.
         needs_new_decoder: The stream's parameter sets changed before it.
     """
@@ -64,6 +65,6 @@ class SequentialTail:
     borrowed: list[CodedFrame]
     read: Callable[[], CodedFrame | None]
     timeline: Timeline
-    is_cut: Callable[[], bool]
+    is_cut: Callable[[bool], bool]
     is_first: bool
     needs_new_decoder: bool

@@ -102,13 +102,10 @@ class Scanner:
         held, at, stamps = self._held, 0, list[int]()
         # Reading this far also shows whether VP8, VP9 or AV1 has hidden frames as packets.
         is_plain = self.inspector.nal is not None and not self.demuxer.facts.reorders
-        while (
-            len(stamps) < (1 if is_plain else REORDERING) and at < _MOST_PACKETS and self._has(at)
-        ):
-            if (
-                not (held[at].hidden or 0 < at <= self._leading)
-                and (pts := held[at].pts) is not None
-            ):
+        needed = 1 if is_plain else REORDERING
+        while len(stamps) < needed and at < _MOST_PACKETS and self._has(at):
+            is_shown = not (held[at].hidden or 0 < at <= self._leading)
+            if is_shown and (pts := held[at].pts) is not None:
                 stamps.append(pts)
             at += 1
         return min(stamps, default=None)
@@ -296,10 +293,10 @@ class Scanner:
         is_even = all(b - a < 1.5 * period for a, b in itertools.pairwise(certain))
         return len(shown) - len(late) * self._may_be_cut(is_even)
 
-    def _may_be_cut(self, is_even: bool = True) -> bool:
+    def _may_be_cut(self, gap_would_tell: bool) -> bool:
         """Where no length is declared, the only sign is a first gap in the times at the end."""
         demuxer = self.demuxer
-        if demuxer.quirks.declares is None and is_even and not self.timeline.has_gaps:
+        if demuxer.quirks.declares is None and gap_would_tell and not self.timeline.has_gaps:
             return True
         return demuxer.failure is not None or demuxer.shortfall() is not None
 

@@ -10,7 +10,15 @@ from stages import Decode
 from stages.media.codec._codec import Codec
 from stages.media.demux._demuxer import Demuxer
 from streamkit import Device
-from tests.support.clips import CODINGS, digest, read_plainly, remux, select, write_moving
+from tests.support.clips import (
+    CODINGS,
+    Unseekable,
+    digest,
+    read_plainly,
+    remux,
+    select,
+    write_moving,
+)
 from tests.support.media import ffmpeg, real_video
 
 WAYS = [
@@ -59,6 +67,13 @@ def test_each_way_gives_what_a_full_read_would_with_any_threads(tmp_path, name):
             check(path, shown, way, threads=(1, 2, 5)[n % 3])
     for threads in (2, 3, 64):
         check(path, shown, {}, threads)
+
+
+@pytest.mark.parametrize("name", CODINGS)
+def test_a_stream_gives_the_frames_that_its_file_does(tmp_path, name):
+    muxer = {"movflags": "faststart"} if name.endswith("mp4") else {}
+    path = write_moving(tmp_path / name, frames=40, **muxer)
+    check(Unseekable(path.read_bytes()), read_plainly(path, rate=25), {})
 
 
 @pytest.mark.parametrize("name", ["h264.mp4", "open.mp4", "hevc-open.mkv", "no-b.mp4", "h264.ts"])
