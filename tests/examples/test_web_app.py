@@ -57,6 +57,11 @@ def test_slow_and_vanished_clients_stall_nobody(port, folder):
     def upload():
         return request(port, "PUT", "/upload", (folder / "upload.mp4").read_bytes())
 
+    def is_refused_beside_two_others():
+        """Those two may be refused themselves, while earlier ones are leaving, so try anew."""
+        with opened(head, video[:999]), opened(head, video[:999]):
+            return any(request(port, "PUT", "/upload", b"")[0] == 503 for _ in range(5))
+
     video = (folder / "long.mp4").read_bytes()
     request(port, "PUT", "/cameras/0")
     wait_for(lambda: "time" in state(port)["cameras"][0])
@@ -69,8 +74,7 @@ def test_slow_and_vanished_clients_stall_nobody(port, folder):
         assert reading.recv(12) == b"HTTP/1.1 200"
         before = state(port)["cameras"][0]["time"]
         wait_for(lambda: state(port)["cameras"][0]["time"] > before + 0.5)
-    with opened(head, video[:999]), opened(head, video[:999]):
-        wait_for(lambda: request(port, "PUT", "/upload", b"")[0] == 503)
+    wait_for(is_refused_beside_two_others)
     _, body = wait_for(lambda: (answer := upload())[0] == 200 and answer)
     rows = list(map(json.loads, body.splitlines()))
     assert [row.get("time") for row in rows] == [0, 1, 2, None]
