@@ -6,9 +6,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import av
+
 from stages._errors import DecodeError, TruncatedError
 from stages.media.codec._codec import CodecTemplate
-from stages.media.codec._damage import Damage, DamagePolicy, describe
+from stages.media.codec._damage import Damage, DamagePolicy, no_frame_error
 from stages.media.codec._decoder import Coding, Decoder
 from stages.media.codec._frames import FrameOptions
 from stages.media.codec._pictures import PixelOptions
@@ -156,7 +158,7 @@ class ForwardRead:
         elif cut is None:
             return
         try:
-            self._require_frames(cut, policy)
+            self._require_frames(cut, policy.cause)
             if cut is not None:
                 policy.apply_to_end(cut)
             elif policy.cut is not None and not self.coding.is_camera:
@@ -223,22 +225,20 @@ class ForwardRead:
         counter.only_count()
         setup = replace(self._setup, on_unwanted=lambda _: None)
         options = FrameOptions(source=shown, pixels=setup.pixels, arrive=float)
-        policy = DamagePolicy(shown, lambda _: None, lambda _: None, raises=False)
+        cause: av.FFmpegError | None = None
         with closing(ForwardRead(setup, counter)) as first:
             with closing(Decoder(first.coding, options, stops_at_damage=False)) as decoder:
                 for step in first.decode_all(decoder):
                     if isinstance(step, Damage):
-                        policy.cause = step.error or policy.cause
+                        cause = step.error or cause
             if not counter.is_done:
                 self._known_cut = first.demuxer.check_end()
-                first._require_frames(self._known_cut, policy)
+                first._require_frames(self._known_cut, cause)
         return counter.seen
 
-    def _require_frames(self, cut: TruncatedError | None, policy: DamagePolicy) -> None:
-        cause = policy.cause
+    def _require_frames(self, cut: TruncatedError | None, cause: av.FFmpegError | None) -> None:
         if self.scanner.timeline.time is None or (cause and self.demuxer.position == 1):
-            why = "" if cause is None else f": {describe(cause)}"
-            raise cut or DecodeError(f"cannot decode {self.coding.shown}: it gave no frame{why}")
+            raise cut or no_frame_error(self.coding.shown, cause)
 
 
 def _locked(lock: "threading.Lock", read: Callable[[], CodedFrame | None]) -> CodedFrame | None:

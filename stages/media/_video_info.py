@@ -6,10 +6,9 @@ from typing import Any, final
 
 import av
 
-from stages._errors import DecodeError
 from stages.items._info import FrameInfo
 from stages.media.codec._codec import Codec
-from stages.media.codec._damage import describe
+from stages.media.codec._damage import no_frame_error
 from stages.media.codec._decoder import Coding
 from stages.media.codec._frames import FrameMaker, FrameOptions
 from stages.media.demux._demuxer import Demuxer, Packet
@@ -126,7 +125,4 @@ def _first_picture(scanner: Scanner, codec: Codec) -> av.VideoFrame:
             codec.context.flush_buffers()
     if pictures := pictures or codec.flush():
         return pictures[0]
-    why = "" if codec.error is None else f": {describe(codec.error)}"
-    raise demuxer.check_end() or DecodeError(
-        f"cannot decode {demuxer.shown}: it gave no frame{why}"
-    )
+    raise demuxer.check_end() or no_frame_error(demuxer.shown, codec.error)

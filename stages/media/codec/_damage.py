@@ -44,6 +44,12 @@ class Damage:
         return error
 
 
+def no_frame_error(shown: str, cause: av.FFmpegError | None) -> DecodeError:
+    """Make the error for a whole source that gave no frame. `cause` is the decoder's last error."""
+    why = "" if cause is None else f": {describe(cause)}"
+    return DecodeError(f"cannot decode {shown}: it gave no frame{why}")
+
+
 class DamagePolicy:
     """Is shown the damage of one read, in order.
 

@@ -13,7 +13,7 @@ from stages.media.demux._gop import SequentialTail
 from stages.media.demux._inspector import CodedFrame
 from stages.media.demux._scanner import Scanner
 from stages.media.demux._streams import StreamFacts
-from stages.media.plan._tasks import DecodeTask, WantedFrame
+from stages.media.plan._tasks import DecodeTask
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,7 @@ class Decoder:
         """Whether the frames of `task` lie ahead in the GOP that this decoder has paused in."""
         if (paused := self._paused) is None or paused.task.packets is not task.packets:
             return False
-        first: WantedFrame = task.wanted[0]
-        return first.position > paused.position
+        return task.wanted[0].position > paused.position
 
     def start_tail(
         self, tail: SequentialTail, packets: Iterator[CodedFrame | None], threads: int

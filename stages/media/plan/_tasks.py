@@ -42,10 +42,6 @@ class DecodeTask:
     nbytes: int
 
 
-def wanted_frames(gop: Gop, positions: Sequence[int]) -> list[WantedFrame]:
-    return [WantedFrame(at, gop.indices[at], gop.times[at]) for at in positions]
-
-
 def plan(gop: Gop, positions: Sequence[int], facts: StreamFacts) -> DecodeTask:
     """Make the task that gives the frames of `gop` at these ascending display positions."""
     may_skip = len(positions) < len(gop.times) and gop.has_true_order
@@ -56,7 +52,7 @@ def plan(gop: Gop, positions: Sequence[int], facts: StreamFacts) -> DecodeTask:
         positions=gop.positions,
         borrowed=gop.borrowed,
         frame_count=len(gop.times),
-        wanted=wanted_frames(gop, positions),
+        wanted=[WantedFrame(at, gop.indices[at], gop.times[at]) for at in positions],
         skips=ways_to_skip(facts, gop.packets) if may_skip else [],
         has_true_order=gop.has_true_order,
         is_first=gop.is_first,
