@@ -6,14 +6,19 @@ TORCHCODEC ?= $(CURDIR)/build/torchcodec
 PY := $(VENV)/bin/python
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard stages/kernels/c/*.[ch])
 
-.PHONY: run test test-models lint asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race race-reading clean
+.PHONY: run test test-slow test-models lint asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race race-reading clean
 .PRECIOUS: $(VENV)/.has-%
 
 run: $(VENV)/.has-examples
 	$(PY) examples/video_to_tensors.py --overwrite $${VIDEO:+"$$VIDEO"}
 
+PYTEST := $(PY) -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
 test: $(VENV)/.has-test
-	$(PY) -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(PYTEST) -m "not slow"
+
+# Clusters, browsers, cameras and whole examples.
+test-slow: $(VENV)/.has-test
+	$(PYTEST) -m slow
 
 # Fetches real models from Hugging Face, and exports them once.
 test-models: $(VENV)/.has-test $(VENV)/.has-export
