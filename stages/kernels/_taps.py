@@ -35,6 +35,20 @@ class Taps:
         tables = address(self.starts), address(self.weights)
         return (*tables, self.count, self.taps, self.weights.shape[1], self.first, self.span)
 
+    def within(self, first: int, size: int) -> "Taps":
+        """Return these taps for inputs that begin at `first` on an axis of `size`."""
+        if size == self.size:
+            return self
+        first += self.first
+        return Taps(size, self.count, self.taps, first, self.span, self.starts, self.weights)
+
+    def reversed(self) -> "Taps":
+        """Return taps that give the same outputs from last to first, so that `starts` descends."""
+        starts, weights, count = self.starts.copy(), self.weights.copy(), self.count
+        starts[:count], weights[:count] = self.starts[:count][::-1], self.weights[:count][::-1]
+        weights.flags.writeable = starts.flags.writeable = False
+        return Taps(self.size, count, self.taps, self.first, self.span, starts, weights)
+
 
 @functools.lru_cache(maxsize=128)
 def make_taps(

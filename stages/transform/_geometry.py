@@ -1,22 +1,32 @@
 """Where a resized picture lands on its target. These are pure functions of sizes."""
 
 import functools
-from fractions import Fraction
 from typing import NamedTuple
 
 from stages.items._info import FrameInfo, Geometry
+from stages.transform._sizing import exact_aspect
 from stages.transform._specs import ResizeSpec
 
 
 class Placement(NamedTuple):
-    """Along one axis, `size` source pixels become `scaled` pixels that begin at `offset`.
+    """Along one axis, the `size` source pixels from `first` on become `scaled` pixels at `offset`.
 
     A negative offset crops the picture, and a positive one leaves padding.
     """
 
+    first: int
     size: int
     scaled: int
     offset: int
+    flipped: bool
+
+    @property
+    def mapping(self) -> tuple[float, float]:
+        """The scale and the offset that take a source coordinate to the target."""
+        scale = self.scaled / self.size
+        if self.flipped:
+            return -scale, self.offset + self.scaled + self.first * scale
+        return scale, self.offset - self.first * scale
 
 
 def pixel_aspect_of(info: FrameInfo) -> float:
@@ -26,10 +36,11 @@ def pixel_aspect_of(info: FrameInfo) -> float:
 
 def place(spec: ResizeSpec, width: int, height: int, aspect: float) -> tuple[Placement, Placement]:
     """Return the horizontal and the vertical placement of a picture, centred on the target."""
+    left, top, width, height = spec.window or (0, 0, width, height)
     across, down = _scaled_size(spec, width, height, aspect)
     return (
-        Placement(width, across, _centring_offset(across, spec.width)),
-        Placement(height, down, _centring_offset(down, spec.height)),
+        _centred(left, width, across, spec.width, spec.flip_x),
+        _centred(top, height, down, spec.height, spec.flip_y),
     )
 
 
@@ -37,7 +48,8 @@ def place(spec: ResizeSpec, width: int, height: int, aspect: float) -> tuple[Pla
 def resize_geometry(spec: ResizeSpec, width: int, height: int, aspect: float) -> Geometry:
     """Return the step that takes a point of such a picture to the target."""
     across, down = place(spec, width, height, aspect)
-    return Geometry(across.scaled / width, down.scaled / height, across.offset, down.offset)
+    (scale_x, offset_x), (scale_y, offset_y) = across.mapping, down.mapping
+    return Geometry(scale_x, scale_y, offset_x, offset_y)
 
 
 def lines_beside_picture(info: FrameInfo) -> list[tuple[int, int]]:
@@ -51,7 +63,7 @@ def lines_beside_picture(info: FrameInfo) -> list[tuple[int, int]]:
         (0, top, bottom, geometry.scale_y, geometry.offset_y),
         (1, left, right, geometry.scale_x, geometry.offset_x),
     ):
-        start, stop = round(low * scale + offset), round(high * scale + offset)
+        start, stop = sorted((round(low * scale + offset), round(high * scale + offset)))
         lines += [
             (axis, n) for edge, n in ((start, start - 1), (stop, stop)) if edge % 2 and n >= 0
         ]
@@ -63,7 +75,7 @@ def _scaled_size(spec: ResizeSpec, width: int, height: int, aspect: float) -> tu
     across, down = round(spec.width / spec.crop_fraction), round(spec.height / spec.crop_fraction)
     if spec.fit == "stretch":
         return across, down
-    ratio = Fraction(aspect).limit_denominator(1 << 20) or Fraction(1)
+    ratio = exact_aspect(aspect)
     width, height = width * ratio.numerator, height * ratio.denominator
     is_wider_than_target = across * height <= down * width
     if spec.fit == "crop":
@@ -81,5 +93,6 @@ def _scale_side(side: int, numerator: int, denominator: int) -> int:
     return max(1, (2 * side * numerator + denominator) // (2 * denominator))
 
 
-def _centring_offset(scaled: int, target: int) -> int:
-    return (target - scaled) // 2 if scaled <= target else -((scaled - target) // 2)
+def _centred(first: int, size: int, scaled: int, target: int, flipped: bool) -> Placement:
+    offset = (target - scaled) // 2 if scaled <= target else -((scaled - target) // 2)
+    return Placement(first, size, scaled, target - scaled - offset if flipped else offset, flipped)

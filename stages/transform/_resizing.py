@@ -24,6 +24,11 @@ class _AxisFilter(NamedTuple):
     chroma_range: slice
 
 
+def spec_for(spec: ResizeSpec, frame: Frame) -> ResizeSpec:
+    """Return the spec with the size and the window that this frame gets."""
+    return spec.for_picture(frame.width, frame.height, pixel_aspect_of(frame.info))
+
+
 def resize_step(spec: ResizeSpec, frame: Frame) -> Geometry:
     """Return what the resize adds to the frame's geometry."""
     return resize_geometry(spec, frame.width, frame.height, pixel_aspect_of(frame.info))
@@ -72,19 +77,29 @@ def _filters(
     spec: ResizeSpec, width: int, height: int, aspect: float
 ) -> tuple[_AxisFilter, _AxisFilter]:
     across, down = place(spec, width, height, aspect)
-    return _axis_filter(spec, across, spec.width), _axis_filter(spec, down, spec.height)
+    return (
+        _axis_filter(spec, across, width, spec.width),
+        _axis_filter(spec, down, height, spec.height),
+    )
 
 
-def _axis_filter(spec: ResizeSpec, placement: Placement, target: int) -> _AxisFilter:
-    size, scaled, offset = placement
+def _axis_filter(spec: ResizeSpec, placement: Placement, source: int, target: int) -> _AxisFilter:
+    first, size, scaled, offset, flipped = placement
     start, stop = max(offset, 0), min(offset + scaled, target)
     step, kind = size / scaled, (spec.interpolation, spec.antialias)
-    luma = make_taps(size, stop - start, step, (start - offset) * step, *kind)
+
+    def taps(low: int, high: int, source_pitch: int, target_pitch: int) -> Taps:
+        """Fill samples `low` to `high` of a plane. A pitch is the pixels that a sample covers."""
+        lead = offset + scaled - high * target_pitch if flipped else low * target_pitch - offset
+        begin, end = first // source_pitch, -(-(first + size) // source_pitch)
+        edge = (lead * step + first % source_pitch) / source_pitch
+        made = make_taps(end - begin, high - low, step * target_pitch / source_pitch, edge, *kind)
+        made = made.within(begin, -(-source // source_pitch))
+        return made.reversed() if flipped else made
+
+    luma = taps(start, stop, 1, 1)
     if spec.full_chroma:
-        edge = (start - offset) * step / 2
-        chroma = make_taps((size + 1) // 2, stop - start, step / 2, edge, *kind)
-        return _AxisFilter(luma, slice(start, stop), chroma, slice(start, stop))
+        return _AxisFilter(luma, slice(start, stop), taps(start, stop, 2, 1), slice(start, stop))
     # A chroma pair that straddles the picture's edge belongs to the picture.
     low, high = start // 2, (stop + 1) // 2
-    chroma = make_taps((size + 1) // 2, high - low, step, (low - offset / 2) * step, *kind)
-    return _AxisFilter(luma, slice(start, stop), chroma, slice(low, high))
+    return _AxisFilter(luma, slice(start, stop), taps(low, high, 2, 2), slice(low, high))

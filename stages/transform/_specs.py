@@ -1,8 +1,9 @@
 """Descriptions of a resize and a format conversion. They can be hashed, compared and pickled."""
 
+import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -23,6 +24,8 @@ from stages.items._info import FrameInfo
 from stages.items._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import chroma_shape
 from stages.kernels._taps import Interpolation
+from stages.transform._cropping import RandomCrop, Window
+from stages.transform._sizing import Sizing
 from streamkit import ArgumentError, UsageError
 from streamkit.tensor import Quant
 
@@ -32,7 +35,17 @@ Color = Literal["rgb", "bgr", "gray"]
 
 @dataclass(frozen=True, slots=True)
 class ResizeSpec:
-    """The arguments of `Resize` that decide the pixels."""
+    """The arguments of `Resize` that decide the pixels.
+
+    A spec with a `sizing` or a `crop` depends on the picture. Only what `for_picture` makes of it
+    can be carried out.
+
+    Attributes:
+        sizing: The rule for a size that follows the picture. `width` and `height` are then 0.
+        crop: Chooses the `window` for each size of picture.
+        window: The part of the picture that is resized, as if the rest had been cut off.
+        flip_x: Mirror the result from left to right. `flip_y` turns it upside down.
+    """
 
     width: int
     height: int
@@ -41,14 +54,23 @@ class ResizeSpec:
     interpolation: Interpolation = "bilinear"
     antialias: bool = True
     full_chroma: bool = False
+    sizing: Sizing | None = None
+    crop: RandomCrop | None = None
+    window: Window | None = None
+    flip_x: bool = False
+    flip_y: bool = False
 
     @classmethod
     def checked(
         cls,
         owner: str,
-        width: int,
-        height: int,
+        width: int | None,
+        height: int | None,
         *,
+        shortest_edge: int | None = None,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        multiple: int | None = None,
         fit: Fit = "stretch",
         crop_fraction: float = 1.0,
         interpolation: Interpolation,
@@ -62,15 +84,43 @@ class ResizeSpec:
             )
         if fit == "letterbox" and crop_fraction != 1:
             raise ArgumentError(f"{owner}: crop_fraction does not go with fit='letterbox'")
+        rule = shortest_edge, multiple, min_pixels, max_pixels
+        if all(value is None for value in rule):
+            sizing = None
+            width = integer(owner, "width", width, most=MAX_SIDE)
+            height = integer(owner, "height", height, most=MAX_SIDE)
+        elif width is None and height is None:
+            sizing, width, height = Sizing.checked(owner, *rule), 0, 0
+        else:
+            raise ArgumentError(
+                f"{owner}: give either a width and a height, or a size that follows the picture "
+                "(shortest_edge, min_pixels, max_pixels, multiple), not both"
+            )
         return cls(
-            integer(owner, "width", width, most=MAX_SIDE),
-            integer(owner, "height", height, most=MAX_SIDE),
+            width,
+            height,
             one_of(owner, "fit", fit, ("stretch", "letterbox", "crop")),
             float(crop_fraction),
             one_of(owner, "interpolation", interpolation, ("bilinear", "bicubic")),
             one_of(owner, "antialias", antialias, (True, False)),
             one_of(owner, "full_chroma", full_chroma, (True, False)),
+            sizing,
         )
+
+    def for_picture(self, width: int, height: int, aspect: float = 1.0) -> "ResizeSpec":
+        """Return the spec with the size and the window that this picture gets.
+
+        A spec that does not depend on the picture returns itself.
+
+        Args:
+            aspect: The width of the picture's pixels over their height.
+
+        Raises:
+            InputError: A side of the target would be too long.
+        """
+        if self.sizing is None and self.crop is None:
+            return self
+        return _for_picture(self, width, height, aspect)
 
     @property
     def subsampling(self) -> Subsampling:
@@ -174,10 +224,11 @@ class Transform:
         """The type of the tensors."""
         return self.require_format().storage
 
-    def row_shape(self, width: int, height: int) -> tuple[int, int, int]:
-        """Return the shape of the tensor for one source frame of this size."""
+    def row_shape(self, width: int, height: int, aspect: float = 1.0) -> tuple[int, int, int]:
+        """Return the shape of the tensor for one source frame of this size and pixel aspect."""
         if self.resize is not None:
-            width, height = self.resize.width, self.resize.height
+            resize = self.resize.for_picture(width, height, aspect)
+            width, height = resize.width, resize.height
         return self.require_format().row_shape(width, height)
 
     def batch(self, array: NDArray[Any], infos: Sequence[FrameInfo]) -> TensorBatch:
@@ -191,6 +242,16 @@ class Transform:
         if self.format is None:
             raise UsageError("this transform has no format, so it makes no tensors")
         return self.format
+
+
+@functools.lru_cache(maxsize=64)
+def _for_picture(spec: ResizeSpec, width: int, height: int, aspect: float) -> ResizeSpec:
+    if spec.crop is not None:
+        spec = replace(spec, crop=None, window=spec.crop.window_on(width, height, aspect))
+    if spec.sizing is not None:
+        across, down = spec.sizing.size_for(width, height, aspect)
+        spec = replace(spec, sizing=None, width=across, height=down)
+    return spec
 
 
 def _per_channel(owner: str, name: str, given: Any, channels: int) -> tuple[float, ...] | None:
