@@ -9,6 +9,7 @@ from typing import Any, final
 
 from streamkit._arguments import whole
 from streamkit._errors import UsageError
+from streamkit.observe._outcome import RunOutcome
 from streamkit.observe._report import report_html
 from streamkit.observe._stats import Stats, printable
 from streamkit.observe._tracks import Span, tracks_of
@@ -27,6 +28,7 @@ class Trace:
     def __init__(self, limit: int = 200_000) -> None:
         self._spans: deque[Span] = deque(maxlen=whole("Trace", "limit", limit))
         self._stats: Callable[[], Stats] | None = None
+        self._outcome = RunOutcome()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for ui.perfetto.dev, in Chrome's JSON trace format."""
@@ -47,9 +49,13 @@ class Trace:
         Path(path).write_text(json.dumps({"traceEvents": events}))
 
     def save_report(self, path: str | os.PathLike[str]) -> None:
-        """Write one HTML file with the statistics, the graph and the timeline. It loads nothing."""
+        """Write the run's outcome, statistics, graph and timeline as a page that loads nothing."""
         stats = self._snapshot()
-        page = report_html(stats, tracks_of(tuple(self._spans), stats))
+        tracks, is_cut = (
+            tracks_of(tuple(self._spans), stats),
+            len(self._spans) == self._spans.maxlen,
+        )
+        page = report_html(stats, tracks, self._outcome, is_cut=is_cut)
         Path(path).write_text(page, encoding="utf-8")
 
     def _start(self, stats: Callable[[], Stats]) -> deque[Span]:
