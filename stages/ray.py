@@ -38,12 +38,13 @@ def read_videos(
     Its columns are "source", "index", "time", those of the results, and "error". That is null,
     except in the row that records a video's failure or its lost frames, which has nothing else but
     its source. An error of a stage follows the stage's policy, and so by default fails the job.
+    After `Clips` a row is a clip, and "span" has the times of its first and last frames.
 
     Args:
         videos: Paths and URLs that every worker can reach, or `Decode`s, for their settings.
         stages: What follows `Decode`; or a function that returns it, called once on each worker.
         part_seconds: Cut longer videos into parts of at most this length, each a run of its own.
-            This call then reads every video's header, on the cluster.
+            No clip spans two parts. This call then reads every video's header, on the cluster.
         filesystem: The pyarrow file system that has the paths. s3:// and gs:// need none.
         num_cpus: What each task asks of Ray. Its whole part, at least 1, is the thread budget.
         ray_options: For `ray.data.read_datasource`, such as `memory` or `concurrency`.

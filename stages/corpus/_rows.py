@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stages.items._clip_batch import ClipBatch, ClipInfo
 from stages.items._info import FrameInfo
 from stages.items._results import Result, ResultBatch
 from stages.items._tensor_batch import TensorBatch
@@ -40,8 +41,11 @@ def rows_of(item: Any) -> Iterator[Rows]:
         yield Rows([None], [None], {"value": [item.value]})
     else:
         infos, columns = _split(item)
-        if taken := [name for name in RESERVED if name in columns]:
+        spans = [info.span for info in infos if isinstance(info, ClipInfo)]
+        if taken := [name for name in RESERVED + ("span",) * bool(spans) if name in columns]:
             raise InputError(f"a result is named {taken[0]!r}, as a fixed column is; rename it")
+        if spans:
+            columns = {"span": np.array(spans, np.float64), **columns}
         if any(info.region for info in infos):
             regions = [info.region or (0, 0, info.width, info.height) for info in infos]
             columns = {"region": np.array(regions, np.float64), **columns}
@@ -66,7 +70,7 @@ def joined(pieces: Sequence[Rows]) -> Rows:
 
 
 def _split(item: Any) -> tuple[Sequence[FrameInfo], dict[str, Column]]:
-    if isinstance(item, TensorBatch):
+    if isinstance(item, TensorBatch | ClipBatch):
         return item.infos, {"array": item.array}
     if isinstance(item, ResultBatch):
         return item.infos, dict(item.outputs)

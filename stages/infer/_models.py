@@ -104,11 +104,11 @@ def _open_session(source: str | bytes, threads: int, providers: Sequence[Provide
 
 def _of_session(sessions: list[Any], threads: int) -> Model:
     inputs = [(each.name, each.type, each.shape) for each in sessions[0].get_inputs()]
-    if len(inputs) != 1 or len(inputs[0][2]) not in (0, 4):
+    if len(inputs) != 1 or len(inputs[0][2]) not in (0, 4, 5):
         has = ", ".join(f"{name} {shape}" for name, _, shape in inputs)
         raise ModelError(
             f"the model must have one input of four axes, and has {has}; "
-            "for others, give Infer a function that calls the session"
+            "a model of clips may have five axes, and for others, give Infer a function that calls the session"
         )
     name, kind, sizes = inputs[0]
     kind = kind.removeprefix("tensor(").removesuffix(")")
@@ -125,7 +125,7 @@ def _of_session(sessions: list[Any], threads: int) -> Model:
             values = sessions[0].run(names, {name: array})
         return named_outputs(dict(zip(names, values, strict=True)), len(array))
 
-    return Model(run, Input(shape or Input().shape, _ONNX_TYPES.get(kind, kind)), threads)
+    return Model(run, Input(shape or None, _ONNX_TYPES.get(kind, kind)), threads)
 
 
 def _from_ort(value: Any) -> Any:
@@ -143,6 +143,7 @@ def _torch_input(torch: Any, model: Any) -> Input:
     """A module declares no input. One that is a plain sequence is known by its first layer."""
     while isinstance(model, torch.nn.Sequential) and len(model):
         model = model[0]
-    if not isinstance(model, torch.nn.Conv2d):
+    if not isinstance(model, torch.nn.Conv2d | torch.nn.Conv3d):
         return Input()
-    return Input((None, model.in_channels, None, None), str(model.weight.dtype).split(".")[-1])
+    shape = (None, model.in_channels, *(None for _ in model.kernel_size))
+    return Input(shape, str(model.weight.dtype).split(".")[-1])

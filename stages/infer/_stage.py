@@ -13,6 +13,7 @@ from stages._arguments import integer
 from stages._errors import ModelError
 from stages.infer._models import Model, Provider, is_model, load
 from stages.infer._outputs import Outputs
+from stages.items._clip_batch import ClipBatch
 from stages.items._results import ResultBatch
 from stages.items._tensor_batch import TensorBatch
 from stages.tensors._base import checked_batch
@@ -20,8 +21,8 @@ from streamkit import ArgumentError, Device, Stage, StageContext
 
 
 @final
-class Infer(Stage[TensorBatch, ResultBatch]):
-    """Runs a model on each batch, off the event loop and within the thread budget.
+class Infer(Stage[TensorBatch | ClipBatch, ResultBatch]):
+    """Runs a model on frames or clips, off the event loop and within the thread budget.
 
     The first batch is checked against the model's input before the model runs. A model with a
     fixed batch size gets longer batches in parts and shorter ones padded, and its results trimmed.
@@ -57,8 +58,10 @@ class Infer(Stage[TensorBatch, ResultBatch]):
             )
         self._declared: dict[str, Any] = {}
         if input_shape is not None:
-            if not isinstance(input_shape, Sequence) or len(input_shape) != 4:
-                raise ArgumentError(f"Infer: input_shape must have four axes, not {input_shape!r}")
+            if not isinstance(input_shape, Sequence) or len(input_shape) not in (4, 5):
+                raise ArgumentError(
+                    f"Infer: input_shape must have four axes (five for clips), not {input_shape!r}"
+                )
             sizes = (n if n is None else integer("Infer", "input_shape", n) for n in input_shape)
             self._declared["shape"] = tuple(sizes)
         if input_dtype is not None:
@@ -74,7 +77,7 @@ class Infer(Stage[TensorBatch, ResultBatch]):
             for each in ([providers] if isinstance(providers, str) else providers)
         ]
 
-    async def work(self, context: StageContext[TensorBatch, ResultBatch]) -> None:
+    async def work(self, context: StageContext[TensorBatch | ClipBatch, ResultBatch]) -> None:
         cores = max(1, context.device.threads // self._concurrency)
         sessions: list[Any] = []
         context.queue.defer(sessions.clear)
@@ -85,14 +88,15 @@ class Infer(Stage[TensorBatch, ResultBatch]):
                 queue = context.device.queue(context.name, kernels=False)
                 idle.append(await stack.enter_async_context(queue))
 
-            async def infer(item: TensorBatch) -> ResultBatch:
-                model.takes.check(batch := checked_batch("Infer", item))
+            async def infer(item: TensorBatch | ClipBatch) -> ResultBatch:
+                batch = item if isinstance(item, ClipBatch) else checked_batch("Infer", item)
+                model.takes.check(batch)
                 queue = idle.pop()
                 try:
                     outputs = await queue.run(_infer, model, batch.array, threads=model.threads)
                 finally:
                     idle.append(queue)
-                return ResultBatch(outputs, batch.infos)
+                return ResultBatch(outputs, batch.infos, input_size=(batch.width, batch.height))
 
             await context.map(infer, concurrency=self._concurrency)
 
@@ -113,7 +117,7 @@ def _checked_provider(provider: object) -> Provider:
 
 
 def _infer(model: Model, array: NDArray[Any]) -> Outputs:
-    size, parts = model.takes.shape[0] or len(array), []
+    size, parts = model.takes.batch_size or len(array), []
     for start in range(0, len(array), size):
         part = array[start : start + size]
         count = len(part)

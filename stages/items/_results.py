@@ -6,6 +6,7 @@ from typing import Any, final
 
 from numpy.typing import NDArray
 
+from stages.items._clip_batch import ClipInfo
 from stages.items._copying import Copyable
 from stages.items._frame_batch import check_slice
 from stages.items._info import FrameInfo, kept_bytes
@@ -15,10 +16,21 @@ from streamkit import InputError
 @final
 @dataclass(frozen=True, eq=False)
 class Result(Copyable):
-    """One frame's row of each of the model's outputs, by name, and that frame's info."""
+    """One frame's or one clip's row of each of the model's outputs, by name, and its info.
+
+    Attributes:
+        input_size: The (width, height) of the pictures that the model was given, if that is known.
+    """
 
     outputs: dict[str, NDArray[Any]]
     info: FrameInfo
+    input_size: tuple[int, int] | None = None
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The times of a clip's first and last frames. For one frame, both are its own."""
+        info = self.info
+        return info.span if isinstance(info, ClipInfo) else (info.time, info.time)
 
     @property
     def nbytes(self) -> int:
@@ -28,14 +40,24 @@ class Result(Copyable):
 
 @final
 class ResultBatch(Copyable):
-    """The results for N frames. Iterating it gives each frame's `Result`.
+    """The results for N frames or clips. Iterating it gives the `Result` of each.
 
     Attributes:
         outputs: The model's arrays by name, each with N in front.
-        infos: Each frame's info.
+        infos: Each frame's info, or each clip's `ClipInfo`.
+        input_size: The (width, height) of the pictures that the model was given, if that is known.
     """
 
-    def __init__(self, outputs: Mapping[str, NDArray[Any]], infos: Sequence[FrameInfo]) -> None:
+    input_size: tuple[int, int] | None = None  # A batch from an older pickle has none of its own.
+
+    def __init__(
+        self,
+        outputs: Mapping[str, NDArray[Any]],
+        infos: Sequence[FrameInfo],
+        *,
+        input_size: tuple[int, int] | None = None,
+    ) -> None:
+        self.input_size = input_size
         self.outputs = dict(outputs)
         self.infos = tuple(infos)
         for name, array in self.outputs.items():
@@ -51,18 +73,21 @@ class ResultBatch(Copyable):
 
     def map_arrays(self, fn: Callable[[NDArray[Any]], NDArray[Any]]) -> "ResultBatch":
         """Return a copy with `fn(array)` for each output. A run moves it to a device by this."""
-        return ResultBatch({name: fn(array) for name, array in self.outputs.items()}, self.infos)
+        outputs = {name: fn(array) for name, array in self.outputs.items()}
+        return ResultBatch(outputs, self.infos, input_size=self.input_size)
 
     def __len__(self) -> int:
         return len(self.infos)
 
     def __getitem__(self, rows: slice) -> "ResultBatch":
         check_slice(self, rows)
-        return ResultBatch({name: a[rows] for name, a in self.outputs.items()}, self.infos[rows])
+        outputs = {name: array[rows] for name, array in self.outputs.items()}
+        return ResultBatch(outputs, self.infos[rows], input_size=self.input_size)
 
     def __iter__(self) -> Iterator[Result]:
         for n, info in enumerate(self.infos):
-            yield Result({name: array[n, ...] for name, array in self.outputs.items()}, info)
+            rows = {name: array[n, ...] for name, array in self.outputs.items()}
+            yield Result(rows, info, self.input_size)
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in self.outputs.items())

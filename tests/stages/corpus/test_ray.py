@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from stages import Decode, Format, Infer, ModelError, Resize, Tile
+from stages.tensors._clips import Clips
 from streamkit import ArgumentError, Map, Reduce, Stage
 from tests.support.clips import write_moving
 from tests.support.cluster import local_cluster
@@ -63,6 +64,18 @@ def test_the_rows_equal_a_local_runs(read_videos, videos, monkeypatch):
     assert dataset.columns() == ["source", "index", "time", "array", "error"]
     assert summary(dataset.take_all()) == local_summary(names)
     assert dataset.take_batch(50)["array"].shape == (50, 3, 24, 32)
+
+
+def test_a_row_for_each_clip_with_its_span(read_videos, tmp_path):
+    video = write_moving(tmp_path / "h264.mp4", frames=11, rate=10)
+    clips = PREPARE | Clips(4, step=3)
+    rows = read_videos([video], clips | Infer(lambda clips: clips.mean((2, 3, 4)))).take_all()
+    assert [(row["index"], list(row["span"]), row["error"]) for row in rows] == [
+        (n, [n / 10, (n + 3) / 10], None) for n in (0, 3, 6)
+    ]
+    arrays = read_videos([video], clips).take_batch(3)["array"]
+    assert arrays.shape == (3, 4, 3, 24, 32)
+    assert np.allclose([row["output"] for row in rows], arrays.mean((2, 3, 4)))
 
 
 @pytest.mark.parametrize("way", [{}, {"fps": 3}, {"every": 7, "start": 0.3}])
