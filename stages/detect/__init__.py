@@ -1,0 +1,1 @@
+"""Turns the outputs of object detectors into boxes on the source frame."""
