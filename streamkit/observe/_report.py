@@ -42,7 +42,7 @@ _PAGE = """<!doctype html>
 <meta name="viewport" content="width=device-width">
 <style>
 body {{ font: 14px/1.4 system-ui, sans-serif; margin: 2em 3vw; overflow-wrap: break-word }}
-td, th {{ padding: 0.2em 0.7em; white-space: nowrap }}
+td, th {{ padding: 0.2em 0.5em }}
 tr:nth-child(even) {{ background: #f4f4f4 }}
 svg {{ font-size: 12px; display: block }}
 .wide {{ overflow-x: auto }}
