@@ -148,6 +148,14 @@ class RandomAccess:
         declared = None if self.cut else self._declared_duration
         return max(last_time + float(self.coding.facts.period), declared or 0.0)
 
+    def last_packet_duration(self) -> int | None:
+        """Return how long the container says that the last frame is shown, in its time base."""
+        count = self.frame_count()
+        with self._indexing() as index:
+            if not count or (gop := index.gop_at_index(count - 1)) is None:
+                return None
+        return gop.packets[gop.positions.index(len(gop.times) - 1)].duration or None
+
     def time_of(self, frame: int) -> float | None:
         """Return the time of the frame with this index, or None if there is no such frame."""
         with self._indexing() as index:
