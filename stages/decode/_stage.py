@@ -2,25 +2,21 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Literal, Never, final
+from functools import partial
+from typing import Literal, Never, final
 
-from stages._arguments import integer, is_number, one_of
-from stages._errors import DecodeError
-from stages.decode._background import background
+from stages._arguments import integer, one_of
 from stages.decode._budget import decoding_on
+from stages.decode._connections import Connections
 from stages.decode._driver import Driver
-from stages.decode._live import Live
+from stages.decode._live import live_frames
+from stages.decode._opening import reaching, source_name
 from stages.decode._session import Session
 from stages.decode._settings import LiveOptions, Settings
-from stages.decode._upload import pump
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
-from stages.media._forward import ForwardRead
 from stages.media.codec._pictures import PixelOptions
-from stages.media.demux._demuxer import Interrupted
-from stages.media.io._access import Access
 from stages.media.io._options import OpenOptions
-from stages.media.io._passwords import without_password
 from stages.media.io._source import Source, VideoSource
 from stages.media.plan._sampling import Sampling
 from streamkit import ArgumentError, Producer, StageContext
@@ -104,9 +100,7 @@ class Decode(Producer[Frame]):
         options: Mapping[str, object] | None = None,
     ) -> None:
         self._source = Source("Decode", source)
-        if name is not None and not (isinstance(name, str) and name):
-            raise ArgumentError(f"Decode: name must be a non-empty string, not {name!r}")
-        self._name = without_password(name or self._source.name)
+        self._name = source_name("Decode", self._source, name)
         if loop and (not live or count is not None):
             raise ArgumentError("Decode: loop needs live=True, and does not go with count")
         ways = {"fps": fps, "every": every, "count": count, "times": times, "indices": indices}
@@ -117,12 +111,8 @@ class Decode(Producer[Frame]):
             pixels=PixelOptions.checked("Decode", color_matrix, color_range, deblock),
             stream=None if stream is None else integer("Decode", "stream", stream, least=0),
             on_damage=one_of("Decode", "on_damage", on_damage, (None, "raise", "skip")),
-            live=LiveOptions(
-                loop=loop,
-                backlog=integer("Decode", "backlog", backlog),
-                reconnect=one_of("Decode", "reconnect", reconnect, (None, True, False)),
-                backoff=_checked_backoff(backoff),
-            ),
+            live=LiveOptions.checked("Decode", loop, reconnect, backoff),
+            backlog=integer("Decode", "backlog", backlog),
             opening=OpenOptions.checked(
                 "Decode",
                 allow=allow,
@@ -142,54 +132,24 @@ class Decode(Producer[Frame]):
         return self._name
 
     async def work(self, context: StageContext[Never, Frame]) -> None:
-        self._source.claim()
-        access = Access(self._source, self._settings.opening, lambda: context.stopping)
-        session = Session(access, self._settings, context)
-        context.queue.defer(access.close)
-        context.queue.defer(session.close)
-        if (upload := access.upload) is None:
+        async with reaching(self._source, self._settings.opening, context) as access:
+            session = Session(access, self._settings, context)
+            context.queue.defer(session.close)
             await self._read(session, context)
-            return
-        async with context.device.queue(context.name, kernels=False) as waiting:
-            try:
-                async with background() as start:
-                    start(lambda: pump(self._source.given, upload, waiting))
-                    await self._read(session, context)
-            finally:
-                upload.end()
 
     async def _read(self, session: Session, context: StageContext[Never, Frame]) -> None:
-        is_live = self._settings.opening.live
+        settings, is_live = self._settings, self._settings.opening.live
+        connections = Connections(session.access, settings.live, context, session.open)
         with decoding_on(context.device):
-            read, failure = await context.queue.run(self._try_to_open, session)
+            read, failure = await connections.open_first()
             if context.stopping:
                 return
             if read is not None and not (read.coding.is_camera if is_live is None else is_live):
                 await Driver(session, read).run()
                 return
-        live = Live(session)
+        frames_of = partial(live_frames, session, connections)
+        frames = connections.play(read, failure, frames_of, lambda: session.sampler.is_done)
         try:
-            await context.emit_from(live.frames(read, failure), backlog=self._settings.live.backlog)
+            await context.emit_from(frames, backlog=settings.backlog)
         finally:
-            live.halt.set()
-
-    def _try_to_open(self, session: Session) -> tuple[ForwardRead | None, str | None]:
-        """Return the open source, or why it failed, where that does not end it with an error."""
-        try:
-            return session.open(), None
-        except Interrupted:
-            return None, None
-        except DecodeError as error:
-            settings = self._settings
-            may_retry = settings.live.reconnect and settings.opening.live is not False
-            # A stop cuts an upload short, which then looks damaged.
-            if (may_retry and session.access.is_remote) or session.context.stopping:
-                return None, str(error)
-            raise
-
-
-def _checked_backoff(backoff: Any) -> tuple[float, float]:
-    match backoff:
-        case [first, longest] if is_number(first) and is_number(longest) and 0 < first <= longest:
-            return first, longest
-    raise ArgumentError(f"Decode: backoff must be (first, longest) in seconds, not {backoff!r}")
+            connections.halt.set()

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from stages._arguments import one_of
 from stages.items._color import BLACK, MATRICES, ColorMatrix, ColorRange
 from stages.items._copying import for_pickling, frozen
-from stages.items._info import FrameInfo, Geometry, moved
+from stages.items._info import FrameInfo, Geometry, moved, with_values
 from stages.items._rgb import from_rgb, to_rgb
 from stages.kernels._checks import Plane, check_plane, chroma_shape, describe
 from stages.kernels._interleave import interleave_chroma
@@ -101,6 +101,11 @@ class Frame:
             raise InputError(f"with_rgb: needs uint8 of shape {shape}, not {describe(picture)}")
         planes = [frozen(p) for p in from_rgb(picture, self.color_matrix, self.color_range)]
         return Frame._from_planes(planes, self.color_matrix, self.color_range, self.info)
+
+    def with_values(self, /, **values: Any) -> "Frame":
+        """Return the same picture with `values` added to `info.values`, which every stage keeps."""
+        planes, info = (self._y, *self._chroma), with_values(self.info, values)
+        return Frame._from_planes(planes, self.color_matrix, self.color_range, info)
 
     def crop(self, box: ArrayLike) -> "Frame":
         """Return a view of (left, top, right, bottom), whose info maps back to the source frame.

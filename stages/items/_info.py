@@ -1,7 +1,8 @@
 """What is known about a frame, whatever is done to its pixels."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,7 +19,8 @@ Box = tuple[float, float, float, float]
 class Geometry:
     """Takes a point of the upright source frame to the current picture: `x * scale_x + offset_x`.
 
-    Coordinates are continuous: (0, 0) is the top left corner of the first pixel.
+    Coordinates are continuous: (0, 0) is the top left corner of the first pixel. A negative scale
+    is a flip.
     """
 
     scale_x: float = 1.0
@@ -32,7 +34,13 @@ class Geometry:
         if not given.ndim or given.shape[-1] % 2:
             raise ArgumentError(f"to_source: needs x, y pairs on the last axis, not {given.shape}")
         pairs = given.reshape(-1, 2) - (self.offset_x, self.offset_y)
-        return (pairs / (self.scale_x, self.scale_y)).reshape(given.shape)
+        mapped = (pairs / (self.scale_x, self.scale_y)).reshape(given.shape)
+        if given.shape[-1] == 4:
+            # A flip exchanges a box's sides, and the result is again left, top, right, bottom.
+            for axis, scale in enumerate((self.scale_x, self.scale_y)):
+                if scale < 0:
+                    mapped[..., [axis, axis + 2]] = mapped[..., [axis + 2, axis]]
+        return mapped
 
     def then(self, later: "Geometry") -> "Geometry":
         """Return this step followed by `later`."""
@@ -45,6 +53,36 @@ class Geometry:
 
 
 _IDENTITY = Geometry()
+
+
+class Values(Mapping[str, Any]):
+    """A mapping that cannot be changed, since the branches of a `Fork` share a frame's info."""
+
+    __slots__ = ("_members",)
+
+    def __init__(self, members: Mapping[str, Any]) -> None:
+        self._members = dict(members)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._members[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._members))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Values, (self._members,)
+
+    def __repr__(self) -> str:
+        return repr(self._members)
+
+
+_NO_VALUES = Values({})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,6 +104,12 @@ class FrameInfo:
         geometry: What has been done to the picture's size and place so far.
         frame: The source frame, if `Decode` was given `keep_frame`.
         others: After `Concat`, the infos of the frames that were joined to this one.
+        wall_time: When a live source's frame was received, in Unix seconds on this machine's
+            clock, with the network's jitter taken out. None for a recording.
+        sender_time: When it was taken, in Unix seconds on the camera's own clock. None until
+            the camera has sent an RTCP report.
+        connection: 0 at first, and one more each time that the source reconnects or loops.
+        values: The user's own, by name. `Frame.with_values` adds to them.
     """
 
     source: str
@@ -82,11 +126,30 @@ class FrameInfo:
     geometry: Geometry = _IDENTITY
     frame: "Frame | None" = field(default=None, repr=False, compare=False)
     others: "tuple[FrameInfo, ...]" = ()
+    wall_time: float | None = None
+    sender_time: float | None = None
+    connection: int = 0
+    values: Mapping[str, Any] = field(default=_NO_VALUES, compare=False)
 
     @property
     def hdr(self) -> bool:
         """Whether the transfer is PQ or HLG. Such frames are not tone-mapped."""
         return self.color_transfer in ("smpte2084", "arib_std_b67")
+
+
+def _unpickle(info: FrameInfo, state: list[Any]) -> None:
+    """Fields are pickled in order, and an older release's pickle lacks the last ones."""
+    for n, each in enumerate(_FIELDS):
+        object.__setattr__(info, each.name, state[n] if n < len(state) else each.default)
+
+
+_FIELDS = fields(FrameInfo)
+# Early releases of Python 3.11 replace a method of this name in the class's body.
+FrameInfo.__setstate__ = _unpickle  # type: ignore[attr-defined]
+
+
+def with_values(info: FrameInfo, values: Mapping[str, Any]) -> FrameInfo:
+    return replace(info, values=Values({**info.values, **values}))
 
 
 def moved(info: FrameInfo, step: Geometry, region: Box | None = None) -> FrameInfo:
@@ -107,6 +170,10 @@ def moved(info: FrameInfo, step: Geometry, region: Box | None = None) -> FrameIn
         geometry=step if info.geometry is _IDENTITY else info.geometry.then(step),
         frame=info.frame,
         others=info.others and tuple(moved(other, step) for other in info.others),
+        wall_time=info.wall_time,
+        sender_time=info.sender_time,
+        connection=info.connection,
+        values=info.values,
     )
 
 

@@ -76,6 +76,8 @@ class ForwardRead:
             self.demuxer = stack.enter_context(closing(demuxer))
             template = CodecTemplate(demuxer.stream, deblock=setup.pixels.deblock)
             stack.callback(template.close)
+            if demuxer.input.is_camera:
+                setup.on_unwanted(demuxer.skip_to_keyframe())
             timeline = Timeline(demuxer.facts) if timeline_for is None else timeline_for(demuxer)
             self.scanner = Scanner(demuxer, timeline)
             sampling, source = sampler.sampling, demuxer.input
@@ -97,6 +99,10 @@ class ForwardRead:
             except BaseException:
                 self.close()
                 raise
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.scanner.timeline
 
     @property
     def is_one_packet(self) -> bool:

@@ -252,11 +252,11 @@ class CameraServer:
     Given one of trustme's certificates, it serves rtsps and rtmps too.
     """
 
-    def __init__(self, folder, clip, certificate=None):
+    def __init__(self, folder, clip, certificate=None, *, sound=False):
         self.program = shutil.which(os.environ.get("MEDIAMTX", "mediamtx"))
         if self.program is None or shutil.which("ffmpeg") is None:
             pytest.skip("RTSP and HLS need ffmpeg and mediamtx, on the PATH or named by MEDIAMTX")
-        self.folder, self.clip = Path(folder), clip
+        self.folder, self.clip, self.sound = Path(folder), clip, sound
         self.port, self.hls_port = free_port(), free_port()
         self.rtp_port = free_port(socket.SOCK_DGRAM) & ~1
         self.certificate, self.tls_ports = certificate, {"rtsps": free_port(), "rtmps": free_port()}
@@ -299,7 +299,8 @@ class CameraServer:
         quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "cwd": self.folder}
         self.server = subprocess.Popen([self.program, "mediamtx.yml"], **quiet)
         self._wait_for(self._is_listening)
-        play = ["-v", "quiet", "-re", "-stream_loop", "-1", "-i", self.clip, "-an", "-c", "copy"]
+        play = ["-v", "quiet", "-re", "-stream_loop", "-1", "-i", self.clip, "-c", "copy"]
+        play += [] if self.sound else ["-an"]
         send = ["-f", "rtsp", "-rtsp_transport", "tcp", self.url()]
         self.publisher = subprocess.Popen(["ffmpeg", *play, *send], **quiet)
         self._wait_for(self._is_published)

@@ -2,6 +2,7 @@
 
 import errno
 import math
+import struct
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,13 @@ from stages.media.demux._refusals import (
     refusal_of_image,
     refusal_of_size,
 )
-from stages.media.demux._streams import choose_stream, declared_frames, facts_of, ratio
+from stages.media.demux._streams import (
+    choose_sound,
+    choose_stream,
+    declared_frames,
+    facts_of,
+    ratio,
+)
 from stages.media.io._access import Access
 from stages.media.io._input import Input
 from stages.media.io._raw_bytes import RawBytes
@@ -32,6 +39,8 @@ else:
 _DESCRIBING = SIZE_LIMIT | {"skip_loop_filter": "all"}
 # With this, a broadcast's video stays one stream when it moves to another PID.
 FORMAT_OPTIONS = {"merge_pmt_versions": "1"}
+# A camera that marks no packet as a keyframe is decoded from anywhere after this many.
+_MOST_BEFORE_KEYFRAME = 1024
 
 
 class Interrupted(Exception):
@@ -73,6 +82,9 @@ class Demuxer:
         position: The number of packets that are stored before the next, as far as is known.
         ended: There are no more packets.
         failure: What ended them, if that was not the end of the input.
+        sound: The main sound, if the source was opened for that and has any.
+        tap: Is shown each packet of the video and the sound as it is read.
+        sender_clock: A packet's pts, and the Unix time on the sender's clock that goes with it.
     """
 
     def __init__(
@@ -88,6 +100,9 @@ class Demuxer:
         self.ended = False
         self.failure: Exception | None = None
         self.stopping = stopping
+        self.tap: Callable[[Packet], None] | None = None
+        self.sender_clock: tuple[int, float] | None = None
+        self._keyframe: Packet | None = None
         self.input = open_input(access, header_only=header_only)
         self.raw = RawBytes(access if self.input.can_seek else None)
         self.is_remote = access.is_remote
@@ -96,6 +111,7 @@ class Demuxer:
         self._others_seen: set[int] = set()
         self._successor: Packet | None = None  # the start of a stream, if it is after all of ours
         try:
+            self.sound = choose_sound(self.input.container) if access.options.sound else None
             self._select(stream)
         except BaseException:
             self.close()
@@ -105,6 +121,9 @@ class Demuxer:
         """Return the next packet, or None at the end."""
         if self.stopping():
             raise Interrupted
+        if (keyframe := self._keyframe) is not None:
+            self._keyframe = None
+            return self._give(keyframe)
         if self.ended:
             return None
         if self._packets is None:
@@ -132,7 +151,7 @@ class Demuxer:
                         self._successor.pos or 0
                     ):
                         self._successor = None
-                    return packet
+                    return self._give(packet)
         except av.FFmpegError as caught:
             error = caught.with_traceback(None)
         if self.stopping():  # A stop also ends the bytes, which must not pass for their end.
@@ -140,6 +159,14 @@ class Demuxer:
         self.ended = True
         self.failure = self.input.read_failure(error, started)
         return None
+
+    def skip_to_keyframe(self) -> int:
+        """Pass over what a camera sends before its first keyframe, and return how many frames."""
+        for skipped in range(_MOST_BEFORE_KEYFRAME):
+            if (packet := self.read()) is None or packet.is_keyframe:
+                self._keyframe = packet
+                return skipped
+        return _MOST_BEFORE_KEYFRAME
 
     def timestamp(self, packet: Packet) -> int | None:
         """Return the packet's pts, or its dts in a container that has only that."""
@@ -202,7 +229,7 @@ class Demuxer:
         return shortfall
 
     def close(self) -> None:
-        self._packets = None
+        self._packets = self.tap = None
         self.raw.close()
         self.input.close()
 
@@ -231,6 +258,8 @@ class Demuxer:
                 self._watched = list(container.streams)
         elif quirks.video_may_move and number is None and not self.input.is_camera:
             self._watched = list(self._videos)
+        if self.sound is not None and self.sound not in self._watched:
+            self._watched.append(self.sound)
         self.pid_changes: PidChanges | None = None
         if quirks.video_may_move:
             period_ticks = float(self.facts.period / self.facts.time_base)
@@ -240,7 +269,19 @@ class Demuxer:
             if other not in self._watched:
                 other.discard = Discard.all
 
+    def _give(self, packet: Packet) -> Packet:
+        if self.is_remote and packet.has_sidedata("prft") and packet.pts is not None:
+            (microseconds,) = struct.unpack_from("=q", packet.get_sidedata("prft"))
+            self.sender_clock = packet.pts, microseconds / 1e6
+        if self.tap is not None:
+            self.tap(packet)
+        return packet
+
     def _note_other(self, packet: Packet) -> None:
+        if self.sound is not None and packet.stream_index == self.sound.index:
+            if packet.size and self.tap is not None:
+                self.tap(packet)
+            return
         is_new = packet.size and packet.stream_index not in self._others_seen
         if is_new and self.quirks.video_may_move:
             self._others_seen.add(packet.stream_index)

@@ -16,6 +16,7 @@ class Quirks:
         seeks_by_bytes: Its clock may jump or be missing, so only an offset says where a packet is.
         is_playlist: Its packets come a segment at a time.
         is_text: FFmpeg takes files named *.txt, *.nfo, *.bin and so on for text art, to be drawn.
+        may_turn: It can hold a display matrix.
         video_may_move: A broadcast can go on in a stream with another id.
     """
 
@@ -25,12 +26,13 @@ class Quirks:
     seeks_by_bytes: bool = False
     is_playlist: bool = False
     is_text: bool = False
+    may_turn: bool = False
     video_may_move: bool = False
 
 
 _TABLE = {
-    "mov": Quirks(index="samples", declares="samples"),
-    "matroska": Quirks(index="cues", declares="duration"),
+    "mov": Quirks(index="samples", declares="samples", may_turn=True),
+    "matroska": Quirks(index="cues", declares="duration", may_turn=True),
     "avi": Quirks(declares="frames", stores_pts=False),
     "ivf": Quirks(declares="frames"),
     "mpegts": Quirks(seeks_by_bytes=True, video_may_move=True),

@@ -36,7 +36,7 @@ class Timeline:
         self._tick = int(facts.time_base * self._rate)
         self._period = int(facts.period * self._rate)
         self._longest_gap = LONGEST_GAP * self._rate if facts.clock_may_jump else math.inf
-        self._start = start
+        self.start = start
         self._origin: int | None = None
         self._latest = -self._period
 
@@ -67,7 +67,7 @@ class Timeline:
         self._latest, index = ticks, self.index
         if index is not None:
             self.index = index + 1
-        time = self.time = self._start + ticks / self._rate
+        time = self.time = self.start + ticks / self._rate
         return (None if self.lost_count else index), time
 
     def jump_to(self, index: int | None) -> None:
@@ -75,9 +75,16 @@ class Timeline:
         self.index, self._latest, self.lost_count = index, -self._period, False
         self._has_jumped = True
 
+    def time_at(self, clock: Fraction) -> float | None:
+        """Return the time at which the present clock, which all streams share, reads `clock` s."""
+        if self._origin is None:
+            return None
+        ticks, origin = clock.numerator * self._rate, self._origin * clock.denominator
+        return self.start + (ticks - origin) / (self._rate * clock.denominator)
+
     def pts_before(self, time: float) -> int | None:
         """Return a timestamp at or just before `time`, if the clock runs on as it has."""
         if self._origin is None:
             return None
-        ticks = math.floor(Fraction(time - self._start) * self._rate) + self._origin
+        ticks = math.floor(Fraction(time - self.start) * self._rate) + self._origin
         return min(ticks // self._tick, 1 << 62)  # FFmpeg's timestamps have 64 bits.

@@ -22,6 +22,7 @@ class OpenOptions:
         owner: The class or function that the user called, for error messages.
         rereads: The source will be opened more than once, so a stream is first copied to a file.
         reads_all: It will be read from its start to its end.
+        sound: Its sound is read too, so a camera is asked to send that.
     """
 
     owner: str
@@ -35,6 +36,7 @@ class OpenOptions:
     options: Mapping[str, str]
     rereads: bool
     reads_all: bool
+    sound: bool = False
 
     @classmethod
     def checked(
@@ -51,6 +53,7 @@ class OpenOptions:
         options: Mapping[str, object] | None = None,
         rereads: bool = False,
         reads_all: bool = False,
+        sound: bool = False,
     ) -> Self:
         if options is not None and not isinstance(options, Mapping):
             raise ArgumentError(f"{owner}: options must be a dict, not {type(options).__name__}")
@@ -66,6 +69,7 @@ class OpenOptions:
             options={str(key): str(value) for key, value in (options or {}).items()},
             rereads=rereads,
             reads_all=reads_all,
+            sound=one_of(owner, "sound", sound, (True, False)),
         )
 
 

@@ -66,7 +66,7 @@ class Source:
         if inspect.iscoroutinefunction(read) or (not read and isinstance(given, AsyncIterable)):
             self.is_async = True
         elif not callable(read) or isinstance(given, io.TextIOBase):
-            is_many = owner == "Decode" and isinstance(given, list | tuple)
+            is_many = owner in ("Decode", "Demux") and isinstance(given, list | tuple)
             many = "; for many, see Merge" if is_many else ""
             raise ArgumentError(
                 f"{owner}: source must be a path, a URL, bytes, a binary file or an async stream "

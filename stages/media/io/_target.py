@@ -68,7 +68,7 @@ def let_ffmpeg_connect(target: Target, scheme: str, given: OpenOptions) -> None:
     if scheme.startswith("rtsp"):
         target.options |= {
             "rtsp_transport": given.transport,
-            "allowed_media_types": "video",
+            "allowed_media_types": "video+audio" if given.sound else "video",
             "timeout": patience,
             # The server has described the stream, so no frames need to be gathered first.
             "probesize": "32",

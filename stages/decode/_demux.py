@@ -1,0 +1,190 @@
+"""A source's packets as a source."""
+
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
+from typing import Literal, Never, final
+
+from stages._arguments import integer, one_of, positive
+from stages._errors import DecodeError
+from stages.decode._connections import Connections
+from stages.decode._gop_backlog import GopBacklog
+from stages.decode._opening import reaching, source_name
+from stages.decode._settings import LiveOptions
+from stages.items._packet import Packet
+from stages.media._packet_read import PacketRead
+from stages.media.codec._damage import DamagePolicy
+from stages.media.demux._demuxer import Demuxer, Interrupted
+from stages.media.demux._timeline import Timeline
+from stages.media.io._access import Access
+from stages.media.io._options import OpenOptions
+from stages.media.io._source import Source, VideoSource
+from streamkit import ArgumentError, Producer, StageContext
+
+
+@final
+class Demux(Producer[Packet]):
+    """Emits the packets of a video or a camera as they are stored, with no decoding.
+
+    One connection serves both a recording and `DecodePackets`. A camera's first packet is a
+    keyframe. The statistics count each packet as a frame. The arguments that are not listed here
+    are those of `Decode`.
+
+    Args:
+        sound: Emit the packets of the main sound too.
+        backlog: The seconds of packets that a live source keeps for a slow pipeline. Beyond that
+            it drops its oldest GOPs, each as a whole.
+        on_damage: Whether a recording that is cut short is an error, or only an event.
+    """
+
+    def __init__(
+        self,
+        source: VideoSource,
+        *,
+        name: str | None = None,
+        sound: bool = True,
+        stream: int | None = None,
+        on_damage: Literal["raise", "skip"] | None = None,
+        allow: Collection[Literal["files", "network"]] = (),
+        live: bool | None = None,
+        loop: bool = False,
+        backlog: float = 10.0,
+        reconnect: bool | None = None,
+        backoff: tuple[float, float] = (0.25, 8.0),
+        open_timeout: float = 10.0,
+        read_timeout: float = 10.0,
+        transport: Literal["tcp", "udp"] = "tcp",
+        verify: bool | str | os.PathLike[str] = True,
+        format: str | None = None,
+        options: Mapping[str, object] | None = None,
+    ) -> None:
+        self._source = Source("Demux", source)
+        self._name = source_name("Demux", self._source, name)
+        if loop and not live:
+            raise ArgumentError("Demux: loop needs live=True")
+        self._stream = None if stream is None else integer("Demux", "stream", stream, least=0)
+        self._on_damage = one_of("Demux", "on_damage", on_damage, (None, "raise", "skip"))
+        self._backlog = positive("Demux", "backlog", backlog)
+        self._live = LiveOptions.checked("Demux", loop, reconnect, backoff)
+        self._opening = OpenOptions.checked(
+            "Demux",
+            allow=allow,
+            live=live,
+            open_timeout=open_timeout,
+            read_timeout=read_timeout,
+            transport=transport,
+            verify=verify,
+            format=format,
+            options=options,
+            rereads=loop,
+            reads_all=True,
+            sound=sound,
+        )
+
+    def default_name(self) -> str:
+        return self._name
+
+    async def work(self, context: StageContext[Never, Packet]) -> None:
+        async with reaching(self._source, self._opening, context) as access:
+            await _Run(self, access, context).run()
+
+
+class _Run:
+    """One run of a `Demux`."""
+
+    def __init__(self, stage: Demux, access: Access, context: StageContext[Never, Packet]) -> None:
+        self._stage = stage
+        self._access = access
+        self._context = context
+        self._read: PacketRead | None = None
+
+    async def run(self) -> None:
+        context = self._context
+        context.queue.defer(self._close)
+        connections = Connections(self._access, self._stage._live, context, self._open)
+        read, failure = await connections.open_first()
+        if context.stopping:
+            return
+        if read is not None and not read.is_live:
+            await context.emit_from(self._recorded(read))
+            return
+
+        def live(read: PacketRead) -> Iterator[Packet]:
+            def arrive(packet_time: float, is_video: bool) -> float:
+                if is_video:
+                    connections.arrive(packet_time)
+                return connections.clock.wall_time(packet_time)
+
+            return self._packets(read, connections.number, arrive)
+
+        try:
+            await self._emit_live(connections.play(read, failure, live))
+        finally:
+            connections.halt.set()
+
+    async def _emit_live(self, packets: Iterator[Packet]) -> None:
+        """The stage's own queue reads. Another waits for it, so the loop never holds it up."""
+        context = self._context
+        backlog = GopBacklog(self._stage._backlog, lambda gop: context.count("dropped", len(gop)))
+
+        def fill() -> None:
+            try:
+                for packet in packets:
+                    backlog.put(packet)
+            finally:
+                backlog.close()
+
+        async def taken() -> AsyncIterator[Packet]:
+            while len(backlog) or await waiting.run(backlog.wait):
+                if (packet := backlog.take()) is not None:
+                    yield packet
+            await filling
+
+        async with context.device.queue(context.name, kernels=False) as waiting:
+            try:
+                filling = await context.queue.launch(fill)
+                await context.emit_from(taken())
+            finally:
+                backlog.close()
+                while (packet := backlog.take()) is not None:
+                    if context.draining:
+                        context.emit_nowait(packet)
+                    else:
+                        context.count("discarded")
+
+    def _recorded(self, read: PacketRead) -> Iterator[Packet]:
+        opened = time.time()
+        try:
+            yield from self._packets(read, 0, lambda packet_time, _: opened + packet_time)
+        except (Interrupted, DecodeError):
+            if not self._context.stopping:  # A stop cuts an upload short, which looks damaged.
+                raise
+
+    def _packets(
+        self, read: PacketRead, connection: int, arrive: Callable[[float, bool], float]
+    ) -> Iterator[Packet]:
+        context = self._context
+        yield from read.packets(context.source, connection, arrive)
+        on_damage = self._stage._on_damage or ("skip" if read.demuxer.input.is_camera else "raise")
+        policy = DamagePolicy(
+            self._access.shown,
+            lambda packets: context.count("failed", packets),
+            lambda message: context.report("damaged", message),
+            raises=on_damage == "raise",
+        )
+        read.check_end(policy)
+
+    def _open(self, timeline_for: Callable[[Demuxer], Timeline]) -> PacketRead:
+        context = self._context
+        self._read = PacketRead(
+            self._access,
+            self._stage._stream,
+            lambda: context.stopping,
+            lambda packets: context.count("filtered", packets),
+            timeline_for,
+        )
+        return self._read
+
+    def _close(self) -> None:
+        if self._read is not None:
+            self._read.close()

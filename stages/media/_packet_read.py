@@ -1,0 +1,252 @@
+"""One read of a source from its start, which gives its packets as plain values."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from stages.items._packet import Packet, StreamInfo
+from stages.media._describing import VideoDescriber, describe_sound
+from stages.media.codec._codec import CodecTemplate
+from stages.media.codec._damage import Damage, DamagePolicy, no_frame_error
+from stages.media.demux import _demuxer
+from stages.media.demux._clocks import sender_time
+from stages.media.demux._demuxer import Demuxer
+from stages.media.demux._gop import REORDERING
+from stages.media.demux._quirks import Quirks
+from stages.media.demux._scanner import Scanner
+from stages.media.demux._streams import StreamFacts
+from stages.media.demux._timeline import LONGEST_GAP, Timeline
+from stages.media.io._access import Access
+
+# This many packets after a keyframe include the frame that is shown next.
+_NEXT_SHOWN_WITHIN = 5
+# These serve only the container that the packet came in.
+_CONTAINERS_OWN = ("prft", "rtcp_sr", "mpegts_stream_id")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Opening:
+    """What all the packets of one connection share, and their decoder needs besides `StreamInfo`.
+
+    Attributes:
+        start: The time of the first frame.
+        is_live: The packets come at their own pace, and must never wait.
+        decoder: The name of FFmpeg's decoder. `settings` are further attributes for it.
+    """
+
+    shown: str
+    facts: StreamFacts
+    quirks: Quirks
+    start: float
+    is_camera: bool
+    is_live: bool
+    decoder: str
+    settings: tuple[tuple[str, Any], ...]
+
+
+class PacketRead:
+    """Opens the source, and gives each packet its time with no decoding. Every call blocks.
+
+    Args:
+        on_unwanted: Is told how many packets a camera sent before its first keyframe, or before
+            its sound had a timestamp.
+        timeline_for: As for `ForwardRead`.
+    """
+
+    def __init__(
+        self,
+        access: Access,
+        stream: int | None,
+        stopping: Callable[[], bool],
+        on_unwanted: Callable[[int], None],
+        timeline_for: Callable[[Demuxer], Timeline] | None = None,
+    ) -> None:
+        self._on_unwanted = on_unwanted
+        with ExitStack() as stack:
+            demuxer = self.demuxer = stack.enter_context(closing(Demuxer(access, stream, stopping)))
+            self._template = CodecTemplate(demuxer.stream, deblock=False)
+            stack.callback(self._template.close)
+            if demuxer.input.is_camera:
+                on_unwanted(demuxer.skip_to_keyframe())
+            self._cleanup = stack.pop_all()
+        self.timeline = Timeline(demuxer.facts) if timeline_for is None else timeline_for(demuxer)
+        live = access.options.live
+        self.is_live = demuxer.input.is_camera if live is None else live
+        self._waiting: deque[_demuxer.Packet] = deque()
+        self._videos_waiting = 0
+        self._highest_pts: int | None = None
+        self._is_first = True
+        self._sound_end: int | None = None
+        self._sound_time: float | None = None
+
+    def packets(
+        self, source: str, connection: int, arrive: Callable[[float, bool], float]
+    ) -> Iterator[Packet]:
+        """Give the packets in the order that they are stored.
+
+        Args:
+            arrive: Is given a packet's time and whether it is video, and returns its wall time.
+                It may wait first.
+        """
+        demuxer, waiting = self.demuxer, self._waiting
+        demuxer.tap = self._hold
+        self._find_origin()
+        if not self._videos_waiting:
+            return
+        index = demuxer.stream.index
+        describer = VideoDescriber(
+            demuxer, self._template, [packet for packet in waiting if packet.stream_index == index]
+        )
+        sound = () if demuxer.sound is None else (describe_sound(demuxer.sound),)
+        streams, numbers = (describer.info, *sound), [0, 0]
+        opening = Opening(
+            shown=demuxer.shown,
+            facts=describer.facts,
+            quirks=demuxer.quirks,
+            start=self.timeline.start,
+            is_camera=demuxer.input.is_camera,
+            is_live=self.is_live,
+            decoder=describer.decoder,
+            settings=describer.settings,
+        )
+        # A recording is read one frame ahead, so that its last packet can say how it ends.
+        ahead = 1 if demuxer.input.is_camera else 2
+        while self._read_until(ahead) or waiting:
+            packet, ending = waiting.popleft(), None
+            pts, dts, duration = packet.pts, packet.dts, packet.duration or 0
+            if is_video := packet.stream_index == index:
+                self._videos_waiting -= 1
+                time, data = self._video_time(packet), describer.bytes_of(packet)
+                if packet.is_keyframe and describer.has_changed_at(packet):
+                    streams = (describer.info, *sound)
+                if demuxer.ended and not (self._videos_waiting or opening.is_camera):
+                    ending = self._ending()
+            else:
+                duration = duration or _usual_duration(streams[1])
+                if pts is None:  # RTP times only the first of the packets that it sends together.
+                    pts = dts = self._sound_end
+                if pts is None and opening.is_camera:
+                    self._on_unwanted(1)
+                    continue
+                self._sound_end = None if pts is None else pts + duration
+                time, data = self._time_of_sound(pts, duration, streams[1]), bytes(packet)
+            number, numbers[not is_video] = numbers[not is_video], numbers[not is_video] + 1
+            yield Packet(
+                source=source,
+                stream=streams[not is_video],
+                streams=streams,
+                data=data,
+                pts=pts,
+                dts=dts,
+                duration=duration,
+                is_keyframe=packet.is_keyframe,
+                time=time,
+                wall_time=arrive(time, is_video),
+                sender_time=sender_time(demuxer, self.timeline, time),
+                connection=connection,
+                number=number,
+                is_corrupt=packet.is_corrupt,
+                is_discard=packet.is_discard,
+                side_data=_side_data(packet),
+                _opening=opening,
+                _ending=ending,
+            )
+
+    def check_end(self, policy: DamagePolicy) -> None:
+        """After the last packet, raise or report whatever ended the source badly."""
+        demuxer = self.demuxer
+        cut = demuxer.check_end()
+        if (changes := demuxer.pid_changes) is not None and changes.lost:
+            policy.apply(Damage("missing", frames=changes.lost))
+        try:
+            if self.timeline.time is None:
+                raise cut or no_frame_error(demuxer.shown, None)
+            if cut is not None:
+                policy.apply_to_end(cut)
+        finally:
+            del cut  # The traceback would otherwise tie the error into a cycle.
+
+    def close(self) -> None:
+        self._waiting.clear()
+        self._cleanup.close()
+
+    def _hold(self, packet: _demuxer.Packet) -> None:
+        self._waiting.append(packet)
+        self._videos_waiting += packet.stream_index == self.demuxer.stream.index
+
+    def _read_until(self, videos: int) -> bool:
+        """Read until this many video packets are waiting. Return False if the source ends first."""
+        while self._videos_waiting < videos:
+            if self.demuxer.read() is None:
+                return False
+        return True
+
+    def _find_origin(self) -> None:
+        """Start the timeline at the frame that a decoder will show first."""
+        demuxer, timeline = self.demuxer, self.timeline
+        if not demuxer.input.is_camera:
+            scanner = Scanner(demuxer, timeline)
+            scanner.find_start(self._template.count_pictures)
+            first = scanner.peek_first_pts()
+        elif self._read_until(1):
+            first = demuxer.timestamp(self._waiting[0])
+            if first is None and demuxer.facts.reorders:
+                # FFmpeg gives the first packet of RTSP no timestamp, so the next frame sets them.
+                self._read_until(1 + _NEXT_SHOWN_WITHIN)
+                videos = [p for p in self._waiting if p.stream_index == demuxer.stream.index]
+                timeline.place(None)
+                first = min((p.pts for p in videos if p.pts is not None), default=None)
+        else:
+            return
+        if first is not None:
+            timeline.place(first)
+            self._highest_pts = first
+
+    def _video_time(self, packet: _demuxer.Packet) -> float:
+        """The timeline needs display order, so it sees only the packets that are latest so far."""
+        timeline, facts, highest = self.timeline, self.demuxer.facts, self._highest_pts
+        pts = self.demuxer.timestamp(packet)
+        is_early = timeline.time == timeline.start or self._is_first
+        self._is_first = False
+        if pts is None and is_early and timeline.time is not None and highest is not None:
+            return timeline.start
+        if pts is not None and highest is not None:
+            behind = (highest - pts) * facts.time_base
+            is_reordered = behind <= REORDERING * facts.period and not packet.is_keyframe
+            if packet.is_discard or (behind >= 0 and (is_early or is_reordered)):
+                time = timeline.time_at(pts * facts.time_base)
+                assert time is not None
+                return time
+        if pts is not None:
+            self._highest_pts = pts
+        return timeline.place(pts)[1]
+
+    def _time_of_sound(self, pts: int | None, duration: int, stream: StreamInfo) -> float:
+        timeline = self.timeline
+        video = timeline.start if timeline.time is None else timeline.time
+        time = None if pts is None else timeline.time_at(pts * stream.time_base)
+        # The sound may reach a jump of the clock a little before or after the video does.
+        if time is None or (self.demuxer.facts.clock_may_jump and abs(time - video) > LONGEST_GAP):
+            time = video if self._sound_time is None else self._sound_time
+        self._sound_time = time + float(duration * stream.time_base)
+        return time
+
+    def _ending(self) -> Literal["whole", "cut"]:
+        is_cut = self.demuxer.failure is not None or self.demuxer.shortfall() is not None
+        return "cut" if is_cut else "whole"
+
+
+def _usual_duration(sound: StreamInfo) -> int:
+    return round(sound.frame_size / sound.rate / sound.time_base) if sound.rate else 0
+
+
+def _side_data(packet: _demuxer.Packet) -> tuple[tuple[str, bytes], ...]:
+    found = []
+    for each in packet.iter_sidedata():
+        with contextlib.suppress(IndexError):  # PyAV has no name for FFmpeg's newest kinds.
+            if (name := each.data_type) not in _CONTAINERS_OWN:
+                found.append((name, bytes(each)))
+    return tuple(found)
