@@ -30,6 +30,9 @@ class FormatJob(NamedTuple):
     step, zero, low, high: unless step is 0, round(clamp(that / step, low, high)) + zero
 
     The kernels take black and y from the first row, since all channels share them.
+
+    The target has `above` and `below` more rows than the frames, and those become black. It is
+    dense, except that the channels of a single planar frame may lie any distance apart.
     """
 
     y: Iterable[Plane]
@@ -37,6 +40,8 @@ class FormatJob(NamedTuple):
     colours: Sequence[ColourTable]
     target: NDArray[Any]
     full_chroma: bool = False
+    above: int = 0
+    below: int = 0
 
 
 def format_planes(job: FormatJob, *, planar: bool) -> None:
@@ -55,6 +60,7 @@ def format_planes(job: FormatJob, *, planar: bool) -> None:
             if not job.full_chroma:
                 shared = shared.repeat(2, 0).repeat(2, 1)[: y.shape[0], : y.shape[1]]
             value = (y.astype(np.float32) - black) * ky + shared
+            value = np.pad(value, ((job.above, job.below), (0, 0)))
             with np.errstate(over="ignore"):
                 value = stored_value(value.clip(0, 255), colour)
                 plane[...] = value if target.dtype.kind == "f" else np.rint(value)
@@ -87,6 +93,27 @@ class PreparedFormat:
         self._kernel.run(self._address, 1)
 
 
+class PackedFormat:
+    """A checked call for frames that each hold both planes in one array, at the same offsets.
+
+    Args:
+        job: For one such frame, whose array is `memory`.
+    """
+
+    def __init__(self, job: FormatJob, memory: Plane, *, planar: bool) -> None:
+        (fields,) = _checked_fields(job, planar)
+        self._fields = fields
+        self._colours = job.colours  # The fields point into this.
+        self._offsets = fields[_Y] - address(memory), fields[_UV] - address(memory)
+
+    def fields(self, memory: Plane, target: int) -> list[int]:
+        """Return the kernel's structure for a frame, and for a row like the job's at `target`."""
+        fields, start = list(self._fields), address(memory)
+        fields[_Y], fields[_UV] = start + self._offsets[0], start + self._offsets[1]
+        fields[_TARGET] = target
+        return fields
+
+
 def stored_value(level: Any, colour: NDArray[np.float32]) -> Any:
     """Return what one channel stores for float32 levels in 0..255."""
     scale, bias, step, zero, low, high = colour[4:]
@@ -96,15 +123,20 @@ def stored_value(level: Any, colour: NDArray[np.float32]) -> Any:
 
 def _checked_fields(job: FormatJob, planar: bool) -> list[tuple[int, ...]]:
     target = job.target
-    check_dense("the target", target, output=True)
+    is_spread = planar and target.ndim == 4 and _has_separate_planes(target)
+    check_dense("the target", target[0, 0] if is_spread else target, output=True)
     if target.ndim != 4 or target.dtype not in _TYPE_CODES or len(target) != len(job.colours):
         raise InputError(
             f"the target must be 4-D, with a row for each frame, of {', '.join(_TYPES)}: "
             f"{describe(target)}"
         )
     _, lanes, height, width = target.shape if planar else target.transpose(0, 3, 1, 2).shape
+    plane_stride = target.strides[1] if is_spread else height * width * target.itemsize
+    if min(job.above, job.below) < 0 or (height := height - job.above - job.below) < 1:
+        raise InputError(f"{job.above} and {job.below} black rows do not fit {describe(target)}")
     size, chroma = (height, width), chroma_shape(height, width, job.full_chroma)
     kind = lanes, planar, _TYPE_CODES[target.dtype], job.full_chroma
+    black_rows = job.above, job.below
     at, step = address(target), target.nbytes // len(target)
     rows: list[tuple[int, ...]] = []
     checked, table = None, 0
@@ -123,6 +155,15 @@ def _checked_fields(job: FormatJob, planar: bool) -> list[tuple[int, ...]]:
         check_plane("the Y plane", y, size)
         check_plane("the UV plane", uv, chroma)
         planes = address(y), y.strides[0], address(uv), uv.strides[0]
-        rows.append((*planes, table, at, width, height, len(colours), *kind))
+        rows.append(
+            (*planes, table, at, width, height, len(colours), *kind, plane_stride, *black_rows)
+        )
         at += step
     return rows
+
+
+def _has_separate_planes(target: NDArray[Any]) -> bool:
+    """Whether `target` is one planar frame whose channels are aligned, and do not overlap."""
+    if len(target) != 1 or not target.size:
+        return False
+    return bool(target.flags.aligned and target.strides[1] >= target[0, 0].nbytes)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-ABI = 3
+ABI = 4
 PATH = Path(__file__).parent / "c" / "libstreamkit-kernels.so"
 OPERATIONS = ("resize", "format", "concat")
 INSTRUCTION_SETS = ("avx2", "neon", "portable")

@@ -112,12 +112,15 @@ static int try_format(void) {
                                 type == 2 ? 100 : 30000};
         memcpy(colours + 10 * c, colour, sizeof colour);
     }
-    int64_t job[13] = {0,     0,      0,        0,     (intptr_t)colours, 0,
-                       width, height, channels, lanes, between(0, 1),     type,
-                       full};
+    const int64_t above = between(0, 1) * between(0, 3), below = between(0, 1) * between(0, 3);
+    const int64_t plane_bytes = width * (above + height + below) * size, planar = between(0, 1);
+    const int64_t plane_stride = plane_bytes + planar * between(0, 9) * size;
+    int64_t job[16] = {0,     0,      0,    0,    (intptr_t)colours, 0,     width, height, channels,
+                       lanes, planar, type, full, plane_stride,      above, below};
     plane(job, height, width);
     plane(job + 2, full ? height : (height + 1) / 2, full ? 2 * width : width + width % 2);
-    return differ(sk_format_portable, FAST(format), job, 1, job + 5, width * height * lanes * size);
+    return differ(sk_format_portable, FAST(format), job, 1, job + 5,
+                  (lanes - 1) * plane_stride + plane_bytes);
 }
 
 static int try_concat(void) {
