@@ -9,8 +9,11 @@ from stages._errors import (
     TruncatedError,
 )
 from stages.decode._stage import Decode
+from stages.detect._stage import Detect
 from stages.infer._preprocessing import preprocessing
 from stages.infer._stage import Infer
+from stages.items._clip_batch import ClipBatch, ClipInfo
+from stages.items._detections import Detections
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
 from stages.items._info import FrameInfo, Geometry
@@ -31,6 +34,7 @@ from stages.sinks._video import VideoSink
 from stages.sources._raw import RawFrames, RawTensors
 from stages.sources._synthetic import Synthetic
 from stages.tensors._arranging import Pad, Reorder, Split
+from stages.tensors._clips import Clips
 from stages.tensors._concat import Concat
 from stages.tensors._format import Format
 from stages.tensors._values import Activation, Dequantize, Quantize, TopK
@@ -39,10 +43,15 @@ __all__ = [
     "Activation",
     "AsyncVideoReader",
     "CallbackSink",
+    "ClipBatch",
+    "ClipInfo",
+    "Clips",
     "Concat",
     "Decode",
     "DecodeError",
     "Dequantize",
+    "Detect",
+    "Detections",
     "Format",
     "Frame",
     "FrameBatch",

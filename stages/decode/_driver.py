@@ -47,6 +47,7 @@ class Driver:
         self._policy = session.policy
         self._read = read
         self._prefetcher = Prefetcher(read)
+        session.fuse()
         self._schedule = Schedule(session, read, self._prefetcher)
         self._cleanup = AsyncExitStack()
         self._queues: dict[Lane, DeviceQueue] = {}
@@ -89,7 +90,7 @@ class Driver:
                 del item  # While the output is full, nothing here may keep the frame alive.
                 yield ready.pop()
             elif is_done:
-                outputs.popleft().raise_error()
+                schedule.remove_head()
                 self._wake_lanes()
             else:
                 await self._frames_came.wait()
@@ -111,7 +112,7 @@ class Driver:
                     context.emit_nowait(item)  # type: ignore[arg-type]
             if not head.done:
                 break
-            schedule.outputs.popleft().raise_error()
+            schedule.remove_head()
 
     async def _prefetch(self) -> None:
         while True:

@@ -20,7 +20,6 @@ from stages.media.codec._decoder import Decoder
 from stages.media.codec._planned import Decoded
 from stages.media.plan import _cores
 from stages.media.plan._tasks import DecodeTask
-from stages.resize._stage import Resize
 
 # A decoder works until its room is full, and starts again only once half of that is free.
 FULL, LOW_WATER = 1.0, 0.5
@@ -36,7 +35,7 @@ class Output:
     def __init__(self, packets: int) -> None:
         self.items: deque[Item] = deque()
         self.packets_left = packets
-        self.bytes_in = self.bytes_out = 0
+        self.frames = self.bytes_in = self.bytes_out = 0
         self.done = False
         self.error: Exception | None = None
 
@@ -88,11 +87,12 @@ class Schedule:
         self._pace = _cores.pace_for(1, 1)
         self._turn_seconds = _FIRST_TURN
         self._halted = self._has_failed = False
-        # The decoders do the work of a `Resize` that follows, so only small frames wait their turn.
-        after, keeps = self._context.next_stage, session.settings.keep_frame
-        self._resize = after._spec if isinstance(after, Resize) and not keeps else None
-        whole_bytes = max(1, read.coding.facts.pixels * 3 // 2)
-        self._frame_bytes = whole_bytes if self._resize is None else self._resize.frame_bytes
+        self._frames_before_head = 0
+        self._fusion = session.fusion
+        # Once a frame has been made, its own size takes the place of this guess.
+        self._frame_bytes = max(1, read.coding.facts.pixels * 3 // 2)
+        if self._fusion is not None and not session.settings.keep_frame:
+            self._frame_bytes = self._fusion.resize.frame_bytes or self._frame_bytes
 
     @property
     def is_finished(self) -> bool:
@@ -106,9 +106,7 @@ class Schedule:
 
     def add_lane(self) -> Lane:
         now = self._context.device.now
-        self._lanes.append(
-            Lane(self._session.new_decoder(self._read, lambda _: now(), self._resize))
-        )
+        self._lanes.append(Lane(self._session.new_decoder(self._read, lambda _: now())))
         return self._lanes[-1]
 
     def has_work(self, lane: Lane, *, below: float) -> bool:
@@ -130,6 +128,11 @@ class Schedule:
             self._begin(lane)
             if lane.cores > cores or self.needs_another_lane or self._prefetcher.has_run_low:
                 return  # The event loop has to act on that.
+
+    def remove_head(self) -> None:
+        """Go on to the next output, once the first is done and empty. Raise any error of that."""
+        self._frames_before_head += self.outputs[0].frames
+        self.outputs.popleft().raise_error()
 
     def halt(self) -> None:
         self._halted = self._prefetcher.halted = True
@@ -207,7 +210,7 @@ class Schedule:
 
     def _decode(self, lane: Lane, output: Output, room: float, until: float) -> None:
         """Take at least one step of the lane's work."""
-        prefetcher = self._prefetcher
+        prefetcher, fusion, outputs = self._prefetcher, self._fusion, self.outputs
         try:
             for step in lane.steps:
                 output.packets_left -= 1
@@ -222,6 +225,9 @@ class Schedule:
                         break
                 else:
                     self._frame_bytes = nbytes = step.nbytes
+                    if fusion is not None and type(step) is ResizedFrame and outputs[0] is output:
+                        fusion.add(step, self._frames_before_head + output.frames)
+                    output.frames += 1
                     output.bytes_in += nbytes
                     output.items.append(step)
                     room -= 1

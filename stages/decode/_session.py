@@ -13,7 +13,7 @@ from stages.media.demux._demuxer import Demuxer
 from stages.media.demux._timeline import Timeline
 from stages.media.io._access import Access
 from stages.media.plan._sampling import Sampler
-from stages.transform._specs import ResizeSpec
+from stages.transform._fusion import Fusion, ResizeOffer
 from streamkit import StageContext
 
 
@@ -23,6 +23,7 @@ class Session:
     Attributes:
         read: The latest opening, which may have been closed.
         policy: What to do about the damage in that opening.
+        fusion: The work of later stages that the decoders do.
     """
 
     policy: DamagePolicy
@@ -35,6 +36,7 @@ class Session:
         self.context = context
         self.sampler = Sampler(settings.sampling)
         self.read: ForwardRead | None = None
+        self.fusion: Fusion | None = None
 
     def open(self, timeline_for: Callable[[Demuxer], Timeline] | None = None) -> ForwardRead:
         settings, context = self.settings, self.context
@@ -56,15 +58,18 @@ class Session:
         self.policy.apply(read.lost_at_start)
         return read
 
-    def new_decoder(
-        self, read: ForwardRead, arrive: Callable[[float], float], resize: ResizeSpec | None = None
-    ) -> Decoder:
+    def fuse(self) -> None:
+        """Take over the work that the next stages offer. Call this on the event loop."""
+        if (offer := self.context.take_offer(ResizeOffer)) is not None:
+            self.fusion = Fusion(offer)
+
+    def new_decoder(self, read: ForwardRead, arrive: Callable[[float], float]) -> Decoder:
         options = FrameOptions(
             source=self.context.source,
             pixels=self.settings.pixels,
             arrive=arrive,
             keep_frame=self.settings.keep_frame,
-            resize=resize,
+            resize=None if self.fusion is None else self.fusion.resize,
         )
         return Decoder(read.coding, options, stops_at_damage=self.policy.raises)
 

@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal, Self, final
+from typing import Any, Literal, Self, final
 
 import numpy as np
 
 from stages._arguments import one_of
 from stages.items._color import ColorMatrix, ColorRange
-from stages.items._copying import Copyable, frozen
+from stages.items._copying import Copyable, for_pickling, frozen
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo, kept_bytes
 from stages.items._resized_frame import ResizedFrame
@@ -16,8 +16,6 @@ from stages.kernels._checks import Plane, chroma_shape, describe
 from streamkit import InputError
 
 Subsampling = Literal["4:2:0", "4:4:4"]
-# One array with N in front, or one array for each frame.
-Planes = Plane | tuple[Plane, ...]
 
 
 @final
@@ -30,6 +28,10 @@ class FrameBatch(Copyable):
         color_ranges: Each frame's range.
         subsampling: "4:2:0" is one pair of chroma for each 2x2 pixels, and "4:4:4" one for each.
     """
+
+    # A batch holds either these, or its planes.
+    _resized: tuple[ResizedFrame, ...] = ()
+    _is_shared = False
 
     def __init__(
         self,
@@ -52,25 +54,24 @@ class FrameBatch(Copyable):
                 f"FrameBatch: y is {describe(y)} and uv is {describe(uv)}, which do not make "
                 f"{len(infos)} {subsampling} frames with a matrix and a range each"
             )
-        self._planes: tuple[Planes, Planes] = y, uv
+        self._planes = y, uv
         self.infos = tuple(infos)
         self.color_matrices = tuple(color_matrices)
         self.color_ranges = tuple(color_ranges)
         self.subsampling = subsampling
 
     @classmethod
-    def _of_resized(cls, frames: Sequence[ResizedFrame], subsampling: Subsampling) -> "FrameBatch":
-        """Batch the frames with no copy.
+    def _of_resized(cls, frames: Sequence[ResizedFrame]) -> "FrameBatch":
+        """Batch frames of one size with no copy.
 
-        `Format` reads their planes where they lie, so those are stacked only when `y` or `uv` is
-        read.
+        `Format` reads them where they lie, so they are stacked only when `y` or `uv` is read.
         """
         batch = cls.__new__(cls)
-        batch._planes = tuple([f.y for f in frames]), tuple([f.uv for f in frames])
-        batch.subsampling = subsampling
+        batch._resized = tuple(frames)
+        batch.subsampling = "4:4:4" if frames[0].layout.full_chroma else "4:2:0"
         batch.infos = tuple([frame.info for frame in frames])
-        batch.color_matrices = tuple([frame.color_matrix for frame in frames])
-        batch.color_ranges = tuple([frame.color_range for frame in frames])
+        batch.color_matrices = tuple([frame.layout.color_matrix for frame in frames])
+        batch.color_ranges = tuple([frame.layout.color_range for frame in frames])
         return batch
 
     @property
@@ -85,22 +86,25 @@ class FrameBatch(Copyable):
 
     @property
     def width(self) -> int:
-        return self._luma_shape()[-1]
+        return rows[0].layout.width if (rows := self._resized) else int(self._planes[0].shape[-1])
 
     @property
     def height(self) -> int:
-        return self._luma_shape()[-2]
+        return rows[0].layout.height if (rows := self._resized) else int(self._planes[0].shape[-2])
 
     @property
     def nbytes(self) -> int:
         """The size of the planes, and of any source frames that the infos keep."""
-        sizes = [len(p) * p[0].nbytes if isinstance(p, tuple) else p.nbytes for p in self._planes]
-        return sum(sizes) + kept_bytes(self.infos)
+        if rows := self._resized:
+            return len(rows) * rows[0].memory.size + kept_bytes(self.infos)
+        return sum([plane.nbytes for plane in self._planes]) + kept_bytes(self.infos)
 
-    @property
-    def _is_read_only(self) -> bool:
-        """Unstacked planes come only from a decoder. A `Fork` shares those as they are."""
-        return isinstance(self._planes[0], tuple)
+    def _shared(self) -> Self | None:
+        """Return a read-only twin for a `Fork`, if `map_arrays` would have to copy the planes."""
+        if not (twin := copy.copy(self))._resized:
+            return None
+        twin._is_shared = True
+        return twin
 
     def map_arrays(self, fn: Callable[[Plane], Plane]) -> Self:
         """Return a copy that holds `fn(y)` and `fn(uv)`. A run moves it to a device by this."""
@@ -114,32 +118,41 @@ class FrameBatch(Copyable):
 
     def __getitem__(self, rows: slice) -> "FrameBatch":
         check_slice(self, rows)
-        # An empty tuple of planes would not know the pictures' size.
-        y, uv = self._planes if self.infos[rows] else self._stacked()
         twin = copy.copy(self)
-        twin._planes, twin.infos = (y[rows], uv[rows]), self.infos[rows]
+        if resized := twin._resized[rows]:
+            twin._resized = resized
+        else:
+            y, uv = self._stacked()
+            twin._planes, twin._resized = (y[rows], uv[rows]), ()
+        twin.infos = self.infos[rows]
         twin.color_matrices, twin.color_ranges = self.color_matrices[rows], self.color_ranges[rows]
         return twin
 
     def __iter__(self) -> Iterator[Frame]:
-        y, uv = self._planes
-        for n, info in enumerate(self.infos):
-            chroma = _subsampled(uv[n]) if self.subsampling == "4:4:4" else uv[n]
-            planes = frozen(y[n]), frozen(chroma)
-            yield Frame._from_planes(planes, self.color_matrices[n], self.color_ranges[n], info)
+        resized = self._resized
+        pairs = map(ResizedFrame.planes, resized) if resized else zip(*self._planes, strict=True)
+        for n, (y, uv) in enumerate(pairs):
+            planes = frozen(y), frozen(_subsampled(uv) if self.subsampling == "4:4:4" else uv)
+            tags = self.color_matrices[n], self.color_ranges[n]
+            yield Frame._from_planes(planes, *tags, self.infos[n])
+
+    def __getstate__(self) -> Any:
+        (twin := copy.copy(self))._stacked()
+        return for_pickling(vars(twin))
 
     def __repr__(self) -> str:
         return f"<FrameBatch of {len(self)}, {self.width}x{self.height}>"
 
-    def _luma_shape(self) -> tuple[int, ...]:
-        y = self._planes[0]
-        return y[0].shape if isinstance(y, tuple) else y.shape
-
     def _stacked(self) -> tuple[Plane, Plane]:
-        y, uv = self._planes
-        if isinstance(y, tuple) or isinstance(uv, tuple):
-            self._planes = y, uv = frozen(np.array(y)), frozen(np.array(uv))
-        return y, uv
+        if frames := self._resized:
+            layout = frames[0].layout
+            y = np.empty((len(frames), layout.height, layout.width), np.uint8)
+            uv = np.empty((len(frames), *layout.chroma_shape), np.uint8)
+            for frame, luma, chroma in zip(frames, y, uv, strict=True):
+                frame.copy_to(luma, chroma)
+            self._planes = (frozen(y), frozen(uv)) if self._is_shared else (y, uv)
+            self._resized = ()
+        return self._planes
 
 
 def _subsampled(uv: Plane) -> Plane:

@@ -1,35 +1,107 @@
-"""What a decoder emits when it has done the work of the next `Resize`."""
+"""A frame that was resized before its batch was complete."""
 
-from typing import final
+from dataclasses import dataclass
+from typing import Any, final
 
-from stages.items._color import ColorMatrix, ColorRange
-from stages.items._copying import Copyable
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.items._color import BLACK, ColorMatrix, ColorRange
+from stages.items._copying import frozen
 from stages.items._info import FrameInfo
-from stages.kernels._checks import Plane
+from stages.kernels._checks import Plane, chroma_shape
+
+
+@dataclass(frozen=True, eq=False)
+class ResizedLayout:
+    """How resized frames lie in their memory: dense luma, and interleaved chroma right after it.
+
+    A letterbox's rows above `top`, and from `bottom` on, are never written or read. The system
+    therefore gives them no memory, and `Format` fills them in with no arithmetic.
+
+    Attributes:
+        padding_lines: See `lines_beside_picture`. Rows are counted from the top of the target.
+    """
+
+    width: int
+    height: int
+    full_chroma: bool
+    top: int
+    bottom: int
+    color_matrix: ColorMatrix
+    color_range: ColorRange
+    padding_lines: tuple[tuple[int, int], ...]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.bottom - self.top == self.height
+
+    @property
+    def chroma_shape(self) -> tuple[int, int]:
+        return chroma_shape(self.height, self.width, self.full_chroma)
+
+    def planes(self, memory: Plane) -> tuple[Plane, Plane]:
+        """Return Y and UV at their full size, with the rows that are not stored."""
+        luma_bytes = self.width * self.height
+        y, uv = memory[:luma_bytes], memory[luma_bytes:]
+        return y.reshape(self.height, self.width), uv.reshape(self.chroma_shape)
+
+    def stored_rows(self, y: Plane, uv: Plane) -> tuple[Plane, Plane]:
+        """Cut planes of the full size to the rows that are stored."""
+        top, bottom = self.top, self.bottom
+        chroma = uv[top:bottom] if self.full_chroma else uv[top // 2 : (bottom + 1) // 2]
+        return y[top:bottom], chroma
 
 
 @final
-class ResizedFrame(Copyable):
+class ResizedFrame:
     """A future row of a `FrameBatch`. Only the `Resize` that it was made for ever receives it.
 
     Attributes:
-        y: Luma, read-only.
-        uv: Interleaved chroma, read-only, in the subsampling that the `Resize` asked for.
+        memory: Read-only, and laid out as `layout` says.
         info: The frame's info, with the resize in its geometry.
-        nbytes: The size of both planes.
+        nbytes: The memory that it takes, with any source frame that its info keeps.
+        tensors: If the frame ends a batch that has been formatted already, the infos of that
+            batch and its array.
     """
 
-    def __init__(
-        self,
-        y: Plane,
-        uv: Plane,
-        color_matrix: ColorMatrix,
-        color_range: ColorRange,
-        info: FrameInfo,
-    ) -> None:
-        self.y = y
-        self.uv = uv
-        self.color_matrix = color_matrix
-        self.color_range = color_range
+    __slots__ = ("info", "layout", "memory", "nbytes", "tensors")
+
+    def __init__(self, memory: Plane, layout: ResizedLayout, info: FrameInfo, nbytes: int) -> None:
+        self.memory = memory
+        self.layout = layout
         self.info = info
-        self.nbytes = y.size + uv.size
+        self.nbytes = nbytes
+        self.tensors: tuple[list[FrameInfo], NDArray[Any]] | None = None
+
+    @property
+    def color_matrix(self) -> ColorMatrix:
+        return self.layout.color_matrix
+
+    @property
+    def color_range(self) -> ColorRange:
+        return self.layout.color_range
+
+    @property
+    def y(self) -> Plane:
+        return self.planes()[0]
+
+    @property
+    def uv(self) -> Plane:
+        return self.planes()[1]
+
+    def planes(self) -> tuple[Plane, Plane]:
+        """Return read-only Y and UV. They are views, unless black rows have to be added."""
+        if self.layout.is_whole:
+            return self.layout.planes(self.memory)
+        y, uv = self.layout.planes(np.empty_like(self.memory))
+        self.copy_to(y, uv)
+        return frozen(y), frozen(uv)
+
+    def copy_to(self, y: Plane, uv: Plane) -> None:
+        layout = self.layout
+        if not layout.is_whole:
+            y[:], uv[:] = BLACK[layout.color_range], 128
+        stored = layout.stored_rows(*layout.planes(self.memory))
+        for target, source in zip(layout.stored_rows(y, uv), stored, strict=True):
+            target[:] = source

@@ -1,22 +1,29 @@
 """The resize as a stage."""
 
-from typing import Any, final
+from typing import final
 
-from stages._arguments import check_size, gather_limit, integer, seconds
+from stages._arguments import integer, seconds
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
-from stages.items._resized_frame import ResizedFrame
 from stages.kernels._taps import Interpolation
 from stages.resize._operator import ResizeOperator
-from stages.transform._specs import Fit, FormatSpec, ResizeSpec
-from streamkit import InputError, Stage, StageContext
+from stages.resize._resizing import Resizing
+from stages.transform._specs import Fit, ResizeSpec
+from streamkit import Stage, StageContext
 
 
 @final
 class Resize(Stage[Frame, FrameBatch]):
-    """Resizes frames of any sizes to one, in batches. A source's last batch may be short.
+    """Resizes frames, in batches. A source's last batch may be short.
+
+    Give `width` and `height` for one size. Or let the size follow each picture's shape, with the
+    next four arguments; a batch then also ends where that size changes.
 
     Args:
+        shortest_edge: Scale until the shorter side is this long.
+        min_pixels: Enlarge a picture that has fewer pixels than this.
+        max_pixels: Shrink a picture that has more pixels than this. No result exceeds it.
+        multiple: Make each side a multiple of this, such as a model's patch size.
         batch_size: The frames in a batch.
         batch_timeout: Emit a short batch this many seconds after its first frame arrived.
         fit: "stretch" fills the target; "letterbox" keeps the aspect and pads with black; "crop"
@@ -36,9 +43,13 @@ class Resize(Stage[Frame, FrameBatch]):
 
     def __init__(
         self,
-        width: int,
-        height: int,
+        width: int | None = None,
+        height: int | None = None,
         *,
+        shortest_edge: int | None = None,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        multiple: int | None = None,
         batch_size: int = 1,
         batch_timeout: float | None = None,
         fit: Fit = "stretch",
@@ -53,6 +64,10 @@ class Resize(Stage[Frame, FrameBatch]):
             "Resize",
             width,
             height,
+            shortest_edge=shortest_edge,
+            min_pixels=min_pixels,
+            max_pixels=max_pixels,
+            multiple=multiple,
             fit=fit,
             crop_fraction=crop_fraction,
             interpolation=interpolation,
@@ -66,24 +81,4 @@ class Resize(Stage[Frame, FrameBatch]):
         self._batch_timeout = batch_timeout
 
     async def work(self, context: StageContext[Frame, FrameBatch]) -> None:
-        spec, batch_size = self._spec, self._batch_size
-        owner, frame_bytes = "Resize", spec.frame_bytes
-        # A size that the next Format would refuse is refused here, before frames are resized to it.
-        if isinstance(next_spec := getattr(context.next_stage, "_spec", None), FormatSpec):
-            owner = "Resize | Format"
-            frame_bytes = max(frame_bytes, next_spec.row_bytes(spec.width, spec.height))
-        if on_host := context.device.profile.memory is None:
-            check_size(owner, 1, frame_bytes)
-            batch_size = gather_limit(batch_size, frame_bytes)
-
-        async def resize(frames: list[Any]) -> FrameBatch:
-            if on_host:
-                check_size(owner, len(frames), frame_bytes)
-            if set(map(type, frames)) == {ResizedFrame}:
-                return FrameBatch._of_resized(frames, spec.subsampling)
-            for frame in frames:
-                if not isinstance(frame, Frame | ResizedFrame):
-                    raise InputError(f"Resize takes a Frame, not {type(frame).__name__}")
-            return await self._op.run(context.queue, frames)
-
-        await context.map_batches(resize, batch_size, timeout=self._batch_timeout)
+        await Resizing(self._op, self._batch_size, context).run(self._batch_timeout)

@@ -13,6 +13,7 @@ from stages.items._info import FrameInfo
 from stages.items._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import describe
 from stages.tensors._base import BatchPlan, store
+from stages.tensors._fused_format import FusedFormat
 from stages.transform._formatting import format_frames
 from stages.transform._specs import FormatSpec
 from streamkit import ArgumentError, Device, InputError, Stage, StageContext
@@ -72,7 +73,7 @@ class Format(Stage[Formattable, TensorBatch]):
         self._batch_timeout = batch_timeout
 
     async def work(self, context: StageContext[Formattable, TensorBatch]) -> None:
-        tensors_seen = 0
+        tensors_seen, fused = 0, FusedFormat(self._spec, context)
 
         async def from_frames(frames: FrameBatch | list[Frame]) -> TensorBatch:
             infos = frames.infos if isinstance(frames, FrameBatch) else [f.info for f in frames]
@@ -84,6 +85,8 @@ class Format(Stage[Formattable, TensorBatch]):
 
         async def format_item(item: Formattable) -> TensorBatch:
             nonlocal tensors_seen
+            if isinstance(item, FrameBatch) and item._resized:
+                return await fused.format(item)
             if isinstance(item, Frame | FrameBatch):
                 return await from_frames([item] if isinstance(item, Frame) else item)
             array = self._checked_tensors(item)

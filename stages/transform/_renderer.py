@@ -5,6 +5,7 @@ a small frame. So the checks run once for each input format, and later frames of
 put their addresses into the call that was prepared. Those addresses never leave the renderer.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Protocol, final
 
@@ -12,18 +13,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages.items._frame import Frame
-from stages.items._info import FrameInfo, moved
-from stages.items._resized_frame import ResizedFrame
-from stages.kernels._checks import Plane, address, chroma_shape, describe
+from stages.items._info import FrameInfo, kept_bytes, moved
+from stages.items._resized_frame import ResizedFrame, ResizedLayout
+from stages.kernels._checks import Plane, address, chroma_shape
 from stages.kernels._format import FormatJob, PreparedFormat, format_planes
 from stages.kernels._interleave import interleave_chroma
 from stages.kernels._resize import PreparedResize, resize_planes
-from stages.transform._formatting import blacken_padding, colour_table
-from stages.transform._geometry import lines_beside_picture
+from stages.transform._formatting import (
+    blacken_padding,
+    blacken_resized,
+    check_target,
+    colour_table,
+    resized_job,
+)
+from stages.transform._geometry import lines_beside_picture, pixel_aspect_of, place
 from stages.transform._pool import FrameBuffer, FramePool
-from stages.transform._resizing import fill_black, frame_jobs, resize_step
-from stages.transform._specs import ResizeSpec, Transform
-from streamkit import InputError, UsageError
+from stages.transform._resizing import fill_black, frame_jobs, resize_step, spec_for
+from stages.transform._specs import FormatSpec, ResizeSpec, Transform
+from streamkit import UsageError
+
+# Equal layouts become one object, so that what is cached for a layout serves every decoder.
+_layout = functools.lru_cache(maxsize=64)(ResizedLayout)
 
 
 class ForeignPlane(Protocol):
@@ -46,37 +56,37 @@ class Renderer:
 
     def __init__(self, transform: Transform) -> None:
         self._transform = transform
-        self._pool = None if transform.resize is None else FramePool(transform.resize)
-        self._scratch: FrameBuffer | None = None
         self._input_format: object = None
         self._resize: _CompiledResize | None = None
         self._format: _CompiledFormat | None = None
+        self._pool = FramePool(0)
 
     def render(self, frame: Frame, row: NDArray[Any]) -> FrameInfo:
         """Write the frame's tensor into `row`, and return its info with the new geometry.
 
         Args:
-            row: Writable and C-contiguous, with the transform's `row_shape` and `dtype`.
+            row: Writable, with the transform's `row_shape` and `dtype`. It must be C-contiguous,
+                except that NCHW channels may lie further apart.
         """
-        planes, info = self._accept(frame), frame.info
-        if self._pool is not None:
-            if (scratch := self._scratch) is None:
-                scratch = self._scratch = self._pool.take()
-            info = self._resize_into(scratch, frame, planes)
-            planes = scratch.y, scratch.uv
+        planes, info, resize = self._accept(frame), frame.info, self._resize
+        if resize is not None:
+            info = resize.run(frame, planes, resize.scratch)
         if self._format is None:
-            self._format = _CompiledFormat(self._transform, frame, info, planes)
+            self._format = _CompiledFormat(self._transform.require_format(), frame, resize)
         self._format.run(planes, row)
         return info
 
     def resize(self, frame: Frame) -> ResizedFrame:
         """Apply only the resize. The result's memory is used again once no view of it is alive."""
-        if (pool := self._pool) is None:
+        planes, resize = self._accept(frame), self._resize
+        if resize is None:
             raise UsageError("this transform has no resize")
-        planes, buffer = self._accept(frame), pool.take()
-        info = self._resize_into(buffer, frame, planes)
-        y, uv = pool.lend(buffer)
-        return ResizedFrame(y, uv, frame.color_matrix, frame.color_range, info)
+        if self._pool.nbytes != resize.spec.frame_bytes:
+            self._pool = FramePool(resize.spec.frame_bytes)
+        buffer = self._pool.take()
+        info = resize.run(frame, planes, buffer)
+        nbytes = resize.stored_bytes + kept_bytes((info,))
+        return ResizedFrame(self._pool.lend(buffer), resize.layout, info, nbytes)
 
     def resize_alike(self, planes: Sequence[ForeignPlane], info: FrameInfo) -> ResizedFrame | None:
         """Resize a picture of the same format as the last frame, without making a `Frame` of it.
@@ -87,15 +97,16 @@ class Renderer:
         Args:
             info: For the result, with the geometry that the last result had.
         """
-        compiled, pool = self._resize, self._pool
-        if compiled is None or compiled.call is None or pool is None:
+        resize, pool = self._resize, self._pool
+        if resize is None or resize.call is None:
             return None
-        if [plane.line_size for plane in planes] != compiled.strides:
+        if [plane.line_size for plane in planes] != resize.strides:
             return None
         buffer = pool.take()
-        compiled.prepare(buffer)
-        compiled.call.run([plane.buffer_ptr for plane in planes], buffer.address)
-        return ResizedFrame(*pool.lend(buffer), compiled.matrix, compiled.levels, info)
+        if buffer.padded_for is not resize.token:
+            resize.pad(buffer)
+        resize.call.run([plane.buffer_ptr for plane in planes], buffer.address)
+        return ResizedFrame(pool.lend(buffer), resize.layout, info, resize.stored_bytes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Renderer, (self._transform,)
@@ -115,82 +126,122 @@ class Renderer:
             info.region,
         )
         if input_format != self._input_format:
-            self._input_format, self._resize, self._format = input_format, None, None
+            self._input_format = self._resize = self._format = None
+            if (spec := self._transform.resize) is not None:
+                self._resize = _CompiledResize(spec_for(spec, frame), frame, planes)
+            self._input_format = input_format
         return planes
-
-    def _resize_into(
-        self, buffer: FrameBuffer, frame: Frame, planes: tuple[Plane, ...]
-    ) -> FrameInfo:
-        if (compiled := self._resize) is None:
-            assert self._transform.resize is not None
-            compiled = _CompiledResize(self._transform.resize, frame, planes, buffer)
-            self._resize = compiled
-        compiled.prepare(buffer)
-        if compiled.call is None:
-            resize_planes(frame_jobs(compiled.spec, frame, buffer.y, buffer.uv))
-        else:
-            compiled.call.run([address(plane) for plane in planes], buffer.address)
-        return moved(frame.info, compiled.step)
 
 
 class _CompiledResize:
-    """The resize for frames of one input format. `call` is None if numpy does the work."""
+    """The resize for frames of one input format.
 
-    def __init__(
-        self, spec: ResizeSpec, frame: Frame, planes: tuple[Plane, ...], buffer: FrameBuffer
-    ) -> None:
-        luma, chroma = frame_jobs(spec, frame, buffer.y, buffer.uv)
-        # Another thread that reads `frame.uv` changes the frame's planes from three to two.
-        chroma = chroma._replace(sources=planes[1:])
+    Attributes:
+        call: None if numpy does the work.
+        scratch: Where a frame that is formatted at once is resized to.
+    """
+
+    def __init__(self, spec: ResizeSpec, frame: Frame, planes: tuple[Plane, ...]) -> None:
         self.spec = spec
         self.step = resize_step(spec, frame)
-        self.pads = luma.target.size < buffer.y.size
-        self.call = PreparedResize.of(luma, chroma, buffer.address)
+        self.layout = layout = _layout_for(spec, frame, moved(frame.info, self.step))
+        self.scratch = FrameBuffer(spec.frame_bytes)
+        y, uv = layout.planes(self.scratch.memory)
+        luma, chroma = frame_jobs(spec, frame, y, uv)
+        # Another thread that reads `frame.uv` changes the frame's planes from three to two.
+        chroma = chroma._replace(sources=planes[1:])
+        y, uv = layout.stored_rows(y, uv)
+        self.stored_bytes = y.size + uv.size
+        self._has_padding = luma.target.size < y.size
+        self.call = PreparedResize.of(luma, chroma, self.scratch.address)
         self.strides = [plane.strides[0] for plane in planes]
-        self.matrix, self.levels = frame.color_matrix, frame.color_range
+        # A buffer that referred to the resize itself would be in a cycle with it.
+        self.token = object()
 
-    def prepare(self, buffer: FrameBuffer) -> None:
-        """Fill in any letterbox padding, unless the buffer still has it from an earlier frame."""
-        if self.pads and buffer.padded_for is not self:
-            fill_black(buffer.y, buffer.uv, self.levels)
-        buffer.padded_for = self
+    def run(self, frame: Frame, planes: tuple[Plane, ...], buffer: FrameBuffer) -> FrameInfo:
+        if buffer.padded_for is not self.token:
+            self.pad(buffer)
+        if self.call is None:
+            resize_planes(frame_jobs(self.spec, frame, *self.layout.planes(buffer.memory)))
+        else:
+            self.call.run([address(plane) for plane in planes], buffer.address)
+        return moved(frame.info, self.step)
+
+    def pad(self, buffer: FrameBuffer) -> None:
+        """Fill in any letterbox padding among the stored rows. It stays for later frames."""
+        if self._has_padding:
+            layout = self.layout
+            fill_black(*layout.stored_rows(*layout.planes(buffer.memory)), layout.color_range)
+        buffer.padded_for = self.token
+
+
+def _layout_for(spec: ResizeSpec, frame: Frame, resized: FrameInfo) -> ResizedLayout:
+    _, down = place(spec, frame.width, frame.height, pixel_aspect_of(frame.info))
+    top, bottom = max(0, down.offset), down.offset + down.scaled
+    lines: list[tuple[int, int]] = []
+    if not spec.full_chroma:  # Two rows that share their chroma are stored together.
+        top, bottom = top - top % 2, bottom + bottom % 2
+        lines = lines_beside_picture(resized)
+    bottom = min(bottom, spec.height)
+    stored = tuple(
+        (axis, line)
+        for axis, line in lines
+        if (line < spec.width if axis else top <= line < bottom)
+    )
+    tags = frame.color_matrix, frame.color_range
+    return _layout(spec.width, spec.height, spec.full_chroma, top, bottom, *tags, stored)
 
 
 class _CompiledFormat:
-    """The format conversion for frames of one input format, after any resize."""
+    """The format conversion for frames of one input format, or for what `resize` makes of them."""
 
-    def __init__(
-        self, transform: Transform, frame: Frame, info: FrameInfo, planes: tuple[Plane, ...]
-    ) -> None:
-        spec = transform.require_format()
-        self._shape, self._dtype = transform.row_shape(frame.width, frame.height), transform.dtype
+    def __init__(self, spec: FormatSpec, frame: Frame, resize: _CompiledResize | None) -> None:
+        sized = frame if resize is None else resize.layout
+        self._spec = spec
+        self._resize = resize
+        self._shape, self._dtype = spec.row_shape(sized.width, sized.height), spec.storage
         self._planar = spec.layout == "nchw"
-        self._full_chroma = transform.resize is not None and transform.resize.full_chroma
         self._colours = colour_table(spec, frame.color_matrix, frame.color_range)
-        self._padding_lines = [] if self._full_chroma else lines_beside_picture(info)
-        # The kernel reads interleaved chroma, so separate U and V planes pass through this one.
-        self._uv = np.empty(chroma_shape(*planes[0].shape), np.uint8) if len(planes) == 3 else None
-        # A resize always writes to the same scratch planes, whose addresses the call has already.
-        self._planes_move = transform.resize is None
+        self._padding_lines = (
+            lines_beside_picture(frame.info) if resize is None else resize.layout.padding_lines
+        )
+        self._uv: Plane | None = None
         self._call: PreparedFormat | None = None
+        self._strides: tuple[int, ...] = ()
 
     def run(self, planes: tuple[Plane, ...], row: NDArray[Any]) -> None:
-        if row.shape != self._shape or row.dtype != self._dtype or not row.flags.carray:
-            raise InputError(
-                f"the row must be a writable, contiguous {self._dtype} array of shape "
-                f"{self._shape}, not {describe(row)}"
-            )
+        """Format `planes`, or if there is a resize, what that has left in its scratch buffer."""
+        flags = row.flags
+        check_target(row, self._shape, self._dtype, flags.writeable and flags.aligned)
+        if row.strides != self._strides:
+            self._call = None
+        if (resize := self._resize) is None:
+            self._format_planes(planes, row)
+            return
+        if self._call is None:
+            self._prepare(resized_job(self._spec, resize.layout, resize.scratch.memory, row))
+        else:
+            self._call.run(row)
+        if self._padding_lines:
+            blacken_resized(self._spec, resize.layout, resize.scratch.memory, row)
+
+    def _format_planes(self, planes: tuple[Plane, ...], row: NDArray[Any]) -> None:
         y, uv = planes[0], planes[1]
-        if self._uv is not None:
+        if len(planes) == 3:  # The kernel reads interleaved chroma.
+            if self._uv is None:
+                self._uv = np.empty(chroma_shape(*y.shape), np.uint8)
             uv = self._uv
             interleave_chroma(planes[1], planes[2], uv)
-        if self._call is not None:
-            if self._planes_move:
-                self._call.read_from(y, uv)
-            self._call.run(row)
+        if self._call is None:
+            self._prepare(FormatJob([y], [uv], [self._colours], row[None]))
         else:
-            job = FormatJob([y], [uv], [self._colours], row[None], self._full_chroma)
-            format_planes(job, planar=self._planar)
-            self._call = PreparedFormat.of(job, planar=self._planar)
+            self._call.read_from(y, uv)
+            self._call.run(row)
         if self._padding_lines:
             blacken_padding(self._padding_lines, y, self._colours, row, planar=self._planar)
+
+    def _prepare(self, job: FormatJob) -> None:
+        """Do `job` with all its checks, and keep the call for rows with the same strides."""
+        format_planes(job, planar=self._planar)
+        self._call = PreparedFormat.of(job, planar=self._planar)
+        self._strides = job.target.strides[1:]

@@ -1,7 +1,9 @@
 """The device: where queues run and buffers live."""
 
 import math
+import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, final
@@ -13,7 +15,7 @@ from streamkit._arguments import function, whole
 from streamkit._errors import ArgumentError
 from streamkit.device._buffer import DeviceBuffer
 from streamkit.device._cores import usable_cores
-from streamkit.device._executor import Executor, JobSequence
+from streamkit.device._executor import THREAD_NAME, Executor, JobSequence
 from streamkit.device._faults import Faults
 from streamkit.device._host import HostPool
 from streamkit.device._profile import HOST, Profile
@@ -175,3 +177,18 @@ class Device:
         if self._simulator is None or self._simulator.memory is None:
             return self._pool.held_by(owner.number)
         return owner.held
+
+
+# A default device lasts as long as a run refers to it. The key is its thread budget.
+_defaults = weakref.WeakValueDictionary[int, Device]()
+
+
+def default_device() -> Device:
+    """Return the host device that all runs without one of their own share, so they share the cores.
+
+    A run inside a stage's blocking call gets a new one, since that call may hold the whole budget.
+    """
+    if threading.current_thread().name == THREAD_NAME:
+        return Device()
+    cores = usable_cores()
+    return _defaults.get(cores) or _defaults.setdefault(cores, Device(threads=cores))

@@ -14,6 +14,7 @@ from streamkit.device.simulated._allocation import Op
 
 # An idle thread ends after this long, so that a queue that is never closed does not keep it.
 _IDLE_SECONDS = 30.0
+THREAD_NAME = "streamkit-worker"
 _sequence_numbers = itertools.count()
 
 
@@ -123,7 +124,7 @@ class WorkerThread:
         self.wakeup = threading.Lock()
         self.wakeup.acquire()
         self.thread = threading.Thread(
-            target=executor.serve, args=(self,), name="streamkit-worker", daemon=True
+            target=executor.serve, args=(self,), name=THREAD_NAME, daemon=True
         )
 
 

@@ -11,6 +11,7 @@ from streamkit.device._queue import DeviceQueue
 from streamkit.flow.engine._iterables import IterableEmitter
 from streamkit.flow.engine._mapping import map_items
 from streamkit.flow.engine._node import Node
+from streamkit.flow.engine._offers import take_offer, why_work_stays
 from streamkit.flow.engine._options import Options
 from streamkit.flow.engine._source_node import SourceNode
 from streamkit.flow.engine._stage_node import StageNode, WorkNode
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 In = TypeVar("In")
 Out = TypeVar("Out")
+T = TypeVar("T")
 
 
 @final
@@ -82,8 +84,8 @@ class StageContext(Generic[In, Out]):
     def next_stage(self) -> "Stage[Out, Any] | None":
         """The only stage that will see what this one emits, looking past any `Merge` or `Buffer`.
 
-        Two stages that know each other can use this to move work to where it is cheaper. The value
-        is None on a simulated card, and if the next stage was configured with more than a name.
+        The value is None on a simulated card, and if the next stage was configured with more than
+        a name. To move work between stages, see `offer`.
         """
         node: Node = self._node
         while len(node.outputs) == 1 and self.device._simulator is None:
@@ -91,6 +93,32 @@ class StageContext(Generic[In, Out]):
             if not node.is_pass_through:
                 return node.stage if node.options == Options(name=node.options.name) else None
         return None
+
+    def offer(self, work: object) -> bool:
+        """Let the stages before this one do its work, where that is cheaper. This is fusion.
+
+        Call this before the first `await` in `work`. The object says what to do, to stages that
+        know its type. Those may then emit items of their own kind, and this stage must take both
+        those and the usual ones. Return False if nobody can take the offer: on a simulated card, or
+        with a shared queue.
+        """
+        self._stage.intake.offer = work
+        return why_work_stays(self._node) is None
+
+    def take_offer(self, kind: type[T]) -> T | None:
+        """Return what the next stage has offered, if it is a `kind`. Call this after an `await`.
+
+        It looks past any `Merge` or `Buffer`. If anything else stands before a stage with such an
+        offer, the result is None, and that stage's statistics say so.
+        """
+        return take_offer(self._node, kind)
+
+    def count_fused(self, frames: int, *, why_not: str | None = None) -> None:
+        """Record that an earlier stage did this one's work for these frames, or why it does not."""
+        ledger = self._node.ledger
+        ledger.fused += frames
+        if why_not is not None:
+            ledger.why_not_fused = why_not
 
     async def map(
         self,
@@ -108,11 +136,20 @@ class StageContext(Generic[In, Out]):
         size: int,
         *,
         timeout: float | None = None,
+        key: Callable[[In], object] | None = None,
+        prepare: Callable[[list[In]], Awaitable[list[In]]] | None = None,
     ) -> None:
-        """Emit `fn(items)` for every `size` items, gathered as `Batcher` does."""
+        """Emit `fn(items)` for every `size` items, gathered as `Batcher` does.
+
+        Args:
+            key: A batch also ends before an item whose key differs from its own.
+            prepare: While an async `fn` waits for the rest of its batch, this is given the newest
+                items, and returns what to hold in their places, such as smaller forms. It may not
+                see every item. An error of `key` or `prepare` ends the stage, whatever its policy.
+        """
         if timeout is not None:
             positive(self.name, "timeout", timeout, or_zero=True)
-        self._stage.intake.gather(whole(self.name, "size", size), timeout)
+        self._stage.intake.gather(whole(self.name, "size", size), timeout, key, prepare)
         await map_items(self._stage, fn, 1, True)
 
     async def each(
@@ -186,6 +223,28 @@ class StageContext(Generic[In, Out]):
                 f"not {outcome!r}"
             )
         self._node.count(outcome, None if frames is None else whole(self.name, "frames", frames, 0))
+
+    def hold(self) -> int:
+        """Give the current item's frames no outcome yet, and return their number.
+
+        This is for a stage under `each` that learns only from later items what becomes of them.
+        They are in flight until it calls `settle`, which it must do however `work` ends.
+        """
+        if self._stage.current is None:
+            raise UsageError(f"{self.name!r} has no item in hand to hold")
+        return self._stage.keep_in_flight()
+
+    def settle(
+        self,
+        outcome: Literal["consumed", "filtered", "dropped", "failed", "discarded"],
+        frames: int,
+    ) -> None:
+        """Record the outcome of frames that the stage has held."""
+        if outcome not in (outcomes := self._stage.ledger.outcomes):
+            raise ArgumentError(
+                f"{self.name}: outcome must be one of {[*outcomes]}, not {outcome!r}"
+            )
+        outcomes[outcome] += whole(self.name, "frames", frames, 0)
 
     def keep_alive(self, seconds: float) -> None:
         """Say that a blocking call is making progress, and that its next step may take `seconds`.

@@ -6,7 +6,7 @@ from typing import Literal
 
 from streamkit.observe._latency import Latencies
 from streamkit.observe._stats import StageStats
-from streamkit.observe._tracks import Span
+from streamkit.observe._tracks import BUDGET_WAIT, Span
 
 Outcome = Literal["consumed", "filtered", "dropped", "failed", "discarded"]
 Wait = Literal["starved", "blocked"]
@@ -26,6 +26,8 @@ class Ledger:
         self.entered = 0
         self.emitted = 0
         self.abandoned = 0
+        self.fused = 0
+        self.why_not_fused: str | None = None
         self.outcomes: dict[Outcome, int] = dict.fromkeys(
             ("consumed", "filtered", "dropped", "failed", "discarded"), 0
         )
@@ -52,8 +54,7 @@ class Ledger:
         if self._since is not None:
             now = self._clock()
             if self._spans is not None and now > self._since:
-                state = "busy" if self._load else self._wait
-                self._spans.append((self.name, None, state, self._since, now))
+                self._record_spans(self._spans, self._since, now)
             passed, self._since = now - self._since, now
             self._busy += passed * self._load
             self._waits[self._wait] += passed * (1 - self._load)
@@ -65,6 +66,16 @@ class Ledger:
         seconds = max(0.0, min(seconds, self._busy))
         self._busy -= seconds
         self._waits["blocked"] += seconds
+        if self._spans is not None and self._since is not None and seconds:
+            self._spans.append((self.name, None, BUDGET_WAIT, self._since - seconds, self._since))
+
+    def _record_spans(self, spans: deque[Span], start: float, end: float) -> None:
+        """While only some of a stage's calls are at work, that share of the time is busy."""
+        turn = end if self._load >= 1 else start + (end - start) * self._load
+        if turn > start:
+            spans.append((self.name, None, "busy", start, turn))
+        if end > turn:
+            spans.append((self.name, None, self._wait, turn, end))
 
     def stop_clock(self) -> None:
         self.switch(0.0)
@@ -74,6 +85,7 @@ class Ledger:
         self.entered += other.entered
         self.emitted += other.emitted
         self.abandoned += other.abandoned
+        self.fused += other.fused
         self._busy += other._busy
         self.latencies.buckets += other.latencies.buckets
         self.peak_queue_depth = max(self.peak_queue_depth, other.peak_queue_depth)
@@ -109,4 +121,6 @@ class Ledger:
             memory=self.memory,
             peak_memory=self.peak_memory,
             inputs=self.inputs,
+            fused=self.fused,
+            why_not_fused=self.why_not_fused,
         )

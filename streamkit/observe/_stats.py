@@ -28,6 +28,8 @@ class StageStats:
         memory: The bytes of device memory that it allocated and that are still in use, here or
             further on. `peak_memory` is the most that there have been.
         inputs: The names of the stages that feed it.
+        fused: Frames for which an earlier stage did its work, as a decoder does for `Resize`.
+        why_not_fused: What kept an earlier stage from doing so, if anything did.
     """
 
     name: str
@@ -51,6 +53,8 @@ class StageStats:
     memory: int
     peak_memory: int
     inputs: tuple[str, ...]
+    fused: int = 0
+    why_not_fused: str | None = None
 
     @property
     def in_flight(self) -> int:
@@ -86,7 +90,7 @@ class Stats:
             "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
             for row in rows
         ]
-        return "\n".join([*lines, printable(self._summary())])
+        return "\n".join([*lines, *map(printable, self._notes())])
 
     def _repr_html_(self) -> str:
         lines = []
@@ -96,13 +100,23 @@ class Stats:
             # In a notebook, text between dollar signs would be set as mathematics.
             first = f'<{tag} style="text-align: left"><code>{as_html(name)}</code></{tag}>'
             lines.append(f"<tr>{first}{cells}</tr>")
-        return f"<table>{''.join(lines)}</table><p><code>{as_html(self._summary())}</code></p>"
+        notes = "".join(f"<p><code>{as_html(note)}</code></p>" for note in self._notes())
+        return f"<table>{''.join(lines)}</table>{notes}"
+
+    def _notes(self) -> list[str]:
+        """Return the lines under the table. Stages that are unfused for one reason share a line."""
+        names: dict[str, list[str]] = {}
+        for stage in self.stages:
+            if stage.why_not_fused is not None:
+                names.setdefault(stage.why_not_fused, []).append(stage.name)
+        notes = [f"not fused: {', '.join(each)} ({why})" for why, each in names.items()]
+        return [*notes, self._summary()]
 
     def _summary(self) -> str:
         return f"{self.elapsed:.2f} s; bottleneck: {self.bottleneck or 'none'}"
 
     def _rows(self) -> list[list[str]]:
-        rare = ("filtered", "dropped", "failed", "discarded", "in_flight", "abandoned")
+        rare = ("filtered", "dropped", "failed", "discarded", "in_flight", "abandoned", "fused")
         shown = [column for column in rare if any(getattr(s, column) for s in self.stages)]
         heads = "frames/s", "busy s", "starved s", "blocked s", "queue/peak", "p50 ms", "p99 ms"
         rows = [["stage", "in", "out", *shown, *heads, "MB/peak"]]

@@ -7,7 +7,7 @@ from typing import Any
 import av
 from av.video.reformatter import ColorPrimaries, ColorTrc
 
-from stages._errors import DecodeError
+from stages._errors import DecodeError, InputError
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo
 from stages.items._resized_frame import ResizedFrame
@@ -88,8 +88,12 @@ class FrameMaker:
         frame = self._whole(picture, FrameInfo(time=time, index=index, arrived=arrived, **fields))
         if renderer is None:
             return frame
-        resized, spec = renderer.resize(frame), self._spec
-        is_as_decoded = not (spec.convert or spec.turns or spec.crop)
+        self._resized_fields, spec = None, self._spec
+        try:
+            resized = renderer.resize(frame)
+        except (InputError, MemoryError):
+            return frame  # The `Resize` then meets the error itself, under its own policy.
+        is_as_decoded = not (spec.convert or spec.turns or spec.crop or self._options.keep_frame)
         geometry = {"geometry": resized.info.geometry}
         self._resized_fields = fields | geometry if is_as_decoded else None
         return resized

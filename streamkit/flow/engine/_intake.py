@@ -3,13 +3,16 @@
 import itertools
 import math
 from collections import deque
-from typing import Literal
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
 
 import anyio
 
 from streamkit.flow.engine._items import infos_of
 from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._parcel import Entry, Mark, Parcel
+
+Prepare = Callable[[list[Any]], Awaitable[list[Any]]]
 
 
 class Intake:
@@ -20,6 +23,7 @@ class Intake:
         deadline: When the batch that is being gathered goes out, even if it is short.
         cut: Cut batches so that each piece has one "source", or one "frame".
         batch_size: How many items to gather into each batch, or zero not to gather.
+        offer: What the stage has offered to those before it.
     """
 
     def __init__(self, link: Link) -> None:
@@ -28,7 +32,11 @@ class Intake:
         self.deadline = math.inf
         self.cut: Literal["source", "frame"] | None = None
         self.batch_size = 0
+        self.offer: object = None
         self._timeout = math.inf
+        self._key: Callable[[Any], object] | None = None
+        self._prepare: Prepare | None = None
+        self._prepared = 0
         self._gathered: list[Parcel] = []
         self._mark_after_batch: Mark | None = None
 
@@ -36,8 +44,19 @@ class Intake:
     def exhausted(self) -> bool:
         return self.link.exhausted and not self.ready and not self._gathered
 
-    def gather(self, size: int, timeout: float | None) -> None:
-        self.batch_size = size
+    @property
+    def has_unprepared(self) -> bool:
+        return self._prepare is not None and self._prepared < len(self._gathered)
+
+    def gather(
+        self,
+        size: int,
+        timeout: float | None,
+        key: Callable[[Any], object] | None = None,
+        prepare: Prepare | None = None,
+    ) -> None:
+        """See `StageContext.map_batches`."""
+        self.batch_size, self._key, self._prepare = size, key, prepare
         self.link.set_batch_size(size)
         if timeout is not None:
             self._timeout = timeout
@@ -58,7 +77,17 @@ class Intake:
             return self.ready.popleft()
         return entry
 
+    async def prepare_gathered(self) -> None:
+        """Replace the items that have joined the batch since the last call."""
+        assert self._prepare is not None
+        parcels, self._prepared = self._gathered[self._prepared :], len(self._gathered)
+        items = await self._prepare([parcel.item for parcel in parcels])
+        for parcel, item in zip(parcels, items, strict=True):
+            parcel.item = item
+
     def discard(self) -> None:
+        """Count what is held as discarded, and let go of what refers to the stage's state."""
+        self.offer = self._key = self._prepare = None
         for entry in (*self.ready, *self._gathered):
             if isinstance(entry, Parcel):
                 self.link.downstream.record_outcome(entry, "discarded")
@@ -91,6 +120,10 @@ class Intake:
                 continue
             # A probe can be dropped, because the item after it tells the join as much.
             self._mark_after_batch = None
+            if gathered and (key := self._key) and key(entry.item) != key(gathered[0].item):
+                batch = self._release()
+                self._gathered, self.deadline = [entry], entry.queued + self._timeout
+                return batch
             if not gathered:
                 self.deadline = entry.queued + self._timeout
             gathered.append(entry)
@@ -98,6 +131,7 @@ class Intake:
 
     def _release(self) -> Parcel:
         gathered, self._gathered, self.deadline = self._gathered, [], math.inf
+        self._prepared = 0
         if self._mark_after_batch is not None:
             self.ready.append(self._mark_after_batch)
             self._mark_after_batch = None

@@ -70,4 +70,6 @@ def read_only(item: Any) -> Any:
     # For a frame that a decoder has just made, `map_arrays` would rearrange its pixels.
     if getattr(item, "_is_read_only", False) is True:
         return copy.copy(item)
+    if hasattr(type(item), "_shared") and hasattr(item, "infos") and (twin := item._shared()):
+        return twin
     return map_arrays(item, frozen)

@@ -162,7 +162,7 @@ async def test_a_fork_rearranges_no_pixels_on_the_event_loop(clip):
     frames = await (Decode(clip, end=0.2) | fork).collect()
     assert {len(frame._chroma) for pair in frames for frame in pair} == {2}
     batches = await (Decode(clip, end=0.2) | Resize(8, 8, batch_size=2) | fork).collect()
-    assert {type(batch._planes[0]) for pair in batches for batch in pair} == {tuple}
+    assert all(batch._resized for pair in batches for batch in pair)
     assert not any(item.y.flags.writeable for item in (*frames[0], *batches[0]))
 
 

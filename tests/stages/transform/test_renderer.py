@@ -107,7 +107,7 @@ def test_resized_frames_equal_those_of_the_stage(implementation, frames, resize_
         for resized, batch in kept[-4:]:
             assert np.array_equal(resized.y, batch.y[0])
             assert np.array_equal(resized.uv, batch.uv[0])
-            assert (resized.info, resized.nbytes) == (batch.infos[0], batch.nbytes)
+            assert (resized.info, resized.memory.size) == (batch.infos[0], batch.nbytes)
             assert resized.y.flags.writeable is resized.uv.flags.writeable is False
         if not keep:
             del kept[:], resized
@@ -176,7 +176,7 @@ def test_bad_rows_and_planes_never_reach_c(stages):
     read_only.flags.writeable = False
     for row in (good[:4], good.astype(np.float32), good[::-1], good.swapaxes(0, 1), read_only):
         renderer.render(frame, good)
-        with pytest.raises(InputError, match=r"the row must be .* uint8 array of shape \(8, 8, 3"):
+        with pytest.raises(InputError, match=r"the (row|target) must be .*contiguous"):
             renderer.render(frame, row)
     for change in (
         np.asfortranarray,

@@ -1,0 +1,124 @@
+"""One run of the `Resize` stage."""
+
+import contextlib
+import functools
+import weakref
+from dataclasses import replace
+from typing import Any
+
+from stages._arguments import check_size, gather_limit
+from stages.items._frame import Frame
+from stages.items._frame_batch import FrameBatch
+from stages.items._resized_frame import ResizedFrame
+from stages.resize._operator import ResizeOperator
+from stages.transform._fusion import FormatOffer, ResizeOffer
+from stages.transform._renderer import Renderer
+from stages.transform._resizing import spec_for
+from stages.transform._specs import FormatSpec, ResizeSpec, Transform
+from streamkit import InputError, StageContext
+
+
+class Resizing:
+    """A frame is resized at the first of three chances, so that few whole frames are ever held.
+
+    The decoder does it if it takes the stage's offer. Otherwise, on the host, it is done while the
+    stage waits for the rest of the batch. What is left is done in one launch for the batch.
+    """
+
+    def __init__(
+        self, operator: ResizeOperator, batch_size: int, context: StageContext[Frame, FrameBatch]
+    ) -> None:
+        self._operator = operator
+        self._spec = operator.spec
+        self._batch_size = batch_size
+        self._context = context
+        self._is_on_host = context.device.profile.memory is None
+        self._renderer = Renderer(Transform(self._spec, None))
+        self._resized_here = 0  # of the frames in the batch that is being gathered
+        self._take_format = functools.cache(functools.partial(context.take_offer, FormatOffer))
+        next_spec = getattr(context.next_stage, "_spec", None)
+        self._next_format = next_spec if isinstance(next_spec, FormatSpec) else None
+
+    async def run(self, batch_timeout: float | None) -> None:
+        context, spec, batch_size = self._context, self._spec, self._batch_size
+        if self._is_on_host and spec.sizing is None:
+            batch_size = gather_limit(batch_size, self._check_size(spec.width, spec.height, 1))
+        may_move = context.offer(ResizeOffer(spec, batch_size, self._take_format))
+        await context.map_batches(
+            self._resize_batch,
+            batch_size,
+            timeout=batch_timeout,
+            key=None if spec.sizing is None else self._target_size,
+            prepare=self._shrink if may_move else None,
+        )
+
+    async def _resize_batch(self, frames: list[Any]) -> FrameBatch:
+        fused = sum([type(frame) is ResizedFrame for frame in frames])
+        self._context.count_fused(max(0, fused - self._resized_here))
+        if 0 < fused < len(frames):
+            frames = await self._shrink(frames)
+        self._resized_here = 0
+        if set(map(type, frames)) == {ResizedFrame}:
+            batch = FrameBatch._of_resized(frames)
+            self._check_size(batch.width, batch.height, len(frames))
+            if (offer := self._take_format()) is not None:
+                offer.coming.append(weakref.ref(batch))
+            return batch
+        for frame in frames:
+            if not isinstance(frame, Frame | ResizedFrame):
+                raise InputError(f"Resize takes a Frame, not {type(frame).__name__}")
+        spec = spec_for(self._spec, next(frame for frame in frames if isinstance(frame, Frame)))
+        if self._is_on_host:
+            self._check_size(spec.width, spec.height, len(frames))
+        return await replace(self._operator, spec=spec).run(self._context.queue, frames)
+
+    async def _shrink(self, items: list[Any]) -> list[Any]:
+        """Resize the frames that are then smaller. One that fails is left for its batch."""
+        places = [
+            n
+            for n, item in enumerate(items)
+            if type(item) is Frame
+            and (spec := self._spec_of(item))
+            and spec.frame_bytes < item.nbytes
+        ]
+        if not places:
+            return items
+        return await self._context.queue.run(self._resize_singly, list(items), places)
+
+    def _resize_singly(self, items: list[Any], places: list[int]) -> list[Any]:
+        for n in places:
+            with contextlib.suppress(InputError, MemoryError):
+                items[n] = self._renderer.resize(items[n])
+                self._resized_here += 1
+        return items
+
+    def _spec_of(self, frame: Frame) -> ResizeSpec | None:
+        try:
+            return spec_for(self._spec, frame)
+        except InputError:
+            return None
+
+    def _target_size(self, item: object) -> tuple[int, int] | None:
+        if isinstance(item, ResizedFrame):
+            return item.layout.width, item.layout.height
+        spec = self._spec_of(item) if isinstance(item, Frame) else None
+        return None if spec is None else (spec.width, spec.height)
+
+    def _check_size(self, width: int, height: int, frames: int) -> int:
+        """Return the bytes that each frame will need, or refuse a batch that cannot fit.
+
+        A size that the next `Format` would refuse is refused here, before frames are resized to it.
+        """
+        owner, nbytes = _bytes_needed(width, height, self._spec.full_chroma, self._next_format)
+        check_size(owner, frames, nbytes)
+        return nbytes
+
+
+@functools.lru_cache(maxsize=16)
+def _bytes_needed(
+    width: int, height: int, full_chroma: bool, next_format: FormatSpec | None
+) -> tuple[str, int]:
+    nbytes = ResizeSpec(width, height, full_chroma=full_chroma).frame_bytes
+    if next_format is None:
+        return "Resize", nbytes
+    return "Resize | Format", max(nbytes, next_format.row_bytes(width, height))
