@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages.items._color import BLACK, ColorMatrix, ColorRange
-from stages.items._copying import frozen
+from stages.items._copying import for_pickling, frozen
 from stages.items._info import FrameInfo
 from stages.kernels._checks import Plane, chroma_shape
 
@@ -89,6 +89,14 @@ class ResizedFrame:
     @property
     def uv(self) -> Plane:
         return self.planes()[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        memory = np.empty_like(self.memory)
+        self.copy_to(*self.layout.planes(memory))
+        return ResizedFrame, (for_pickling(frozen(memory)), self.layout, self.info, self.nbytes)
+
+    def __copy__(self) -> "ResizedFrame":
+        return ResizedFrame(self.memory, self.layout, self.info, self.nbytes)
 
     def planes(self) -> tuple[Plane, Plane]:
         """Return read-only Y and UV. They are views, unless black rows have to be added."""
