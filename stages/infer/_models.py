@@ -108,7 +108,8 @@ def _of_session(sessions: list[Any], threads: int) -> Model:
         has = ", ".join(f"{name} {shape}" for name, _, shape in inputs)
         raise ModelError(
             f"the model must have one input of four axes, and has {has}; "
-            "a model of clips may have five axes, and for others, give Infer a function that calls the session"
+            "a model of clips may have five, and for others "
+            "give Infer a function that calls the session"
         )
     name, kind, sizes = inputs[0]
     kind = kind.removeprefix("tensor(").removesuffix(")")
