@@ -74,11 +74,10 @@ def preprocessing(
     shown = "the preprocessor config" if isinstance(config, Mapping) else repr(os.fsdecode(config))
     try:
         name, fields = _with_defaults(_read(config))
-        if (interpolation := _FILTERS.get(fields["resample"])) is None:
-            raise ValueError(f"resample is {fields['resample']!r}; only 2 and 3 are supported")
+        interpolation = interpolation_of(fields["resample"])
         geometry = _geometry(fields, name, size)
         _refuse_padding(fields, geometry)
-        mean, std = _normalisation(fields)
+        mean, std = normalisation_of(fields)
         Resize(**geometry) | Format(mean=mean, std=std)  # so that bad values are the file's fault
     except KeyError as error:
         raise ModelError(f"cannot follow {shown}: it lacks {error}") from None
@@ -100,12 +99,12 @@ def _read(config: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, An
     if isinstance(config, Mapping):
         fields = config
     elif not (path := Path(config)).is_dir():
-        fields = _read_object(path)
+        fields = read_json_object(path)
     else:
         whole = path / "processor_config.json"
-        fields = _read_object(whole) if whole.exists() else {}
+        fields = read_json_object(whole) if whole.exists() else {}
         if fields.get("image_processor") is None:  # This is the order that transformers looks in.
-            fields = _read_object(path / "preprocessor_config.json")
+            fields = read_json_object(path / "preprocessor_config.json")
     if (nested := fields.get("image_processor")) is not None:
         if not isinstance(nested, Mapping):
             raise ValueError("its image_processor is not a JSON object")
@@ -115,7 +114,7 @@ def _read(config: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, An
     return fields
 
 
-def _read_object(path: Path) -> Mapping[str, Any]:
+def read_json_object(path: Path) -> Mapping[str, Any]:
     fields = json.loads(path.read_bytes())
     if not isinstance(fields, dict):
         raise ValueError(f"{path.name} is not a JSON object")
@@ -156,8 +155,8 @@ def _name_of(fields: Mapping[str, Any]) -> str:
 def _geometry(
     fields: Mapping[str, Any], name: str, fixed: tuple[int, int] | None
 ) -> dict[str, Any]:
-    size = _size(fields, "size", fields["default_to_square"])
-    crop = _size(fields, "crop_size") if fields["do_center_crop"] else None
+    size = size_of(fields, "size", fields["default_to_square"])
+    crop = size_of(fields, "crop_size") if fields["do_center_crop"] else None
     if name == "CLIP" and fields.get("use_square_size"):
         size = _square(size["shortest_edge"]) if "shortest_edge" in size else size
         if size != _square(224):
@@ -196,6 +195,13 @@ def _geometry(
     }
 
 
+def interpolation_of(resample: Any) -> Literal["bilinear", "bicubic"]:
+    """Return the filter that has this number in Pillow."""
+    if resample not in _FILTERS:
+        raise ValueError(f"resample is {resample!r}; only 2 and 3 are supported")
+    return _FILTERS[resample]
+
+
 def _warn_of_version_5(difference: str) -> None:
     warnings.warn(f"preprocessing follows transformers 4 here; 5 {difference}", stacklevel=4)
 
@@ -204,11 +210,11 @@ def _refuse_padding(fields: Mapping[str, Any], geometry: Mapping[str, Any]) -> N
     """Without a pad_size, pictures are padded to the largest in the batch, which adds nothing."""
     if fields["do_pad"] and "pad_size" in fields:
         size = {side: geometry[side] for side in ("height", "width")}
-        if geometry["fit"] == "letterbox" or _size(fields, "pad_size") != size:
+        if geometry["fit"] == "letterbox" or size_of(fields, "pad_size") != size:
             raise ValueError(f"padding to a pad_size of {fields['pad_size']} is not supported")
 
 
-def _size(fields: Mapping[str, Any], key: str, is_square: bool = True) -> dict[str, int]:
+def size_of(fields: Mapping[str, Any], key: str, is_square: bool = True) -> dict[str, int]:
     """A lone number is both sides if `is_square`, and otherwise the shorter."""
     given = fields[key]
     if isinstance(given, Mapping):
@@ -226,7 +232,7 @@ def _square(side: int) -> dict[str, int]:
     return {"height": side, "width": side}
 
 
-def _normalisation(fields: Mapping[str, Any]) -> list[Any]:
+def normalisation_of(fields: Mapping[str, Any]) -> list[Any]:
     """Return the mean and the std for values in 0..1."""
     top = 255 * fields["rescale_factor"] if fields["do_rescale"] else 255
     pair = (fields["image_mean"], fields["image_std"]) if fields["do_normalize"] else (0, 1)

@@ -32,7 +32,7 @@ def test_the_native_kernels_are_built_and_chosen():
 def test_forcing_lasts_for_the_block():
     before = kernels.implementations()
     with kernels.force("numpy"):
-        assert kernels.implementations() == dict.fromkeys(["resize", "format", "concat"], "numpy")
+        assert kernels.implementations() == dict.fromkeys(_library.OPERATIONS, "numpy")
     assert kernels.implementations() == before
     with pytest.raises(ArgumentError, match="not 'neon9'"), kernels.force("neon9"):
         pass
@@ -72,7 +72,9 @@ def test_symbols_are_probed_one_by_one_and_a_stale_library_is_refused(
     command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "part.so"]
     subprocess.run(command, input=source, text=True, check=True)
     library_at(tmp_path / "part.so")
-    assert kernels.implementations() == {"resize": "numpy", "format": "numpy", "concat": concat}
+    assert kernels.implementations() == dict.fromkeys(_library.OPERATIONS, "numpy") | {
+        "concat": concat
+    }
 
 
 def test_importing_loads_neither_the_library_nor_av_too_early():

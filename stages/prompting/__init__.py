@@ -1,0 +1,1 @@
+"""A video as the input of a transformers model, in one call."""

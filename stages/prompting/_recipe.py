@@ -1,0 +1,155 @@
+"""A processor's settings, checked and turned into what has to be done."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stages._arguments import MAX_SIDE, integer, is_number, positive
+from stages._errors import ModelError
+from stages.infer._preprocessing import interpolation_of, normalisation_of, size_of
+from stages.kernels._taps import Interpolation
+from stages.prompting._config import DEFAULTS, Fields, read_config, with_pixel_limits
+from stages.prompting._sampling import Rule, Sampling
+from stages.prompting._sizes import FixedSize, PixelBudget, ShortestEdge, Size, Sizing
+from stages.transform._specs import FormatSpec
+from streamkit import ArgumentError
+
+_MOST_FRAMES = 1_000_000
+_RULES: dict[str, Rule] = {"Qwen2VL": "Qwen2VL", "Qwen3VL": "Qwen3VL", "InternVL": "InternVL"}
+_WITH_PLAIN_KEY = ("VideoMAE", "Timesformer", "Vivit", "InstructBlipVideo")
+
+
+class Patches(NamedTuple):
+    """A patch has `frames` squares of `side` pixels. Groups have `merge` patches to a side."""
+
+    side: int
+    frames: int
+    merge: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What one processor does to a video.
+
+    Attributes:
+        key: The name of the pixels in the result.
+        sizing: None if the frames keep their size.
+        crop: What is then cut from the middle, if anything is.
+        patches: None if the frames stay whole.
+    """
+
+    key: str
+    sampling: Sampling
+    sizing: Sizing | None
+    crop: Size | None
+    interpolation: Interpolation
+    format: FormatSpec
+    patches: Patches | None
+    returns_metadata: bool
+
+
+def recipe_of(owner: str, processor: Any, overrides: Mapping[str, Any]) -> Recipe:
+    """Follow `processor`, with a call's `overrides` in place of its own settings. This blocks."""
+    shown = "the config" if isinstance(processor, Mapping) else f"this {type(processor).__name__}"
+    if isinstance(processor, str | os.PathLike):
+        shown = repr(os.fsdecode(processor))
+    try:
+        name, fields = read_config(processor)
+        recipe = _recipe(name, fields)
+    except KeyError as error:
+        raise ModelError(f"{owner} cannot follow {shown}: it lacks {error}") from None
+    except (OSError, ValueError, TypeError, ArithmeticError) as error:
+        raise ModelError(f"{owner} cannot follow {shown}: {error}") from error
+    if unknown := sorted(overrides.keys() - DEFAULTS[name].keys()):
+        raise TypeError(f"{owner}() got the argument {unknown[0]!r}, which {name} does not have")
+    try:
+        return _recipe(name, _overruled(name, fields, overrides)) if overrides else recipe
+    except (KeyError, ValueError, TypeError, ArithmeticError) as error:
+        cause = f"the size lacks {error}" if isinstance(error, KeyError) else error
+        raise ArgumentError(f"{owner}: {cause}") from error
+
+
+def _overruled(name: str, fields: Fields, overrides: Mapping[str, Any]) -> Fields:
+    if any(overrides.get(key) is not None for key in ("fps", "num_frames")):
+        fields = fields | {"do_sample_frames": True, "fps": None, "num_frames": None}
+    fields = fields | dict(overrides)
+    return with_pixel_limits(fields) if name == "Qwen2VL" else fields
+
+
+def _recipe(name: str, fields: Fields) -> Recipe:
+    patches, crop, sizing = None, None, None
+    if name in ("Qwen2VL", "Qwen3VL"):
+        keys = "patch_size", "temporal_patch_size", "merge_size"
+        patches = Patches(*(integer(name, key, fields[key], most=MAX_SIDE) for key in keys))
+    elif fields["do_center_crop"]:
+        crop = _both_sides(name, "crop_size", size_of(fields, "crop_size"))
+    if fields["do_resize"]:
+        sizing = _sizing(name, fields) if patches is None else _budget(name, fields, patches)
+    return Recipe(
+        key="pixel_values" if name in _WITH_PLAIN_KEY else "pixel_values_videos",
+        sampling=_sampling(name, fields) if fields["do_sample_frames"] else Sampling(),
+        sizing=sizing,
+        crop=crop,
+        interpolation=interpolation_of(2 if fields["resample"] is None else fields["resample"]),
+        format=_format(name, fields),
+        patches=patches,
+        returns_metadata=bool(fields["return_metadata"]),
+    )
+
+
+def _sampling(name: str, fields: Fields) -> Sampling:
+    fps, count = fields["fps"], fields["num_frames"]
+    if fps is not None and count is not None:
+        raise ValueError(f"fps is {fps!r} and num_frames is {count!r}; only one may be set")
+    own: dict[str, Any] = {}
+    if name in ("Qwen2VL", "Qwen3VL"):
+        for key in ("min_frames", "max_frames"):
+            own[key] = integer(name, key, fields[key], most=_MOST_FRAMES)
+    if name == "Qwen2VL":
+        own["multiple"] = fields["temporal_patch_size"]
+    if name == "InternVL":
+        shift = own["shift"] = fields["initial_shift"]
+        if not isinstance(shift, bool) and not (is_number(shift) and shift >= 0):
+            raise ValueError(f"initial_shift must be True, False or a number >= 0, not {shift!r}")
+    return Sampling(
+        rule=_RULES.get(name, "plain"),
+        fps=None if fps is None else positive(name, "fps", fps),
+        num_frames=None if count is None else integer(name, "num_frames", count, most=_MOST_FRAMES),
+        **own,
+    )
+
+
+def _sizing(name: str, fields: Fields) -> Sizing:
+    size = size_of(fields, "size", fields["default_to_square"])
+    if "shortest_edge" not in size:
+        return FixedSize(_both_sides(name, "size", size))
+    edges = {key: integer(name, key, edge, most=MAX_SIDE) for key, edge in size.items()}
+    return ShortestEdge(edges["shortest_edge"], edges.get("longest_edge"))
+
+
+def _budget(name: str, fields: Fields, patches: Patches) -> PixelBudget:
+    size, tokens = size_of(fields, "size"), None
+    if fields["cap_pixels_per_frame"]:
+        tokens = integer(name, "max_video_tokens", fields["max_video_tokens"])
+    return PixelBudget(
+        least=integer(name, "shortest_edge", size["shortest_edge"]),
+        most=integer(name, "longest_edge", size["longest_edge"]),
+        factor=patches.side * patches.merge,
+        is_for_video=name == "Qwen3VL",
+        temporal=patches.frames,
+        tokens=tokens,
+    )
+
+
+def _both_sides(name: str, key: str, size: Mapping[str, int]) -> Size:
+    return Size(*(integer(name, f"{key}'s {s}", size[s], most=MAX_SIDE) for s in Size._fields))
+
+
+def _format(name: str, fields: Fields) -> FormatSpec:
+    mean, std = normalisation_of(fields)
+    if name == "Vivit" and fields["do_rescale"]:  # It subtracts 1 after rescaling.
+        mean = [value + 1 / (255 * fields["rescale_factor"]) for value in mean]
+    if not all(map(is_number, mean + std)) or min(std) <= 0:
+        raise ValueError("image_mean must be finite, and image_std and rescale_factor above 0")
+    return FormatSpec(layout="nchw", mean=tuple(mean), std=tuple(std))

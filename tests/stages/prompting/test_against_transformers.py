@@ -1,0 +1,194 @@
+"""The real processor classes are the reference. They need no weights, and no network."""
+
+import json
+import random
+import types
+
+import numpy as np
+import pytest
+
+from stages import ModelError
+from stages.prompting._config import DEFAULTS
+from stages.prompting._inputs import video_inputs
+from stages.prompting._recipe import recipe_of
+from stages.prompting._sizes import Size
+from tests.stages.prompting.support import decoded
+from tests.support.media import real_video
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::FutureWarning")]
+QWEN = ["Qwen2VL", "Qwen3VL"]
+SMALL = {"size": {"shortest_edge": 2000, "longest_edge": 9000}}
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    pytest.importorskip("torchvision", reason="the video processors need torchvision")
+    return pytest.importorskip("transformers", "5.27", reason="it needs transformers 5.27 or later")
+
+
+@pytest.fixture
+def make(transformers):
+    return lambda name, **settings: getattr(transformers, f"{name}VideoProcessor")(**settings)
+
+
+def reference(processor, path, stream=None, **settings):
+    frames, _, fps = decoded(path, stream)
+    if settings.get("fps") or settings.get("num_frames"):
+        settings = {"do_sample_frames": True, "fps": None} | settings
+    metadata = {"total_num_frames": len(frames), "fps": fps}
+    how = {"return_metadata": True, "return_tensors": "np", "input_data_format": "channels_last"}
+    return processor(videos=[frames], video_metadata=[metadata], **how, **settings)
+
+
+def levels_apart(processor, ours, theirs):
+    key = processor.model_input_names[0]
+    assert (ours[key].shape, ours[key].dtype) == (theirs[key].shape, theirs[key].dtype)
+    level = processor.rescale_factor if processor.do_rescale else 1
+    level /= np.mean(processor.image_std) if processor.do_normalize else 1
+    return np.abs(ours[key] - theirs[key]).mean() / level
+
+
+def check(processor, path, given=None, source=None, **settings):
+    theirs = reference(processor, path, **settings)
+    ours = video_inputs(given or processor, source or path, return_metadata=True, **settings)
+    assert ours.keys() == theirs.keys()
+    assert np.array_equal(ours.get("video_grid_thw"), theirs.get("video_grid_thw"))
+    (our_video,), (their_video,) = ours["video_metadata"], theirs["video_metadata"]
+    assert our_video.fps == their_video.fps
+    if their_video.frames_indices is not None:
+        assert our_video.frames_indices == list(map(int, their_video.frames_indices))
+        assert our_video.timestamps == pytest.approx(list(map(float, their_video.timestamps)))
+        assert our_video.sampled_fps == their_video.sampled_fps
+    assert levels_apart(processor, ours, theirs) < 1.5
+    return ours
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_each_processor_as_an_object_and_from_a_config_that_only_names_it(make, videos, name):
+    processor = make(name)
+    ours = check(processor, videos / "h264.mp4", num_frames=4)
+    bare = {"video_processor_type": type(processor).__name__}
+    from_defaults = video_inputs(bare, videos / "h264.mp4", num_frames=4)
+    assert all(np.array_equal(array, ours[key]) for key, array in from_defaults.items())
+
+
+@pytest.mark.parametrize("name", [*QWEN, "VideoMAE", "VJEPA2", "LlavaOnevision"])
+@pytest.mark.parametrize(
+    "video", ["rotated.mp4", "uneven.mp4", "uneven.mkv", "streams.mp4", "h264.ts"]
+)
+def test_awkward_videos_as_files_and_as_uploads(make, videos, name, video):
+    processor, path = make(name, **SMALL if name in QWEN else {}), videos / video
+    check(processor, path, source=path.read_bytes() if name in QWEN else None, fps=2)
+
+
+@pytest.mark.parametrize("name", [*QWEN, "VideoMAE"])
+def test_very_short_videos_and_a_second_stream(make, videos, name):
+    processor = make(name)
+    check(processor, videos / "3-frames.mp4", fps=2)
+    check(processor, videos / "3-frames.mp4", do_sample_frames=False)
+    check(processor, videos / "streams.mp4", stream=0, fps=2)
+    if name != "Qwen3VL":  # which refuses it
+        check(processor, videos / "1-frames.mp4")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Qwen2VL", {"min_pixels": 3136, "max_pixels": 6000, "size": None}),
+        ("Qwen2VL", {"patch_size": 7, "merge_size": 3, "temporal_patch_size": 1, **SMALL}),
+        ("Qwen2VL", {"do_resize": False, "patch_size": 3}),
+        ("Qwen3VL", {"fps": None, "num_frames": 80, "temporal_patch_size": 3, **SMALL}),
+        ("VJEPA2", {"crop_size": 64, "size": {"shortest_edge": 999}}),
+        ("VideoMAE", {"size": 60, "crop_size": {"height": 41, "width": 70}}),
+        ("VideoMAE", {"size": {"shortest_edge": 80, "longest_edge": 99}, "do_center_crop": None}),
+        ("VideoMAE", {"do_resize": False, "crop_size": 49, "do_normalize": False}),
+        ("Vivit", {"size": [90, 50], "crop_size": 40, "do_normalize": False}),
+        ("Vivit", {"size": 40, "crop_size": 40, "do_rescale": False}),
+        ("LlavaOnevision", {"size": 48, "resample": 2, "image_mean": 0.1, "image_std": 2.0}),
+        ("InternVL", {"size": 48, "initial_shift": 3}),
+    ],
+)
+def test_settings_in_a_config_file(transformers, videos, tmp_path, name, settings):
+    config = {"video_processor_type": f"{name}VideoProcessor", "num_frames": 6} | settings
+    (tmp_path / "video_preprocessor_config.json").write_text(
+        json.dumps(config | {"do_sample_frames": True})
+    )
+    processor = transformers.AutoVideoProcessor.from_pretrained(tmp_path)
+    check(processor, videos / "h264.mp4", given=tmp_path)
+    processor.save_pretrained(tmp_path / "saved")
+    check(processor, videos / "h264.mp4", given=tmp_path / "saved")
+
+
+def test_the_comparison_would_see_other_frames_or_another_crop(make, videos):
+    processor, path = make("VideoMAE"), videos / "h264.mp4"
+    theirs = reference(processor, path, num_frames=4)
+    ours = video_inputs(processor, path, num_frames=4, size=226)
+    assert levels_apart(processor, ours, theirs) > 3
+    ours = {"pixel_values": video_inputs(processor, path)["pixel_values"][:, [1, 19, 38, 57]]}
+    assert levels_apart(processor, ours, theirs) > 3
+
+
+@pytest.mark.parametrize("name", [*QWEN, "InternVL", "VideoMAE"])
+def test_frame_choice_for_videos_of_any_length(make, name):
+    processor, chance, compared = make(name, fps=None), random.Random(0), 0
+    for _ in range(1500):
+        total = chance.randint(2, chance.choice([9, 300, 300_000]))
+        rate = chance.choice([24, 25, 30000 / 1001, chance.uniform(20, 120)])
+        asked = chance.choice(
+            [{"fps": chance.choice([0.1, 1, 2])}, {"num_frames": chance.randint(2, min(total, 99))}]
+        )
+        video = types.SimpleNamespace(total_num_frames=total, fps=rate)
+        try:
+            theirs = np.asarray(processor.sample_frames(video, **asked))
+        except (ValueError, ZeroDivisionError):
+            continue
+        ours = recipe_of("test", processor, asked).sampling.indices(total, rate)
+        assert ours == theirs[theirs < total].tolist(), (total, rate, asked)
+        compared += 1
+    assert compared > 1000
+
+
+@pytest.mark.parametrize("name", [*QWEN, "VideoMAE"])
+def test_sizes_for_pictures_of_any_shape(make, name):
+    import torch
+
+    chance = random.Random(0)
+    for _ in range(300):
+        picture = Size(*(chance.randint(21, chance.choice([60, 4000])) for _ in range(2)))
+        frames, least = chance.choice([2, 3, 50, 768]), chance.choice([3136, 100_000])
+        size = {"shortest_edge": least, "longest_edge": least * chance.choice([1, 6, 200])}
+        extra = {"cap_pixels_per_frame": chance.random() < 0.5}
+        if name not in QWEN:
+            size, extra = chance.choice([{}, {"longest_edge": 400}]) | {"shortest_edge": 224}, {}
+        processor = make(name, size=size, **extra)
+        if name in QWEN:
+            extra |= {"factor": processor.patch_size * 2, "temporal_factor": 2}
+        video = torch.empty(1, frames, 3, picture.height, picture.width, device="meta")
+        theirs = processor.resize(video, size=processor.size, resample=2, **extra)
+        assert recipe_of("test", processor, {}).sizing.of(picture, frames) == theirs.shape[:2:-1]
+
+
+def test_qwen3s_own_code_makes_the_same_prompt_of_our_result(transformers, make, videos):
+    whole = object.__new__(transformers.Qwen3VLProcessor)  # which spares it a tokenizer
+    vars(whole).update(vision_start_token="[", video_token="v", vision_end_token="]")
+    whole.video_processor, path = make("Qwen3VL"), videos / "h264.mp4"
+    ours = video_inputs(whole, path, return_metadata=True, return_tensors="pt")
+    assert type(ours["pixel_values_videos"]).__module__ == "torch"
+    prompt = whole.replace_video_token(ours, 0)
+    assert prompt == whole.replace_video_token(reference(whole.video_processor, path), 0)
+    assert prompt.count("seconds>") == 3
+
+
+def test_every_other_processor_is_refused_by_name(transformers, make, videos):
+    class Tweaked(transformers.Qwen2VLVideoProcessor):
+        pass
+
+    for processor in (make("Glm4v"), Tweaked(), transformers.VideoMAEImageProcessor()):
+        with pytest.raises(ModelError, match=f"{type(processor).__name__} is not supported"):
+            video_inputs(processor, videos / "h264.mp4")
+
+
+@pytest.mark.parametrize("video", ["tc_nasa_13013_rotated.mp4", "cn_cars_short.mp4"])
+def test_real_videos(make, video):
+    for name in ("Qwen2VL", "VJEPA2"):
+        check(make(name), real_video(f"ordinary/{video}"), num_frames=2)
