@@ -38,11 +38,14 @@ from streamkit.flow.parts._buffer import Buffer
 from streamkit.flow.parts._fork import Fork
 from streamkit.flow.parts._functions import Filter, FlatMap, Map, Transform
 from streamkit.flow.parts._inlet import Inlet
+from streamkit.flow.parts._lanes import PerSource
 from streamkit.flow.parts._merge import Merge
 from streamkit.flow.parts._pacing import Take, Throttle
 from streamkit.flow.parts._per_source import Reduce, Reduced, Window
 from streamkit.flow.parts._route import Route
 from streamkit.flow.parts._source import Source
+from streamkit.flow.parts._tee import Tee
+from streamkit.flow.parts._when import When
 from streamkit.flow.parts._zip import Zip
 from streamkit.observe._events import RunEvent
 from streamkit.observe._stats import StageStats, Stats
@@ -78,6 +81,7 @@ __all__ = [
     "Merge",
     "NoResultError",
     "OnError",
+    "PerSource",
     "Pipeline",
     "Producer",
     "Profile",
@@ -96,11 +100,13 @@ __all__ = [
     "Stats",
     "StreamkitError",
     "Take",
+    "Tee",
     "Throttle",
     "Trace",
     "Transform",
     "Unbatch",
     "UsageError",
+    "When",
     "Window",
     "Zip",
 ]

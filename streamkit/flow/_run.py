@@ -1,8 +1,12 @@
 """A running pipeline."""
 
+import logging
 from collections.abc import AsyncIterator
 from typing import Any, Generic, NoReturn, Self, TypeVar, final
 
+import anyio
+
+from streamkit._arguments import positive
 from streamkit._errors import ClosedError, UsageError
 from streamkit.device._device import Device
 from streamkit.device._loop import wait_until
@@ -18,6 +22,8 @@ from streamkit.flow.engine._parcel import Caller
 from streamkit.observe._events import RunEvent, Watcher
 from streamkit.observe._stats import Stats
 from streamkit.observe._trace import Trace
+
+_log = logging.getLogger("streamkit")
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -38,7 +44,7 @@ class Run(Generic[T_co]):
         last = pipeline._build(graph)
         self._inlets = [node for node in graph.nodes if isinstance(node, InletNode)]
         merges = [node for node in graph.nodes if isinstance(node, MergeNode)]
-        inner = {node for merge in merges for node in merge.upstream_nodes()}
+        inner = {node for merge in merges for node in merge.started_nodes()}
         self._merges = [merge for merge in merges if merge not in inner]
         self._outlet: Outlet | None = None
         if not pipeline._is_sink():
@@ -78,16 +84,36 @@ class Run(Generic[T_co]):
         await self._graph.finished()
         self._raise_error()
 
-    async def drain(self) -> None:
+    async def drain(self, timeout: float | None = None) -> bool:
         """End the sources, and wait until the items in flight have been through every stage.
 
         Sinks see a normal end, and finish their files. Results that nobody has taken yet can still
-        be iterated afterwards. If cancelled, the draining goes on.
+        be iterated afterwards. If cancelled, the draining goes on, with no time limit.
+
+        Args:
+            timeout: After this many seconds, stop the stages as `cancel` does, and wait for that.
+                The items still in flight count as discarded. Finished results are kept.
+
+        Returns:
+            False if the time ran out, and otherwise True.
         """
-        drain(self._graph.nodes)
+        if timeout is not None:
+            positive("drain", "timeout", timeout, or_zero=True)
+        graph = self._graph
+        drain(graph.nodes)
         if self._outlet is not None:
             self._outlet.remove_bound()
+        with anyio.move_on_after(timeout):
+            await graph.finished()
+        if late := [n for n in graph.in_flow_order() if not (n.finished or n.is_consumer)]:
+            busy = [node.name for node in late if node.ledger.in_flight] or [late[0].name]
+            message = f"the drain ran out of its {timeout:g} s, with {busy} still at work"
+            _log.warning("%s", message)
+            graph.events.add("drain_timed_out", busy[-1], None, message)
+            for node in late:
+                node.stop()
         await self.wait()
+        return not late
 
     def cancel(self) -> None:
         """Stop every stage and discard what is in flight. `wait` tells when that is done."""

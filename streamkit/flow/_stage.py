@@ -91,6 +91,10 @@ class Stage(ABC, Generic[In_contra, Out_co]):
     def _is_sink(self) -> bool:
         return False
 
+    def _as_sink(self) -> "Stage[In_contra, Any]":
+        """Return the stage for a place that needs a sink. Most stages cannot become one."""
+        return self
+
     def _types(self) -> tuple[Any, ...]:
         return declared(type(self), Stage) or (Any, Any)
 
@@ -149,6 +153,10 @@ class _Chain(StructuralStage[Any, Any]):
             for stage in (self._first, self._second)
         )  # fmt: skip
         return type(self)(first, second)
+
+    def _as_sink(self) -> Stage[Any, Any]:
+        second = self._second._as_sink()
+        return _SinkChain(self._first, second) if second._is_sink() else self
 
     def default_name(self) -> str:
         return f"{self._first.name} | {self._second.name}"

@@ -1,8 +1,9 @@
 """What happens during a run, for the app that watches it."""
 
+import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from streamkit.device._loop import Signal
@@ -17,11 +18,13 @@ class RunEvent:
     Attributes:
         kind: "source_started" and "source_ended"; "failed" for every error, whatever the
             policy did with it; "abandoned" for a call left to a daemon thread; "missed" when the
-            watcher fell more than 256 events behind. Stages add kinds of their own.
+            watcher fell more than 256 events behind; "drain_timed_out" when `Run.drain` had to
+            stop the stages. Stages add kinds of their own.
         stage: The stage's name in the statistics.
         source: The source's name, where the event is about one.
         message: The details, for people.
         time: When it happened, on the device's clock.
+        wall_time: When it happened, in seconds since 1970, as `time.time` gives.
     """
 
     kind: str
@@ -29,6 +32,7 @@ class RunEvent:
     source: str | None
     message: str
     time: float
+    wall_time: float = field(default=0.0, compare=False)
 
 
 class EventLog:
@@ -42,7 +46,7 @@ class EventLog:
         self._clock = clock
 
     def add(self, kind: str, stage: str, source: str | None, message: str = "") -> None:
-        self.kept.append(RunEvent(kind, stage, source, message, self._clock()))
+        self.kept.append(RunEvent(kind, stage, source, message, self._clock(), time.time()))
         self.total += 1
         self.changed.set()
 
@@ -68,6 +72,7 @@ class Watcher:
         oldest = log.total - len(log.kept)
         if self._next < oldest:
             missed, self._next = oldest - self._next, oldest
-            return RunEvent("missed", "", None, f"{missed} events", log.kept[0].time)
+            first = log.kept[0]
+            return RunEvent("missed", "", None, f"{missed} events", first.time, first.wall_time)
         self._next += 1
         return log.kept[self._next - 1 - oldest]

@@ -19,12 +19,15 @@ from streamkit import (
     Map,
     Merge,
     NoResultError,
+    PerSource,
     Route,
     Source,
     Take,
+    Tee,
     Throttle,
     Transform,
     Unbatch,
+    When,
     Window,
     Zip,
 )
@@ -133,13 +136,14 @@ class Scenario:
             self.late_source, late = self.pipeline(2)
             models += (replace(late, exact=False, doomed=False),)
         doomed = any(model.doomed for model in models)
+        latest = self.random.random() < 0.3
         model = Model(
             sum((model.items for model in models), ()),
-            exact=all(model.exact for model in models) and not (isolates and self.may_fail),
+            exact=all(m.exact for m in models) and not (latest or (isolates and self.may_fail)),
             ordered=all(model.ordered for model in models),
             doomed=doomed and not isolates,
         )
-        return Merge(*pipelines, on_error="skip" if isolates else "raise"), model
+        return Merge(*pipelines, on_error="skip" if isolates else "raise", latest=latest), model
 
     def pipeline(self, depth=0):
         pipeline, model = self.head(depth)
@@ -169,7 +173,9 @@ class Scenario:
         ]
         kinds += ["take"] * (self.random.random() < 0.4)
         if depth < 2:
-            kinds += ["fork", "fork"] + ["route"] * (not joined)
+            kinds += (
+                ["fork", "fork"] + ["when", "when", "tee"] + ["route", "per_source"] * (not joined)
+            )
         return getattr(self, "_" + self.random.choice(kinds))(model, depth, joined)
 
     def _map(self, model, depth, joined):
@@ -283,6 +289,47 @@ class Scenario:
         merged = Model(models[0].items + models[1].items, exact, ordered=False, doomed=doomed)
         return Route(parity, dict(enumerate(branches))), merged
 
+    def _when(self, model, depth, joined):
+        every = self.random.choice([1, 2, 9])
+
+        def chosen(item):
+            return item.index % every == 0
+
+        stage, inner = self.chain(model.keep(chosen), depth + 1, False)
+        possible, is_sure = set(inner.items), inner.exact and not self.calls
+
+        async def check(pair):
+            item, result = pair
+            if result is None:
+                assert not (is_sure and item in possible), "a result was lost"
+            else:
+                assert result in possible & {item}, "an item got another's result"
+            return item
+
+        held, timeout = self.random.choice([1, 5, 64]), self.random.choice([0, 0.05, 3])
+        when = When(chosen, stage, max_held=held, timeout=timeout)
+        return when | Map(check), replace(model, doomed=model.doomed and inner.doomed)
+
+    def _tee(self, model, depth, joined):
+        stage, inner = self.chain(model, depth + 1, False)
+        possible = set(inner.items)
+
+        async def check(item):
+            assert item in possible
+
+        sink = CallbackSink(check)
+        if self.random.random() < 0.4:
+            return Tee(stage | PerSource(lambda name: sink)), model
+        return Tee(stage | sink), model
+
+    def _per_source(self, model, depth, joined):
+        # Each lane is the same description, and what a Take leaves depends on the lanes.
+        stage, inner = self.chain(replace(model, exact=False), depth + 1, False)
+        lossless, _ = self._generator(model, depth, joined)
+        if self.random.random() < 0.4:
+            stage, inner = lossless, model
+        return PerSource(lambda name: stage), inner
+
 
 async def _nothing():
     pass
@@ -303,7 +350,7 @@ async def check(seed, backend):
     ending = rand.choice(ENDINGS if backend == "asyncio" else ENDINGS[:-2])
     when, steps, limit = rand.choice([0, 0, 0.002, 0.3, 4]), rand.randrange(12), rand.randrange(20)
     results, answered, errors, runs, stopped_at = [], [], [], [], []
-    sinks = rand.random() < 0.2
+    sinks, patience = rand.random() < 0.2, rand.choice([None, None, 0, 0.1])
     if sinks:
         pipeline |= Fork(CallbackSink(results.append), CallbackSink(_nothing_with))
 
@@ -348,7 +395,7 @@ async def check(seed, backend):
         await the_moment()
         with noting_the_error():
             for _ in range(2):
-                run.cancel() if ending == "cancel" else await run.drain()
+                run.cancel() if ending == "cancel" else await run.drain(patience)
 
     async def host():
         with noting_the_error(), contextlib.suppress(Leave):

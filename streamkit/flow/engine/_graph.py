@@ -12,6 +12,7 @@ from streamkit.flow.engine._device_memory import clear_traceback_locals, review_
 from streamkit.flow.engine._names import Names
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._parcel import SourceState
+from streamkit.observe._bottleneck import find_bottleneck
 from streamkit.observe._events import EventLog
 from streamkit.observe._ledger import Ledger
 from streamkit.observe._stats import Stats
@@ -34,6 +35,9 @@ class Graph:
         has_callers: The run has an `Inlet`, so rows may have a caller who waits for the result.
         honours_keep_alive: Cleared by a second Ctrl-C, to stop waiting for slow blocking calls.
         deadlock_check: Called with each node that starts to wait for links. A `Fork` sets it.
+        watches_waits: Some part needs to know when a node starts to wait.
+        wait_watchers: For each node that is waiting for others to come to rest, a test of which
+            nodes' waits should wake it.
         running: How many nodes' tasks have not finished.
         ended: Set when `running` falls to zero.
         cause: The run's error, once it has been raised.
@@ -47,12 +51,15 @@ class Graph:
         self.stage_names = Names()
         self.events = EventLog(device.now)
         self.memory = None if device._simulator is None else device._simulator.memory
+        self.watches_waits = self.memory is not None
+        self.wait_watchers: dict[Node, Callable[[Node], bool]] = {}
         self.has_callers = False
         self.honours_keep_alive = True
         self.deadlock_check: Callable[[Node], None] | None = None
         self.running = 0
         self.ended = Signal()
         self.cause: BaseException | None = None
+        self._name_suffix = ""
         self._source_names = Names()
         self._named_sources: set[SourceState] = set()
         self._failed: dict[Node, None] = {}
@@ -66,10 +73,23 @@ class Graph:
         node.position = (next(self._numbers),)
         self.nodes[node] = None
 
-    def build(self, builder: "Builder") -> tuple[Node, list[Node]]:
-        """Let `builder` add its nodes. Return the last of its pipeline, and all that it added."""
+    def name_stage(self, wanted: str) -> str:
+        """Return a name that no other stage of the run has."""
+        suffix = "" if self._name_suffix in wanted else self._name_suffix
+        return self.stage_names.claim(wanted + suffix)
+
+    def build(self, builder: "Builder", *, serving: str | None = None) -> tuple[Node, list[Node]]:
+        """Let `builder` add its nodes. Return the last of its pipeline, and all that it added.
+
+        Args:
+            serving: The name of the one source that the nodes are for, to add to their names.
+        """
         before = len(self.nodes)
-        last = builder(self)
+        self._name_suffix = "" if serving is None else f" [{serving}]"
+        try:
+            last = builder(self)
+        finally:
+            self._name_suffix = ""
         added = list(itertools.islice(reversed(self.nodes), len(self.nodes) - before))
         return last, added[::-1]
 
@@ -119,7 +139,14 @@ class Graph:
             self.ended.set()
             self.events.end()
             self.device._pool.trim()
+        self.node_waits(node)
+
+    def node_waits(self, node: Node) -> None:
+        """Tell those who watch that `node` is about to wait, or has finished."""
         self.check_memory()
+        for watcher, is_watched in self.wait_watchers.items():
+            if is_watched(node):
+                watcher.wake()
 
     def check_memory(self) -> None:
         if self.memory is not None and self.memory.waiters:
@@ -180,13 +207,12 @@ class Graph:
         for node in nodes:
             node.update_ledger()
         rows = [ledger.snapshot() for ledger in (*self._retired, *(n.ledger for n in nodes))]
-        busiest = max(rows, key=lambda row: row.busy)
         earlier = [] if self._earlier is None else [self._earlier.snapshot()]
         end = self.device.now() if self._end_time is None else self._end_time
         return Stats(
             stages=(*earlier, *rows),
             elapsed=end - self._start_time,
-            bottleneck=busiest.name if busiest.busy else None,
+            bottleneck=find_bottleneck(rows),
         )
 
 

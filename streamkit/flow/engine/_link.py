@@ -26,6 +26,7 @@ class Link:
     Attributes:
         depth: The frames that are waiting.
         frames: The same, plus one for each mark. This is what `max_frames` bounds.
+        live: The link carries frames that go stale, so as few as possible should wait.
         stamps_arrivals: Record when each parcel is pushed, for a batch timeout downstream.
         ended: The upstream node has no more entries.
         broken: The upstream node ended early, because it failed or was stopped.
@@ -43,7 +44,7 @@ class Link:
         self.nbytes = 0
         self.full = False
         self.stamps_arrivals = False
-        self._live = False
+        self.live = False
         self._batch_size = 1
         self.ended = self.broken = False
         self.closed = self.unneeded = False
@@ -72,8 +73,13 @@ class Link:
             ledger.peak_queue_depth = self.depth
 
     def push_mark(self, mark: Mark) -> None:
-        if not self.closed:
+        # The consumer has no use for marks, and they must not fill a link that nobody reads.
+        if not (self.closed or self.downstream.is_consumer):
             self._append(mark)
+
+    def backlog(self, beyond: int) -> int:
+        """Return how many items are ahead of a new one, if `beyond` are past this link."""
+        return beyond + (self.full and self.depth > 0)
 
     def pop(self) -> Entry | None:
         if not self.entries:
@@ -93,18 +99,18 @@ class Link:
 
     def shrink_for_live_source(self) -> None:
         """Hold only one item or batch on this link and all later ones, as live frames go stale."""
-        if self._live:
+        if self.live:
             return
-        self._live = True
+        self.live = True
         if (self.max_frames, self.max_bytes) == (LINK_FRAMES, LINK_BYTES):
             self.max_frames = min(self._batch_size, LINK_FRAMES)
-        for later in self.downstream.outputs:
+        for later in self.downstream.live_outputs():
             later.shrink_for_live_source()
 
     def set_batch_size(self, size: int) -> None:
         """Note the downstream node's batch size, so that a live link can hold one whole batch."""
         self._batch_size = size
-        if self._live and self.max_frames == 1:
+        if self.live and self.max_frames == 1:
             self.resize(min(size, LINK_FRAMES), self.max_bytes)
 
     def end(self, *, broken: bool) -> None:

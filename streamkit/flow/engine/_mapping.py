@@ -113,6 +113,7 @@ class _ConcurrentMap:
         self.concurrency = concurrency
         self.ordered = ordered or concurrency == 1
         self.slots: deque[_Slot] = deque()
+        self._input = node.inputs[0]
         self._marks = 0
         # The size of the last item or result. It is taken to be large until one has been seen.
         self.nbytes = LINK_BYTES
@@ -208,7 +209,14 @@ class _ConcurrentMap:
             self.slots.insert(place, _Slot(parcel))
 
     def _has_free_slot(self, size: int) -> bool:
+        if self._input.live and not self._could_start_at_once():
+            return False  # A live frame would only go stale here.
         return len(self.slots) - min(self._marks, size) < size
+
+    def _could_start_at_once(self) -> bool:
+        if any(link.full for link in self.node.outputs):
+            return False
+        return sum(not slot.done for slot in self.slots) < self.concurrency
 
     def _fill(self) -> None:
         slots, intake, size = self.slots, self.node.intake, self.size()

@@ -6,7 +6,7 @@ from typing import Any
 from streamkit._errors import ArgumentError
 from streamkit.flow.engine._graph import Builder, Graph
 from streamkit.flow.engine._link import Link
-from streamkit.flow.engine._node import Node
+from streamkit.flow.engine._node import Node, with_started_nodes
 from streamkit.flow.engine._options import Failure, Options
 from streamkit.flow.engine._parcel import Mark, Origin, SourceState
 from streamkit.flow.engine._round_robin import RoundRobinNode
@@ -34,12 +34,7 @@ class _Input:
         self.holds_back: list[Link] = []
 
     def all_nodes(self) -> list[Node]:
-        """Return its nodes, with those that a merge among them has started since."""
-        found = dict.fromkeys(self.nodes)
-        for node in self.nodes:
-            if isinstance(node, MergeNode):
-                found.update(dict.fromkeys(node.upstream_nodes()))
-        return list(found)
+        return with_started_nodes(self.nodes)
 
 
 class MergeNode(RoundRobinNode):
@@ -91,8 +86,13 @@ class MergeNode(RoundRobinNode):
         self._sealed = True
         self.wake()
 
-    def upstream_nodes(self) -> list[Node]:
+    def started_nodes(self) -> list[Node]:
         return [node for each in self._input_at.values() for node in each.all_nodes()]
+
+    @staticmethod
+    def build_input(graph: Graph, builder: Builder) -> tuple[Node, list[Node]]:
+        """Add the nodes of one input. Return the last, and all of them."""
+        return graph.build(builder)
 
     def connect(self, last: Node, nodes: list[Node], *, in_rotation: bool) -> None:
         """Take the pipeline that consists of `nodes`, and ends at `last`, as an input."""
@@ -112,7 +112,7 @@ class MergeNode(RoundRobinNode):
 
     def start_input(self, builder: Builder, *, in_rotation: bool = False) -> str:
         """Add an input to the running merge, and return the name of its first source."""
-        last, nodes = self.graph.build(builder)
+        last, nodes = self.build_input(self.graph, builder)
         self.graph.place_before(nodes, self)
         self.connect(last, nodes, in_rotation=in_rotation)
         self.graph.start(nodes)

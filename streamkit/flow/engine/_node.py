@@ -59,7 +59,10 @@ class Node:
         draining: The node is a source that was told to stop, and passes on what it has read.
         waiting_on: The links that the node waits for, while nothing else could wake it.
         running_calls: How many calls of a mapped function are under way.
-        starved: The node is idle and waiting for input. This is kept only on a simulated card.
+        starved: The node is idle and waiting for input. This is kept only if the graph
+            `watches_waits`, and so is `has_spare_calls`: some calls run, and more could.
+        ended_well: The node has finished, and was neither stopped early nor failed.
+        on_finished: Called when the node has finished.
         reports: What `context.report` was given, on any thread, and is not yet an event.
     """
 
@@ -72,17 +75,18 @@ class Node:
     def __init__(self, graph: "Graph", name: str, options: Options | None = None) -> None:
         self.graph = graph
         self.options = options or Options()
-        self.name = graph.stage_names.claim(self.options.name or name)
+        self.name = graph.name_stage(self.options.name or name)
         self.ledger = Ledger(self.name, graph.device.now, graph.spans)
         self.inputs: list[Link] = []
         self.outputs: list[Link] = []
         self.source: SourceState | None = None
         self.error: BaseException | None = None
         self.error_is_handled = False
-        self.stopping = self.draining = self.finished = False
+        self.stopping = self.draining = self.finished = self.ended_well = False
+        self.on_finished: Callable[[], None] | None = None
         self.waiting_on: Sequence[Link] = ()
         self.running_calls = 0
-        self.starved = False
+        self.starved = self.has_spare_calls = False
         self.owner = NodeAsOwner(self)
         self.reports: deque[tuple[str, str]] = deque()
         self._ended_normally = self._parked = False
@@ -101,6 +105,18 @@ class Node:
 
     def release_items(self) -> None:
         """Record an outcome for each item that the node still holds. Called once, at its end."""
+
+    def started_nodes(self) -> list["Node"]:
+        """Return the nodes that this one is in charge of, and has not retired yet."""
+        return []
+
+    def live_outputs(self) -> list[Link]:
+        """Return the outputs that must be short if the input is live."""
+        return self.outputs
+
+    def onward_links(self) -> list[Link]:
+        """Return the outputs by which a delay further on would hold this node's results up."""
+        return self.outputs
 
     @property
     def fails_the_run(self) -> bool:
@@ -180,7 +196,7 @@ class Node:
 
     def break_cycles(self) -> None:
         """Drop references to other nodes, so that this one is freed without garbage collection."""
-        self.inputs, self.outputs, self.error = [], [], None
+        self.inputs, self.outputs, self.error, self.on_finished = [], [], None, None
         del self.owner
 
     # Waiting
@@ -220,9 +236,10 @@ class Node:
                 self.graph.deadlock_check(self)
                 if not self.waiting_on:
                     return
-        if self.graph.memory is not None:
+        if self.graph.watches_waits:
             self.starved = wait == "starved" and not load
-            self.graph.check_memory()
+            self.has_spare_calls = wait == "starved" and 0 < load < 1
+            self.graph.node_waits(self)
         self.ledger.switch(load, wait)
         self._parked = True
         try:
@@ -392,10 +409,20 @@ class Node:
         self.ledger.stop_clock()
         self.finished = True
         self._ended.set()
-        good = (self._ended_normally or self.draining) and self.error is None
+        self.ended_well = (self._ended_normally or self.draining) and self.error is None
         for link in self.outputs:
-            link.end(broken=not good)
+            link.end(broken=not self.ended_well)
+        if self.on_finished is not None:
+            self.on_finished()
         self.graph.node_finished(self)
+
+
+def with_started_nodes(nodes: Sequence[Node]) -> list[Node]:
+    """Return `nodes`, and all that they have started since they were built."""
+    found = dict.fromkeys(nodes)
+    for node in nodes:
+        found.update(dict.fromkeys(node.started_nodes()))
+    return list(found)
 
 
 def is_async(fn: Callable[..., Any]) -> bool:

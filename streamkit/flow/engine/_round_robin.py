@@ -1,10 +1,14 @@
 """The node under `Merge` and `Route` that makes one stream of several."""
 
+from operator import attrgetter
+
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._options import Options
 from streamkit.flow.engine._parcel import Mark, Parcel
+
+_FLOW_ORDER = attrgetter("upstream.position")
 
 
 class RoundRobinNode(Node):
@@ -42,10 +46,11 @@ class RoundRobinNode(Node):
         self._ready, self._index_of = set(), {}
 
     async def work(self) -> None:
+        output = self.outputs[0] if self.outputs else None
         while self.inputs or self.expects_more():
             if not self._ready:
                 await self.park("starved", () if self.expects_more() else self.inputs)
-            for link in sorted(self._ready, key=lambda link: link.upstream.position):
+            for link in sorted(self._ready, key=_FLOW_ORDER):
                 if self.is_held_back(link):
                     self._ready.remove(link)
                     continue
@@ -61,7 +66,7 @@ class RoundRobinNode(Node):
                     await self.input_ended(link)
                     self._remove_input(link)
                 del entry
-                if self.outputs[0].full or self.stopping:
+                if (output is not None and output.full) or self.stopping:
                     await self.wait_for_room()
 
     def _remove_input(self, link: Link) -> None:

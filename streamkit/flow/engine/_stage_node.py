@@ -1,6 +1,7 @@
 """The node that runs a stage's `work`, and applies the error policy to the item that fails."""
 
 import math
+import warnings
 from collections.abc import Awaitable, Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,7 @@ from streamkit.observe._ledger import Outcome
 if TYPE_CHECKING:
     from streamkit.flow.engine._graph import Graph
 
-SourceEnded = Callable[[str, BaseException | None], Awaitable[None]]
+SourceEnded = Callable[[str, BaseException | None], Awaitable[object]]
 
 
 class WorkNode(Node):
@@ -82,6 +83,7 @@ class StageNode(WorkNode):
         self.source_ended: SourceEnded | None = None
         self.last_origin: Origin | None = None
         self.only_call: CallState | None = None
+        self._has_warned = False
         self._ending: Origin | None = None
         self._open_sources: dict[SourceState, None] = {}
 
@@ -92,6 +94,13 @@ class StageNode(WorkNode):
     async def work(self) -> None:
         await self.run_under_policy(lambda: self.body(self))
         self.release("consumed")
+        if "intake" not in vars(self):
+            warnings.warn(
+                f"the `work` of {self.name!r} returned without reading its input, so every item "
+                "is lost; call `context.map` or `context.each`, or loop over `context`",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def release_items(self) -> None:
         self.release("consumed" if self.had_effect else "discarded")
@@ -188,7 +197,8 @@ class StageNode(WorkNode):
     async def each(self, fn: Callable[[Any], Awaitable[object]]) -> None:
         async def loop() -> None:
             while (parcel := await self.receive()) is not None:
-                await fn(parcel.item)
+                if await fn(parcel.item) is not None:
+                    self._warn_of_lost_result()
                 del parcel
 
         with self.interruptible():
@@ -251,8 +261,20 @@ class StageNode(WorkNode):
         if self.source_ended is not None and origin.source in self._open_sources:
             del self._open_sources[origin.source]
             self._ending = origin
-            await self.source_ended(origin.source.name, origin.source.error)
+            if await self.source_ended(origin.source.name, origin.source.error) is not None:
+                self._warn_of_lost_result()
             self._ending = None
+
+    def _warn_of_lost_result(self) -> None:
+        """Warn once that a function under `each` returned a value. A sink has none to lose."""
+        if self.outputs and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"a function that {self.name!r} gave to `context.each` returned a value, which "
+                "is not passed on; await `context.emit(value)`, or use `context.map`",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def _placeholder(self) -> Parcel:
         """Return an empty parcel that gives an origin to a result emitted with no current item."""

@@ -57,7 +57,7 @@ class Unbatch(Stage[Iterable[T], T]):
             parcel = node.current
             assert parcel is not None
             if parcel.batched:
-                for row, origin in zip(_rows(batch), parcel.origins, strict=True):
+                for row, origin in zip(rows_of(batch), parcel.origins, strict=True):
                     await node.send(Parcel(None, (origin,), False).derive(row))
             elif isinstance(batch, Iterable):
                 await context.emit_from(batch)
@@ -67,9 +67,9 @@ class Unbatch(Stage[Iterable[T], T]):
         await context.each(split)
 
 
-def _rows(batch: Any) -> Iterator[Any]:
+def rows_of(batch: Any) -> Iterator[Any]:
     if type(batch) is tuple:
-        return zip(*map(_rows, batch), strict=True)
+        return zip(*map(rows_of, batch), strict=True)
     if isinstance(batch, Iterable):
         return iter(batch)
     return (batch[row : row + 1] for row in range(row_count(batch) or 0))

@@ -42,8 +42,7 @@ class Fork(StructuralStage[In, Out]):
     @overload
     def __init__(self: "Fork[In, tuple[A, ...]]", *branches: Stage[In, A]) -> None: ...
     def __init__(self, *branches: Stage[Any, Any]) -> None:
-        check_branches("Fork", branches)
-        self._branches = branches
+        self._branches = checked_branches("Fork", branches)
 
     def _is_sink(self) -> bool:
         return self._branches[0]._is_sink()
@@ -63,14 +62,17 @@ class Fork(StructuralStage[In, Out]):
         return JoinNode(graph, fork, last_nodes, [branch.name for branch in self._branches])
 
 
-def check_branches(owner: str, branches: Sequence[Stage[Any, Any]]) -> None:
+def checked_branches(owner: str, branches: Sequence[Stage[Any, Any]]) -> list[Stage[Any, Any]]:
     if not branches:
         raise ArgumentError(f"{owner}: needs at least one branch")
     for branch in branches:
         check_is_stage(owner, False, branch)
+    if any(branch._is_sink() for branch in branches):
+        branches = [branch._as_sink() for branch in branches]
     sinks = [branch.name for branch in branches if branch._is_sink()]
     if 0 < len(sinks) < len(branches):
         raise JointError(f"{owner}: every branch must end in a sink, or none, but only {sinks} do")
+    return list(branches)
 
 
 class _ForkNode(Node):
@@ -85,7 +87,7 @@ class _ForkNode(Node):
     async def work(self) -> None:
         while (entry := await self.next_entry()) is not None:
             if isinstance(entry, Mark):
-                await self.pass_mark(Mark(entry.kind, self._numbered(entry.origin)))
+                await self.pass_mark(type(entry)(entry.kind, self._numbered(entry.origin)))
                 continue
             try:
                 self._share(entry)

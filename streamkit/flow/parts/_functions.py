@@ -27,14 +27,19 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 
+def name_with_function(kind: str, fn: Callable[..., Any]) -> str:
+    """Return a stage's name, such as "Map(track)". A lambda adds nothing to it."""
+    name = getattr(fn, "__name__", "<unnamed>")
+    return kind + ("" if name.startswith("<") else f"({name})")
+
+
 class _FunctionStage(Stage[In, Out]):
     def __init__(self, fn: Callable[..., Any]) -> None:
         function(type(self).__name__, "fn", fn)
         self._fn = fn
 
     def default_name(self) -> str:
-        name = getattr(self._fn, "__name__", "<unnamed>")
-        return type(self).__name__ + ("" if name.startswith("<") else f"({name})")
+        return name_with_function(type(self).__name__, self._fn)
 
 
 @final

@@ -74,7 +74,7 @@ class JoinNode(ZipNode):
         elif isinstance(mark := heads[0], Mark):
             self.heads = [None for _ in heads]
             if mark.kind == "end" or mark.origin.source.name != self._fork.name:
-                self.outputs[0].push_mark(Mark(mark.kind, _outside_fork(mark.origin)))
+                self.outputs[0].push_mark(type(mark)(mark.kind, _outside_fork(mark.origin)))
         else:
             alike = itertools.takewhile(lambda row: len(set(row)) == 1, zip(*numbers, strict=False))
             rows = len(list(alike))

@@ -9,6 +9,7 @@ from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._merge_node import MergeNode
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._options import OnError, Options
+from streamkit.flow.parts._latest import LatestMergeNode
 
 T = TypeVar("T")
 
@@ -25,6 +26,9 @@ class Merge(Pipeline[T]):
             input; a function is given a `Failure` as well.
         keep_open: Wait for more inputs when the last has ended, until `Run.drain`. This is the
             default only for a merge that starts with none.
+        latest: For cameras. No input ever waits: each keeps only its newest item, and counts
+            those that it replaces as dropped. The input that has waited longest goes next, and
+            only when fewer than three items or batches are ahead of it in the later stages.
     """
 
     def __init__(
@@ -33,9 +37,11 @@ class Merge(Pipeline[T]):
         concurrency: int | None = None,
         on_error: OnError = "raise",
         keep_open: bool | None = None,
+        latest: bool = False,
     ) -> None:
         check_inputs("Merge", inputs)
         self._inputs = inputs
+        self._node_type = LatestMergeNode if latest else MergeNode
         self._at_once = len(inputs)
         if concurrency is not None:
             self._at_once = whole("Merge", "concurrency", concurrency)
@@ -48,9 +54,9 @@ class Merge(Pipeline[T]):
 
     def _build(self, graph: Graph) -> Node:
         builders = [pipeline._build for pipeline in self._inputs]
-        built = [graph.build(builder) for builder in builders[: self._at_once]]
+        built = [self._node_type.build_input(graph, each) for each in builders[: self._at_once]]
         unstarted = iter(builders[self._at_once :])
-        merge = MergeNode(
+        merge = self._node_type(
             graph, self._stage_options, self._keep_open, self._output_type(), unstarted
         )
         for last, nodes in built:

@@ -26,6 +26,8 @@ class Take(Stage[T, T]):
 
     async def work(self, context: StageContext[T, T]) -> None:
         node = context._stage
+        if not self._count:
+            node.intake.link.close(unneeded=True)
         for left in reversed(range(self._count)):
             if (parcel := await node.receive()) is None:
                 return

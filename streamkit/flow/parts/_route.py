@@ -12,7 +12,7 @@ from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._parcel import Mark, SourceState
 from streamkit.flow.engine._round_robin import RoundRobinNode
-from streamkit.flow.parts._fork import check_branches
+from streamkit.flow.parts._fork import checked_branches
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -39,8 +39,8 @@ class Route(Stage[In, Out]):
         self._key = key
         self._places = {name: place for place, name in enumerate(branches)}
         self._default = None if default is None else len(branches)
-        self._branches = [*branches.values(), *([] if default is None else [default])]
-        check_branches("Route", self._branches)
+        stages = [*branches.values(), *([] if default is None else [default])]
+        self._branches = checked_branches("Route", stages)
 
     async def work(self, context: StageContext[In, Out]) -> None:
         node = context._stage
@@ -77,15 +77,28 @@ class _RouteJoinNode(RoundRobinNode):
     def __init__(self, graph: Graph, name: str) -> None:
         super().__init__(graph, name)
         self._awaited: dict[SourceState, tuple[Mark, set[Link]]] = {}
+        self._probes: dict[Link, Mark] = {}  # the latest from each branch, until it is passed on
 
     def mark_arrived(self, link: Link, mark: Mark) -> None:
         if mark.kind == "end":
             self._awaited.setdefault(mark.origin.source, (mark, set(self.inputs)))
             self._note_end(mark.origin.source, link)
+            return
+        # A branch may leave a probe out, but then a later one follows, which says more.
+        self._probes[link] = mark
+        if all(each in self._probes for each in self.inputs):
+            earliest = min(self._probes.values(), key=lambda probe: probe.origin.fork_numbers)
+            self.outputs[0].push_mark(earliest)
+            self._probes = {
+                each: probe
+                for each, probe in self._probes.items()
+                if probe.origin.source is not earliest.origin.source
+            }
 
     async def input_ended(self, link: Link) -> None:
         if link.broken:
             self.stop_now()
+        self._probes.pop(link, None)
         for source in list(self._awaited):
             self._note_end(source, link)
 

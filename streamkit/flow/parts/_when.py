@@ -1,0 +1,302 @@
+"""Runs a stage on some items, and keeps them all.
+
+A gate numbers the items that pass the test, and sends them through the stage, each followed by a
+probe. Every item also goes on a link straight to the join, where it waits for its result. A probe
+that comes out with no result before it tells the join that the stage left the item out.
+"""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, final
+
+import anyio
+
+from streamkit._arguments import function, positive, whole
+from streamkit._errors import JointError, UsageError
+from streamkit.flow._context import StageContext
+from streamkit.flow._stage import Stage, check_is_stage
+from streamkit.flow.engine._backlog import nodes_after, park_and_watch
+from streamkit.flow.engine._barrier import Barrier, BarrierSource
+from streamkit.flow.engine._download import to_host
+from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._items import read_only
+from streamkit.flow.engine._link import Link
+from streamkit.flow.engine._node import Node
+from streamkit.flow.engine._options import Options
+from streamkit.flow.engine._parcel import Mark, Origin, Parcel
+from streamkit.flow.engine._stage_node import StageNode
+from streamkit.flow.parts._batching import rows_of
+from streamkit.flow.parts._functions import name_with_function
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+_MOST_HELD_BYTES = 256_000_000
+
+
+@final
+class When(Stage[In, tuple[In, Out | None]]):
+    """Emits `(item, result)` for every item, in order. Only those that pass `test` enter `stage`.
+
+    The result is None for the others, and for an item that the stage filters, drops or skips.
+    The stage gets its items read-only, and must give at most one result for each. If it makes
+    batches, an item's result is its own row, as `Unbatch` would give it.
+
+    Args:
+        test: An `async def`, or a blocking function. `configure` applies to this alone.
+        max_held: The most frames that wait for their own or an earlier result, up to 256 MB.
+            No batch in the stage is larger.
+        timeout: Once an item has waited this many seconds and the stage is idle, a part-filled
+            batch is sent through it. A batch with a timeout of its own keeps that.
+    """
+
+    def __init__(
+        self,
+        test: Callable[[In], object],
+        stage: Stage[In, Out],
+        *,
+        max_held: int = 64,
+        timeout: float = 0.05,
+    ) -> None:
+        function("When", "test", test)
+        check_is_stage("When", False, stage)
+        if stage._is_sink():
+            raise JointError(
+                f"When: {stage.name} ends in a sink, so it has no results; "
+                "use Tee(Filter(test) | sink)"
+            )
+        self._test = test
+        self._stage = stage
+        self._max_held = whole("When", "max_held", max_held)
+        self._timeout = positive("When", "timeout", timeout, or_zero=True)
+
+    def default_name(self) -> str:
+        return name_with_function("When", self._test)
+
+    async def work(self, context: StageContext[In, tuple[In, Out | None]]) -> None:
+        gate = context._stage
+        assert isinstance(gate, _GateNode)
+
+        async def choose(item: In) -> None:
+            await gate.admit(chosen=bool(await gate.call(self._test, item)))
+
+        await context.each(choose)
+
+    def _output_type(self, upstream_name: str, given: Any) -> Any:
+        self._stage._output_type(upstream_name, given)
+        return tuple.__class_getitem__((given, Any))  # A batch does not declare its rows' type.
+
+    def _attach(self, graph: Graph, before: Node) -> Node:
+        before = to_host(graph, before, self._stage_options)
+        gate = _GateNode(graph, self.name, self._stage_options, self)
+        before.feed(gate)
+        last = self._stage._attach(graph, gate)
+        join = _WhenJoinNode(graph, gate, self._stage.name, self._timeout)
+        last.feed(join)
+        held = _HeldLink(gate, join, self._max_held)
+        gate.outputs.append(held)
+        join.add_input(held)
+        return join
+
+
+@dataclass(slots=True)
+class _Request:
+    """An item that was sent into the stage, and what has come of it."""
+
+    number: int
+    is_batch: bool
+    sent: float
+    is_answered: bool = False
+    result: Any = None
+
+
+class _HeldLink(Link):
+    """Holds every item from the gate until the join can emit it."""
+
+    def __init__(self, gate: Node, join: Node, max_frames: int) -> None:
+        super().__init__(gate, join)
+        self.max_frames, self.max_bytes = max_frames, _MOST_HELD_BYTES
+
+    def backlog(self, beyond: int) -> int:
+        # Held items cost a new one no time, unless the stages after the join are slow as well.
+        return beyond + self.depth if beyond else 0
+
+
+class _GateNode(StageNode):
+    """The first output leads into the stage, and the second is the `_HeldLink`.
+
+    Attributes:
+        requests: One for each held item, oldest first. It is None if the item was not chosen.
+        unanswered: The requests that the stage may still answer, by number, oldest first.
+        last_number: The number of the latest request.
+    """
+
+    input_memory = "host"
+
+    def __init__(self, graph: Graph, name: str, options: Options, when: When[Any, Any]) -> None:
+        super().__init__(graph, name, options, lambda node: when.work(StageContext(node)))
+        self.stage = when
+        self.requests: deque[_Request | None] = deque()
+        self.unanswered: dict[int, _Request] = {}
+        self.last_number = 0
+
+    async def admit(self, *, chosen: bool) -> None:
+        """Hold the current item, and send it into the stage if it was `chosen`."""
+        parcel, (inward, held) = self.current, self.outputs
+        assert parcel is not None
+        if self.timeout is not None:
+            await self.pause_timer()
+        request = None
+        if chosen and not inward.closed:
+            shared = read_only(parcel.item)
+            number = self.last_number = self.last_number + 1
+            request = self.unanswered[number] = _Request(
+                number, parcel.batched, anyio.current_time()
+            )
+            origins = tuple(_numbered(origin, number) for origin in parcel.origins)
+            inward.push(Parcel(shared, origins, parcel.batched))
+            self.send_barrier("probe")
+        self.requests.append(request)
+        held.push(parcel)
+        self.release("consumed")
+        await self.wait_for_room()
+
+    def send_barrier(self, kind: Literal["end", "probe"]) -> None:
+        origin = Origin(BarrierSource(self, self.last_number), -1, None, (self.last_number,))
+        self.outputs[0].push_mark(Barrier(kind, origin))
+
+    async def pass_mark(self, mark: Mark) -> None:
+        inward, held = self.outputs
+        if mark.kind == "end":  # No request has the number 0, so no result can be made of this.
+            inward.push_mark(type(mark)("end", _numbered(mark.origin, 0)))
+        held.push_mark(mark)
+        await self.wait_for_room()
+
+    async def wait_for_room(self) -> None:
+        if (held := self.outputs[1]).full:
+            held.downstream.wake()  # No more items can come to fill a batch.
+        await super().wait_for_room()
+
+
+def _numbered(origin: Origin, number: int) -> Origin:
+    return origin.with_fork_numbers((*origin.fork_numbers, number))
+
+
+class _WhenJoinNode(Node):
+    """Emits the held items in order, each once its request has been answered."""
+
+    def __init__(self, graph: Graph, gate: _GateNode, stage_name: str, timeout: float) -> None:
+        super().__init__(graph, f"{gate.name} join")
+        graph.watches_waits = True
+        self._gate = gate
+        self._stage_name = stage_name
+        self._timeout = timeout
+        self._flushed_through = 0
+
+    def release_items(self) -> None:
+        self._gate.requests.clear()
+        self._gate.unanswered.clear()
+
+    async def work(self) -> None:
+        results, held = self.inputs
+        requests = self._gate.requests
+        while True:
+            await self.wait_for_room()
+            self._take_results()
+            if not held.entries:
+                if held.ended and results.ended:
+                    break
+                await self._wait_for_input()
+            elif isinstance(held.entries[0], Mark):
+                self.outputs[0].push_mark(held.entries[0])
+                held.pop()
+            elif requests[0] is None or requests[0].is_answered:
+                self._emit_oldest()
+            elif results.broken:
+                break
+            else:
+                await self._wait_for_result(requests[0])
+        if held.broken or results.broken:
+            self.stop_now()
+
+    def _emit_oldest(self) -> None:
+        parcel, request = self.inputs[1].pop(), self._gate.requests.popleft()
+        assert isinstance(parcel, Parcel)
+        try:
+            pair = parcel.item, None if request is None else request.result
+            self.outputs[0].push(parcel.derive(pair))
+        finally:
+            self.record_outcome(parcel, "consumed")
+
+    def _take_results(self) -> None:
+        gate, results = self._gate, self.inputs[0]
+        while (entry := results.pop()) is not None:
+            if isinstance(entry, Parcel):
+                self.record_outcome(entry, "consumed")
+                self._answer(entry)
+            elif isinstance(sent := entry.origin.source, BarrierSource) and sent.sender is gate:
+                self._give_up_through(sent.number)
+        if results.ended and not results.broken:
+            self._give_up_through(gate.last_number)
+
+    def _give_up_through(self, number: int) -> None:
+        """Answer the requests up to `number` with None, as the stage is past them."""
+        unanswered = self._gate.unanswered
+        for each in list(itertools.takewhile(lambda each: each <= number, unanswered)):
+            unanswered.pop(each).is_answered = True
+
+    def _answer(self, parcel: Parcel) -> None:
+        numbers = (o.fork_numbers[-1] if o.fork_numbers else 0 for o in parcel.origins)
+        runs = [(number, len(list(run))) for number, run in itertools.groupby(numbers)]
+        if len(runs) > 1 and not parcel.batched:
+            raise self._cannot_pair(
+                f"one result for {len(runs)} items; return one row for each item of a batch"
+            )
+        rows: list[Any] = []
+        start = 0
+        for number, count in runs:
+            if not number:
+                raise self._cannot_pair("a result that is no item's, such as a total at the end")
+            request = self._gate.unanswered.pop(number, None)
+            if request is None or (parcel.batched and count > 1 and not request.is_batch):
+                raise self._cannot_pair(
+                    "several results for one item; return them as one, such as a list, or put "
+                    "Unbatch before When if the item is a batch"
+                )
+            if not parcel.batched:
+                request.result = parcel.item
+            elif request.is_batch:
+                request.result = parcel.rows(start, start + count).item
+            else:
+                rows = rows or list(rows_of(parcel.item))
+                request.result = rows[start]
+            request.is_answered = True
+            start += count
+
+    def _cannot_pair(self, what: str) -> UsageError:
+        return UsageError(f"{self._gate.name!r}: {self._stage_name!r} gave {what}")
+
+    async def _wait_for_input(self, deadline: float = math.inf) -> None:
+        await self.park("starved", [link for link in self.inputs if not link.ended], deadline)
+
+    async def _wait_for_result(self, request: _Request) -> None:
+        """Wait for news of the oldest item, and free it if it is stuck in a part-filled batch."""
+        gate, held = self._gate, self.inputs[1]
+        if request.number <= self._flushed_through or held.ended:
+            await self.park("starved", self.inputs[:1])
+        elif not held.full and anyio.current_time() < (due := request.sent + self._timeout):
+            await self._wait_for_input(due)
+        elif all(
+            # A node that is starved but has no `waiting_on` has a batch timeout running.
+            node.finished or node.waiting_on or (node.starved and held.full)
+            for node in nodes_after(gate.outputs[:1], until=self)
+        ):
+            self._flushed_through = gate.last_number
+            gate.send_barrier("end")
+        else:  # While the stage is at work, its next batch may as well go on filling.
+            await park_and_watch(
+                self, "starved", lambda node: gate.position < node.position < self.position
+            )
