@@ -219,6 +219,8 @@ class Run(Generic[T_co]):
             # handlers match.
             if isinstance(leaving_with, Exception) and graph.cause is None and graph.peek_error():
                 leaving_with.add_note(f"the pipeline also failed: {graph.peek_error()!r}")
+            if graph.outcome is not None:
+                graph.outcome.close(graph.peek_error() or leaving_with)
             graph.log_errors(graph.nodes)
             if self._outlet is not None:
                 self._outlet.ledger.stop_clock()

@@ -30,6 +30,7 @@ class Graph:
 
     Attributes:
         spans: Where nodes record what they do, if the run is traced.
+        outcome: Where errors and the way that the run ended are recorded, if it is traced.
         context: The context variables of the code that opened the run.
         memory: The simulated card's own memory, if there is one.
         has_callers: The run has an `Inlet`, so rows may have a caller who waits for the result.
@@ -45,6 +46,7 @@ class Graph:
 
     def __init__(self, device: Device, trace: Trace | None) -> None:
         self.spans = None if trace is None else trace._start(self.stats)
+        self.outcome = None if trace is None else trace._outcome
         self.device = device
         self.context = contextvars.copy_context()
         self.nodes: dict[Node, None] = {}
@@ -121,6 +123,8 @@ class Graph:
             node.start()
 
     def cancel(self) -> None:
+        if self.outcome is not None and self.running:
+            self.outcome.was_cancelled = True
         for node in list(self.nodes):
             node.stop()
 
@@ -154,6 +158,8 @@ class Graph:
 
     def node_failed(self, node: Node) -> None:
         self._failed[node] = None
+        if self.outcome is not None and node.error is not None:
+            self.outcome.add_error(node.name, node.error)
         self.events.add("failed", node.name, node.source_name, repr(node.error))
 
     def peek_error(self) -> BaseException | None:

@@ -251,6 +251,8 @@ class StageNode(WorkNode):
         self.record_outcome(parcel, "failed")
         if not recoverable or (policy == "raise" and len(callers) < len(parcel.origins)):
             raise error
+        if self.graph.outcome is not None:
+            self.graph.outcome.add_error(self.name, error)
         self.graph.events.add("failed", self.name, source, f"{error!r} on {parcel.describe()}")
         if callable(policy):
             hand_to_app(parcel.item)
