@@ -23,6 +23,7 @@ from stages.media._video_info import VideoInfo
 from stages.reader._async_reader import AsyncVideoReader
 from stages.reader._probe import probe
 from stages.reader._reader import VideoReader
+from stages.resize._augment import RandomFlip, RandomResizedCrop
 from stages.resize._mlu import MluResize, ResizeAttr
 from stages.resize._stage import Resize
 from stages.resize._tile import Tile
@@ -66,6 +67,8 @@ __all__ = [
     "OutputExistsError",
     "Pad",
     "Quantize",
+    "RandomFlip",
+    "RandomResizedCrop",
     "RawFrames",
     "RawTensors",
     "Reorder",

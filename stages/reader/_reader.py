@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import random
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -26,14 +27,13 @@ from stages.reader._arguments import OpenArguments, Opening
 from stages.reader._handle import Handle
 from stages.reader._lookup import Match
 from stages.reader._rows import Rows
-from stages.transform._from_stages import transform_of
+from stages.transform._from_stages import RGB, transform_of
 from stages.transform._renderer import Renderer
-from stages.transform._specs import FormatSpec, Transform
+from stages.transform._specs import Transform
 from streamkit import ArgumentError, Device, Stage
 
 TransformStages = Stage[Frame, Any] | Stage[Any, TensorBatch]
 
-_RGB = Transform(None, FormatSpec(dtype="uint8"))
 _MOST_SAMPLE_RATE, _MOST_CHANNELS = 768_000, 8
 
 
@@ -49,7 +49,8 @@ class VideoReader:
     Args:
         source: Anything that `Decode` takes, except a live source or a stream that does not seek.
         transform: `Resize(...)`, `Format(...)` or `Resize(...) | Format(...)`, to apply to each
-            frame. A lone `Resize` gives uint8 RGB. Batch sizes do not matter here.
+            frame. A lone `Resize` gives uint8 RGB. Batch sizes do not matter here. A
+            `RandomResizedCrop` or `RandomFlip` is drawn once for each call, from Python's `random`.
         threads: The cores that one call may keep busy. By default, all that the process may use.
         name: The name in infos; by default the path, or the URL without its password.
         stream: Which of the video streams, from 0.
@@ -258,7 +259,7 @@ class VideoReader:
         opening = Opening.checked(owner, source, stream, arguments, rereads=True)
         if name is not None and not (isinstance(name, str) and name):
             raise ArgumentError(f"{owner}: name must be a non-empty string, not {name!r}")
-        spec = _RGB if transform is None else transform_of(owner, transform)
+        spec = Transform(None, RGB) if transform is None else transform_of(owner, transform)
         threads = None if threads is None else integer(owner, "threads", threads)
         name = without_password(name or opening.source.name)
         self.__setstate__((opening, pixels, name, spec, threads))
@@ -283,24 +284,21 @@ class VideoReader:
     ) -> TensorBatch:
         """Read `count` rows. `wanted` has the index and the row of each, by ascending index."""
         transform = self._transform if stages is None else transform_of(self._owner, stages)
+        if transform.is_random:
+            transform = transform.drawn(random.Random(random.getrandbits(64)))
         if (renderers := self._renderers.get(transform)) is None:
             # Keep what was compiled for the reader's own transform, and for the latest other.
             own = self._renderers.get(self._transform, [])
             self._renderers = {self._transform: own, transform: (renderers := [])}
         rows = Rows(self._owner, count, transform, renderers)
         if not count:
-            rows.allocate(video.info().width, video.info().height)
-
-        def indices() -> Iterator[int]:
-            for index, pairs in itertools.groupby(wanted, operator.itemgetter(0)):
-                rows.wanted_at[index] = [row for _, row in pairs]
-                yield index
-
+            info = video.info()
+            rows.allocate(info.width, info.height, info.pixel_aspect)
         try:
-            video.read(indices(), rows.write, self._cores)
+            rows.read(video, wanted, self._cores)
         except NoSuchFrame as missing:
             raise _lookup.index_out_of_range(video, missing.args[0]) from None
-        return rows.batch()
+        return transform.batch(rows.array, rows.infos)
 
     def _checked_indices(self, indices: Iterable[SupportsIndex]) -> list[int]:
         try:

@@ -1,29 +1,37 @@
 """Reads the `Transform` out of stages that a user gives as an argument."""
 
 from stages._arguments import check_size
-from stages.transform._specs import FormatSpec, ResizeSpec, Transform
+from stages.transform._specs import FlipSpec, FormatSpec, ResizeSpec, Transform
 from streamkit import ArgumentError
+
+RGB = FormatSpec(dtype="uint8")
+"""What frames become where no `Format` is given."""
 
 
 def transform_of(owner: str, stages: object) -> Transform:
-    """Return what `Resize`, `Format` or `Resize | Format` does to each frame.
+    """Return what a resize, any flips and a `Format`, or some of those, do to each frame.
 
-    A lone `Resize` gives uint8 RGB in NHWC. Batch sizes and device settings are left out.
+    With no `Format` the result is uint8 RGB in NHWC. Batch sizes and device settings are left out.
 
     Raises:
         ArgumentError: `stages` is anything else, or cannot work. The message names `owner`.
     """
-    match [getattr(stage, "_spec", None) for stage in _chained(stages)]:
+    specs = [_spec_of(stage) for stage in _chained(stages)]
+    flips = tuple(spec for spec in specs if isinstance(spec, FlipSpec))
+    match [spec for spec in specs if not isinstance(spec, FlipSpec)]:
+        case []:
+            transform = Transform(None, RGB, flips)
         case [ResizeSpec() as resize]:
-            transform = Transform(resize, FormatSpec(dtype="uint8"))
+            transform = Transform(resize, RGB, flips)
         case [FormatSpec() as spec]:
-            transform = Transform(None, spec)
+            transform = Transform(None, spec, flips)
         case [ResizeSpec() as resize, FormatSpec() as spec]:
-            transform = Transform(resize, spec)
+            transform = Transform(resize, spec, flips)
         case _:
             raise ArgumentError(
-                f"{owner}: transform must be Resize(...), Format(...) or "
-                f"Resize(...) | Format(...), not {stages!r:.80}"
+                f"{owner}: transform must be Resize(...), Format(...) or Resize(...) | Format(...)"
+                f", not {stages!r:.80}. RandomResizedCrop may take the place of Resize, and "
+                "RandomFlip may be added"
             )
     spec = transform.require_format()
     if spec.quant is not None and spec.quant.channels not in (None, spec.channels):
@@ -33,6 +41,11 @@ def transform_of(owner: str, stages: object) -> Transform:
     if transform.resize is not None:
         check_size(owner, 1, spec.row_bytes(transform.resize.width, transform.resize.height))
     return transform
+
+
+def _spec_of(stage: object) -> object:
+    """The random stages keep theirs under another name, so that no pipeline fuses it."""
+    return getattr(stage, "_spec", None) or getattr(stage, "_random_spec", None)
 
 
 def _chained(stages: object) -> list[object]:

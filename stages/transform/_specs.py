@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -213,11 +214,45 @@ class FormatSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class FlipSpec:
+    """The arguments of `RandomFlip`."""
+
+    probability: float
+    is_vertical: bool
+
+
+_OWN_SIZE = ResizeSpec(0, 0, sizing=Sizing(square_pixels=False))
+
+
+@dataclass(frozen=True, slots=True)
 class Transform:
-    """A resize and then a format conversion. Without a `format` it makes no tensors."""
+    """A resize and then a format conversion. Without a `format` it makes no tensors.
+
+    Attributes:
+        flips: These have no effect until `drawn` has folded them into the resize.
+    """
 
     resize: ResizeSpec | None
     format: FormatSpec | None
+    flips: tuple[FlipSpec, ...] = ()
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.flips) or (self.resize is not None and self.resize.crop is not None)
+
+    def drawn(self, chance: random.Random) -> "Transform":
+        """Return the transform for one clip, with its crop and its flips decided."""
+        resize = self.resize
+        if resize is not None and resize.crop is not None:
+            resize = replace(resize, crop=replace(resize.crop, seed=chance.getrandbits(64)))
+        for flip in self.flips:
+            if chance.random() < flip.probability:
+                resize = resize or _OWN_SIZE
+                if flip.is_vertical:
+                    resize = replace(resize, flip_y=not resize.flip_y)
+                else:
+                    resize = replace(resize, flip_x=not resize.flip_x)
+        return Transform(resize, self.format)
 
     @property
     def dtype(self) -> np.dtype[Any]:
