@@ -1,14 +1,16 @@
-"""Many videos as a torch dataset."""
+"""Many videos as a torch dataset: of clips, or of a pipeline's results."""
 
 import logging
+import operator
 import os
 import random
-from collections.abc import Iterable, Iterator
-from typing import Any, final
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import replace
+from typing import Any, SupportsIndex, Unpack, final
 
 try:
     import torch
-    from torch.utils.data import IterableDataset, get_worker_info
+    from torch.utils.data import Dataset, IterableDataset, get_worker_info
 except ImportError as error:
     raise ImportError(
         "stages.torch needs torch: install streamkit-video's extra 'torch'"
@@ -16,15 +18,180 @@ except ImportError as error:
 
 import numpy as np
 
-from stages._arguments import integer
+from stages._arguments import integer, one_of
+from stages._errors import DecodeError
 from stages.corpus._rows import Rows
 from stages.corpus._videos import Stages, Video, checked_stages, checked_videos
 from stages.corpus._worker import Worker
-from streamkit import ArgumentError, Device, Failure, OnError
+from stages.items._color import ColorMatrix, ColorRange
+from stages.media.codec._pictures import PixelOptions
+from stages.media.io._passwords import without_password
+from stages.media.io._source import Source
+from stages.reader._arguments import OpenArguments, Opening
+from stages.reader._clips import ClipLayout, Spacing, read_clip
+from stages.reader._handle import Handle
+from stages.reader._reader import TransformStages
+from stages.transform._from_stages import RGB, transform_of
+from stages.transform._specs import Transform
+from streamkit import ArgumentError, Device, Failure, InputError, OnError
 
-__all__ = ["VideoDataset"]
+__all__ = ["ClipDataset", "VideoDataset"]
 
 _log = logging.getLogger("streamkit")
+
+# If this many other videos are bad as well, the fault is hardly that of single videos.
+_MOST_REPLACEMENTS = 32
+
+
+@final
+class ClipDataset(Dataset):  # type: ignore[misc]
+    """Clips of many videos, by index. A video is opened only while one of its clips is read.
+
+    An item is a dict of "video", a tensor; "label"; "source", the video's name; and "times", the
+    seconds of its frames. Everything random follows from `seed`, `set_epoch` and the index alone.
+
+    Args:
+        videos: Paths, URLs or bytes. An entry is checked when it is first used.
+        labels: One for each video, of any kind that the loader can collate. By default -1.
+        frames: The frames in a clip. A video that is too short is padded with its last frame.
+        stride: Take every frame, the default, or every second, and so on.
+        fps: In place of `stride`, take the frames that are shown at this rate.
+        clips: Spread this many clips evenly over each video, for evaluation. Item n is then of
+            video `n // clips`. By default each video has one clip, at a random place.
+        transform: `RandomResizedCrop` or `Resize`, then `RandomFlip`, then `Format`; each may be
+            left out. Without a `Format`, the values are uint8 RGB.
+        layout: The axes of "video": "cthw", "tchw" or "thwc". `Format`'s own layout is not used.
+        geometry: Add "geometry" to each item: for each frame, the four fields of its `Geometry`.
+        seed: For the places of clips, the crops, the flips and the replacements of bad videos.
+        on_error: When a video fails, "raise" passes the error on; "skip" logs it and gives a clip
+            of another video, with that one's label; a function is given a `Failure`, in the
+            worker, in place of the log.
+        threads: The cores for each clip. By default the loader's workers share the machine's.
+        stream: As in `VideoReader`. So are the arguments that follow it.
+    """
+
+    def __init__(
+        self,
+        videos: Iterable[str | os.PathLike[str] | bytes],
+        *,
+        labels: Iterable[Any] | None = None,
+        frames: int = 16,
+        stride: int | None = None,
+        fps: float | None = None,
+        clips: int | None = None,
+        transform: TransformStages | None = None,
+        layout: ClipLayout = "cthw",
+        geometry: bool = False,
+        seed: int = 0,
+        on_error: OnError = "raise",
+        threads: int | None = None,
+        stream: int | None = None,
+        color_matrix: ColorMatrix | None = None,
+        color_range: ColorRange | None = None,
+        deblock: bool = True,
+        **arguments: Unpack[OpenArguments],
+    ) -> None:
+        owner = "ClipDataset"
+        self._videos = _by_position("videos", videos)
+        self._labels = None if labels is None else _by_position("labels", labels)
+        if self._labels is not None and len(self._labels) != len(self._videos):
+            raise ArgumentError(
+                f"{owner}: there are {len(self._labels)} labels for {len(self._videos)} videos"
+            )
+        self._spacing = Spacing.checked(owner, frames, stride, fps)
+        self._clips = None if clips is None else integer(owner, "clips", clips)
+        self._layout = one_of(owner, "layout", layout, ("cthw", "tchw", "thwc"))
+        given = Transform(None, RGB) if transform is None else transform_of(owner, transform)
+        spec = replace(given.require_format(), layout="nhwc" if layout == "thwc" else "nchw")
+        self._transform = replace(given, format=spec)
+        self._has_geometry = one_of(owner, "geometry", geometry, (True, False))
+        self._seed = integer(owner, "seed", seed, least=0)
+        self._on_error = _checked_policy(owner, on_error)
+        self._threads = None if threads is None else integer(owner, "threads", threads)
+        self._pixels = PixelOptions.checked(owner, color_matrix, color_range, deblock)
+        # Each video takes the place of this one, which is never opened.
+        self._opening = Opening.checked(owner, "video", stream, arguments, rereads=True)
+        self._epoch = _Epoch()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the clips and augmentations of the next pass. It reaches persistent workers."""
+        self._epoch.set(epoch)
+
+    def __len__(self) -> int:
+        return len(self._videos) * (self._clips or 1)
+
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
+        """Read one clip.
+
+        Raises:
+            IndexError: There is no such item.
+            DecodeError: The video is bad; or under "skip", so were all that were tried for it.
+        """
+        index, count = operator.index(index), len(self)
+        if not -count <= index < count:
+            raise IndexError(f"ClipDataset: index {index} is out of range for {count} clips")
+        index %= count
+        chance = random.Random(f"{self._seed} {self._epoch.get()} {index}")
+        number, part = divmod(index, self._clips or 1)
+        if self._clips is None:
+            place = chance.random()
+        else:
+            place = part / (self._clips - 1) if self._clips > 1 else 0.5
+        transform = self._transform.drawn(chance)
+        causes = []
+        for candidate in self._candidates(number, chance):
+            video = self._videos[candidate]
+            name = _name_of(video, candidate)
+            try:
+                item = self._read(video, name, place, transform)
+            except (DecodeError, InputError, ArgumentError) as error:
+                _settle(self._on_error, Failure("ClipDataset", name, index, error))
+                causes.append(str(error))
+            else:
+                return item | {"label": -1 if self._labels is None else self._labels[candidate]}
+        raise DecodeError(
+            f"ClipDataset: none of the {len(causes)} videos that were tried for item {index} can "
+            f"be read. The first error was: {causes[0]}"
+        )
+
+    def __repr__(self) -> str:
+        return f"<ClipDataset of {len(self)} clips from {len(self._videos)} videos>"
+
+    def _candidates(self, number: int, chance: random.Random) -> Iterator[int]:
+        """Give the number of the video, and then those of its replacements."""
+        yield number
+        others = range(len(self._videos) - 1)
+        for other in chance.sample(others, min(len(others), _MOST_REPLACEMENTS)):
+            yield other + (other >= number)
+
+    def _read(self, video: object, name: str, place: float, transform: Transform) -> dict[str, Any]:
+        if not isinstance(video, str | os.PathLike | bytes) or video == "":
+            raise ArgumentError(
+                f"ClipDataset: {name} must be a path, a URL or bytes, not {video!r:.80}"
+            )
+        opening = replace(self._opening, source=Source("ClipDataset", video))
+        handle = Handle(opening, self._pixels, name)
+        try:
+            array, infos = read_clip(
+                handle.video(),
+                self._spacing,
+                place,
+                transform,
+                channels_first=self._layout == "cthw",
+                cores=self._threads or _share_of_cores(),
+            )
+        finally:
+            handle.close()
+        item = {
+            "video": torch.from_numpy(array),
+            "source": name,
+            "times": torch.tensor([info.time for info in infos], dtype=torch.float64),
+        }
+        if self._has_geometry:
+            steps = [info.geometry for info in infos]
+            fields = [(s.scale_x, s.scale_y, s.offset_x, s.offset_y) for s in steps]
+            item["geometry"] = torch.tensor(fields, dtype=torch.float64)
+        return item
 
 
 @final
@@ -70,31 +237,21 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
             size = integer("VideoDataset", "world_size", world_size)
             self._place = integer("VideoDataset", "rank", rank, 0, size - 1), size
         self._threads = None if threads is None else integer("VideoDataset", "threads", threads)
-        if on_error not in ("raise", "skip") and not callable(on_error):
-            raise ArgumentError(
-                f"VideoDataset: on_error must be 'raise', 'skip' or a function, not {on_error!r}"
-            )
-        self._on_error = on_error
-        # Shared, so that it reaches a loader's persistent workers.
-        self._epoch = torch.zeros(1, dtype=torch.int64).share_memory_()
+        self._on_error = _checked_policy("VideoDataset", on_error)
+        self._epoch = _Epoch()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Give every rank the same number."""
-        self._epoch[0] = integer("set_epoch", "epoch", epoch, least=0)
+        self._epoch.set(epoch)
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker is outside the process group, so it is told its rank."""
         return vars(self) | {"_parents_place": _place_in_group() or self._parents_place}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle or a deep copy has an epoch of its own, which its own workers must see."""
-        self.__dict__.update(state)
-        self._epoch.share_memory_()
-
     def __iter__(self) -> Iterator[dict[str, Any]]:
         videos = list(self._videos)
         if self._shuffle:
-            random.Random(f"{self._seed} {int(self._epoch)}").shuffle(videos)
+            random.Random(f"{self._seed} {self._epoch.get()}").shuffle(videos)
         place = self._place or _place_in_group() or self._parents_place
         rank, ranks = place or _place_in_environment()
         loader = get_worker_info()
@@ -102,23 +259,72 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
         # In two steps, so that ranks may have different numbers of workers.
         if not (mine := videos[rank::ranks][number::workers]):
             return
-        sharers = workers * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        threads = self._threads or max(1, Device().threads // sharers)
-        worker = Worker("VideoDataset", self._stages, threads)
+        worker = Worker("VideoDataset", self._stages, self._threads or _share_of_cores())
         for video in mine:
             for outcome in worker.read(video):
                 if isinstance(outcome, Rows):
                     yield from _samples(video.name, outcome)
                 elif isinstance(outcome, Failure):
-                    self._settle(outcome)
+                    _settle(self._on_error, outcome)
 
-    def _settle(self, failure: Failure) -> None:
-        if self._on_error == "raise":
-            raise failure.error
-        if callable(self._on_error):
-            self._on_error(failure)
-        else:
-            _log.warning("source %r failed: %r", failure.source, failure.error)
+
+class _Epoch:
+    """A number in shared memory, so that a change reaches a loader's persistent workers."""
+
+    def __init__(self) -> None:
+        self._number = torch.zeros(1, dtype=torch.int64).share_memory_()
+
+    def get(self) -> int:
+        return int(self._number)
+
+    def set(self, epoch: int) -> None:
+        self._number[0] = integer("set_epoch", "epoch", epoch, least=0)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle or a deep copy has an epoch of its own, which its own workers must see."""
+        self._number = state["_number"].share_memory_()
+
+
+def _by_position(name: str, values: Any) -> Any:
+    """Return `values` as something that integers index, without looking at its entries."""
+    is_scalar = getattr(values, "ndim", None) == 0 or not isinstance(values, Iterable)
+    if is_scalar or isinstance(values, str | bytes | Mapping | Set):
+        raise ArgumentError(
+            f"ClipDataset: {name} must be a list, with an entry for each video, "
+            f"not a {type(values).__name__}"
+        )
+    # A list may be changed later, and a pandas column is indexed by its labels, so both are copied.
+    is_kept = isinstance(values, Sequence | np.ndarray | torch.Tensor)
+    return values if is_kept and not isinstance(values, list) else tuple(values)
+
+
+def _name_of(video: object, number: int) -> str:
+    location = os.fsdecode(video) if isinstance(video, str | os.PathLike) else ""
+    return str(without_password(location)) or f"video {number}"
+
+
+def _checked_policy(owner: str, on_error: OnError) -> OnError:
+    if on_error not in ("raise", "skip") and not callable(on_error):
+        raise ArgumentError(
+            f"{owner}: on_error must be 'raise', 'skip' or a function, not {on_error!r}"
+        )
+    return on_error
+
+
+def _settle(on_error: OnError, failure: Failure) -> None:
+    if on_error == "raise":
+        raise failure.error
+    if callable(on_error):
+        on_error(failure)
+    else:
+        _log.warning("source %r failed: %r", failure.source, failure.error)
+
+
+def _share_of_cores() -> int:
+    """Divide the machine's cores among the loader workers of all its ranks."""
+    loader = get_worker_info()
+    workers: int = 1 if loader is None else loader.num_workers
+    return max(1, Device().threads // (workers * int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
 def _place_in_group() -> tuple[int, int] | None:
