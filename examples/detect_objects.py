@@ -1,33 +1,61 @@
 """Detect objects with DETR, and write a video with the boxes drawn on the original frames."""
 
 import argparse
-import functools
+import json
+import sys
 from pathlib import Path
 
 import anyio
-import numpy as np
 from export_model import labels_of, model_folder, plain_errors
-from PIL import Image, ImageDraw
+from PIL import Image
 
-from stages import Decode, Infer, VideoSink, preprocessing
+from stages import Decode, Detect, Infer, VideoSink, preprocessing
 from streamkit import Map, Unbatch
 
+# These score their classes with a softmax. The later models of the family use sigmoids.
+SOFTMAX_MODELS = ("detr", "table-transformer")
 
-def draw(result, names, size, threshold):
-    logits, frame = result.outputs["logits"], result.info.frame
-    scores = np.exp(logits - logits.max(axis=1, keepdims=True))
-    scores = (scores / scores.sum(axis=1, keepdims=True))[:, :-1]  # the last class is "nothing"
-    # DETR gives each box's centre and size, as shares of its input.
-    centres, sizes = np.split(result.outputs["pred_boxes"] * [*size, *size], 2, axis=1)
-    boxes = result.info.geometry.to_source(np.hstack([centres - sizes / 2, centres + sizes / 2]))
+
+def detector(folder, size, threshold, **batching):
+    """Return the stages from frames to the `Detections` of each, for an exported model."""
+    kind = json.loads((folder / "config.json").read_bytes()).get("model_type", "detr")
+    style = "detr" if kind in SOFTMAX_MODELS else "rt-detr"
+    # RT-DETR's processor fixes the size itself.
+    size = None if kind.startswith(("rt_detr", "d_fine")) else size
+    return (
+        preprocessing(folder, size=size, **batching)
+        | Infer(folder / "model.onnx")
+        | Detect(style, labels=labels_of(folder), threshold=threshold)
+        | Unbatch()
+    )
+
+
+def new_tracker():
+    """Return a tracker for one camera. It looks for a lost object for five seconds."""
+    try:
+        from trackers import ByteTrackTracker
+    except ImportError as error:
+        sys.exit(f"error: tracking needs the extra 'track' ({error})")
+    return ByteTrackTracker(lost_track_buffer=150)  # The unit is a thirtieth of a second.
+
+
+def annotated(image, boxes, labels):
+    """Draw `boxes`, which are supervision's, on a Pillow image."""
+    import supervision as sv  # Importing it takes seconds, which --help need not wait for.
+
+    line = max(2, image.height // 300)
+    image = sv.BoxAnnotator(sv.Color.from_hex("#00ff00"), line).annotate(image, boxes)
+    writer = sv.LabelAnnotator(
+        sv.Color.BLACK, text_scale=line / 5, text_padding=line, smart_position=True
+    )
+    return writer.annotate(image, boxes, labels)
+
+
+def draw(found):
+    frame, pairs = found.info.frame, zip(found.labels, found.scores, strict=True)
+    labels = [f"{label} {score:.0%}" for label, score in pairs]
     image = Image.fromarray(frame.to_rgb())
-    pen, line = ImageDraw.Draw(image), max(2, frame.height // 300)
-    for box, row in zip(boxes.tolist(), scores, strict=True):
-        if row.max() >= threshold:
-            text = f"{names.get(row.argmax(), row.argmax())} {row.max():.0%}"
-            pen.rectangle(box, outline="lime", width=line)
-            pen.text((box[0] + 2 * line, box[1] + line), text, "lime", font_size=7 * line)
-    return frame.with_rgb(image)
+    return frame.with_rgb(annotated(image, found.to_supervision(), labels))
 
 
 def main():
@@ -42,14 +70,10 @@ def main():
     args = parser.parse_args()
 
     with plain_errors():
-        folder = model_folder(args.model)
-        how = {"names": labels_of(folder), "size": args.size, "threshold": args.threshold}
         pipeline = (
             Decode(args.video, fps=args.fps, keep_frame=True)
-            | preprocessing(folder, size=args.size)
-            | Infer(folder / "model.onnx")
-            | Unbatch()
-            | Map(functools.partial(draw, **how)).configure(name="draw")
+            | detector(model_folder(args.model), args.size, args.threshold)
+            | Map(draw).configure(name="draw")
             | VideoSink(args.output, overwrite=args.overwrite)
         )
         print(anyio.run(lambda: pipeline.run(progress=True)))

@@ -8,11 +8,15 @@ import pytest
 from tests.support import ROOT
 from tests.support.cluster import private_environment
 from tests.support.docs import PAGES, code_blocks, write_example_clips
+from tests.support.extras import require
+
+
+def case(block, name):
+    return pytest.param(block, id=name, marks=[pytest.mark.slow] * ("supervision" in block))
 
 
 @pytest.mark.parametrize(
-    "block",
-    [pytest.param(b, id=f"{page}-{n}") for page in PAGES for n, b in enumerate(code_blocks(page))],
+    "block", [case(b, f"{page}-{n}") for page in PAGES for n, b in enumerate(code_blocks(page))]
 )
 def test_every_code_block_runs_and_prints_what_it_says(block, tmp_path):
     write_example_clips(tmp_path)
@@ -29,6 +33,8 @@ def run(block, folder):
             return subprocess.run([sys.executable, "-c", block], **how)
     if "stages.torch" in block and not importlib.util.find_spec("torch"):
         pytest.skip("torch is not installed")
+    if "supervision" in block:  # Without OpenCV, which trackers brings, it warns.
+        require("trackers")
     result = subprocess.run([sys.executable, "-W", "error", "-c", block], **how)
     assert result.stderr == ""
     return result

@@ -14,7 +14,7 @@ from tests.support.docs import PAGES
 
 HEAVY = {
     *("fastapi", "matplotlib", "onnx", "onnxruntime", "pandas", "PIL", "prometheus_client"),
-    *("pyarrow", "ray", "torch", "tqdm", "trio", "uvloop"),
+    *("pyarrow", "ray", "supervision", "torch", "tqdm", "trackers", "trio", "uvloop"),
 }
 
 

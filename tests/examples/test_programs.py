@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import ROOT
 from tests.support.cluster import private_environment
+from tests.support.extras import require
 from tests.support.media import write_clip, write_colours
 from tests.support.models import COLOURS, write_folder
 
@@ -70,7 +71,9 @@ def test_classify_video(tmp_path):
     assert ("no such file" in result.stderr, "Traceback" in result.stderr) == (True, False)
 
 
+@pytest.mark.slow
 def test_detect_objects_draws_on_the_original_frames(tmp_path):
+    require("supervision")
     write_colours(tmp_path / "a.mp4", [BLUE] * 3, size=(400, 200))
     model = ["--model", write_folder(tmp_path / "tiny", detects=True)]
     result = example("detect_objects.py", "a.mp4", *model, "--size", 64, 64, cwd=tmp_path)
@@ -78,9 +81,9 @@ def test_detect_objects_draws_on_the_original_frames(tmp_path):
     with av.open(str(tmp_path / "boxes.mp4")) as container:
         pictures = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
     assert [picture.shape for picture in pictures] == [(200, 400, 3)] * 3
-    rows, columns = np.nonzero(pictures[2][..., 1] > 128)
+    rows, columns = np.nonzero(pictures[2][..., 1] > pictures[2][..., 0] + 80.0)
     box = [columns.min(), rows.min(), columns.max(), rows.max()]
-    assert box == pytest.approx([100, 50, 300, 150], abs=1)
+    assert box == pytest.approx([100, 50, 300, 150], abs=2)  # The line straddles the edge.
 
 
 def test_fuse_views(tmp_path):

@@ -23,3 +23,4 @@ def write_example_clips(folder):
     for name in ("street", "left", "right"):
         write_clip(folder / f"{name}.mp4", frames=20, size=(320, 180))
     write_folder(folder / "model")
+    write_folder(folder / "detr", detects=True)

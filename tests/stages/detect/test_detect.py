@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from stages import (
+    Detect,
     Format,
     Frame,
     FrameInfo,
@@ -22,7 +23,6 @@ from stages import (
     Tile,
 )
 from stages.detect import _boxes
-from stages.detect._stage import Detect
 from streamkit import ArgumentError, InputError, Map, Merge, Source, Unbatch
 
 STYLES = ["detr", "rt-detr", "yolov5", "yolov8", "yolov10"]
