@@ -15,6 +15,13 @@ from stages import Decode, Infer, preprocessing
 SUFFIXES = {".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpg", ".ts", ".webm", ".wmv"}
 
 
+def videos_in(folder):
+    paths = (path for path in folder.rglob("*") if path.suffix.lower() in SUFFIXES)
+    if not (videos := sorted(path for path in paths if not path.is_dir())):
+        sys.exit(f"error: there are no videos in {str(folder)!r}")
+    return videos
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="searched with its subfolders")
@@ -24,9 +31,7 @@ def main():
     parser.add_argument("--part-seconds", type=float, default=600, help="split longer videos")
     args = parser.parse_args()
 
-    paths = sorted(path for path in args.folder.rglob("*") if path.suffix.lower() in SUFFIXES)
-    if not paths:
-        sys.exit(f"error: there are no videos in {str(args.folder)!r}")
+    paths = videos_in(args.folder)
     if args.output.exists():
         sys.exit(f"error: {str(args.output)!r} exists")
     try:
