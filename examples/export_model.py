@@ -1,7 +1,8 @@
 """Export a Hugging Face model to ONNX, once, and print the folder that holds it.
 
 The other examples call this for their --model. A folder is used as it is, if it has model.onnx,
-config.json and preprocessor_config.json. Exporting needs the extra "export".
+config.json, and preprocessor_config.json or processor_config.json.
+Exporting needs the extra "export".
 """
 
 import argparse
@@ -10,10 +11,13 @@ import os
 import shutil
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from streamkit import StreamkitError
+import numpy as np
+
+from stages import Frame, preprocessing
+from streamkit import Source, StreamkitError
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "streamkit", "models")
 
@@ -34,6 +38,13 @@ def model_folder(name):
 def labels_of(folder):
     names = json.loads((folder / "config.json").read_bytes())["id2label"]
     return {int(number): name for number, name in names.items()}
+
+
+def prepared_shape(folder):
+    """Return the (C, H, W) that the folder's preprocessing makes of a frame."""
+    frame = Frame(np.zeros((16, 16), np.uint8), np.zeros((8, 16), np.uint8))
+    with (Source([frame]) | preprocessing(folder)).open_blocking() as batches:
+        return next(batches).shape[1:]
 
 
 def export(name, folder):
@@ -59,7 +70,9 @@ def export(name, folder):
         kind, outputs = "AutoModel", {"embedding": "pooler_output"}
     model = getattr(transformers, kind).from_pretrained(name, attn_implementation="eager")
     config.to_json_file(folder / "config.json", use_diff=False)
-    shutil.copy(transformers.utils.cached_file(name, "preprocessor_config.json"), folder)
+    for file in ("processor_config.json", "preprocessor_config.json"):
+        with suppress(OSError):  # A model needs only one of them.
+            shutil.copy(transformers.utils.cached_file(name, file) or Path(name, file), folder)
 
     class Plain(torch.nn.Module):
         def __init__(self):
@@ -71,11 +84,10 @@ def export(name, folder):
             return tuple(results[output] for output in outputs.values())
 
     free = {"pixels": {0: "batch", 2: "height", 3: "width"} if detects else {0: "batch"}}
-    crop = json.loads((folder / "preprocessor_config.json").read_bytes()).get("crop_size")
-    side = crop["height"] if isinstance(crop, dict) else crop or getattr(config, "image_size", 224)
+    shape = (3, 224, 224) if detects else prepared_shape(folder)
     torch.onnx.export(
         Plain().eval(),
-        (torch.zeros(2, 3, side, side),),
+        (torch.zeros(2, *shape),),
         folder / "model.onnx",
         input_names=["pixels"],
         output_names=list(outputs),

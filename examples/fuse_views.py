@@ -5,14 +5,13 @@ on each view's three lanes of the fused tensor, and their logits are averaged.
 """
 
 import argparse
-import json
 from pathlib import Path
 
 import anyio
 import onnxruntime
 from export_model import labels_of, model_folder, plain_errors
 
-from stages import Concat, Decode, Format, Infer, JsonLinesSink, Resize
+from stages import Concat, Decode, Infer, JsonLinesSink, preprocessing
 from streamkit import Device, Map, Zip
 
 
@@ -23,15 +22,12 @@ def main():
     parser.add_argument("--output", type=Path, default=Path("fused.jsonl"))
     parser.add_argument("--overwrite", action="store_true")
     parser.add_argument("--fps", type=float, default=2, help="sample at this rate")
-    parser.add_argument("--size", type=int, default=224)
+    parser.add_argument("--size", type=int, help="for a model that does not fix its own")
     args = parser.parse_args()
 
     with plain_errors():
         folder = model_folder(args.model)
-        names, config = (
-            labels_of(folder),
-            json.loads((folder / "preprocessor_config.json").read_bytes()),
-        )
+        names = labels_of(folder)
         session = onnxruntime.InferenceSession(folder / "model.onnx")
 
         def both_views(fused):  # NHWC, with 16 lanes of which 6 hold data
@@ -44,11 +40,11 @@ def main():
                 for r in batch
             ]
 
-        prepare = Resize(args.size, args.size, batch_size=4, fit="crop")
-        prepare |= Format(dtype="float16", mean=config["image_mean"], std=config["image_std"])
+        size = args.size and (args.size, args.size)
+        prepare = preprocessing(folder, batch_size=4, size=size, dtype="float16", layout="nhwc")
         views = (Decode(video, fps=args.fps) | prepare for video in args.videos)
         pipeline = Zip(*views, by="time", tolerance=0.5 / args.fps) | Concat(align="fpga")
-        pipeline |= Infer(both_views, input_shape=(None, args.size, args.size, 16)) | Map(label)
+        pipeline |= Infer(both_views, input_shape=(None, None, None, 16)) | Map(label)
         pipeline |= JsonLinesSink(args.output, overwrite=args.overwrite)
         device = Device("fpga")
         print(anyio.run(pipeline.run, device))

@@ -12,7 +12,7 @@ from stages import Decode, Format, Infer, ModelError, Resize, preprocessing
 from stages.infer._preprocessing import _KINDS
 from streamkit import Source
 from tests.examples.test_programs import example, records
-from tests.support.media import noise_frame, real_video, tensors
+from tests.support.media import noise_frame, real_video, tensors, write_clip
 
 pytestmark = pytest.mark.filterwarnings("default")
 
@@ -85,6 +85,21 @@ def test_a_processor_that_transformers_saved_is_loaded(tmp_path):
     transformers.CLIPProcessor(images, transformers.CLIPTokenizer()).save_pretrained(tmp_path)
     (batch,) = anyio.run((Source([noise_frame(96, 64)]) | preprocessing(tmp_path)).collect)
     assert batch.array.shape == (1, 3, 48, 48)
+
+
+def test_a_model_with_only_a_processor_config_is_exported_and_fused(tmp_path, monkeypatch):
+    import transformers
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8, "image_size": 48}
+    config = transformers.ViTConfig(num_hidden_layers=1, **sizes)
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "vit")
+    images = transformers.ViTImageProcessor(size={"height": 48, "width": 48}).to_json_string()
+    (tmp_path / "vit" / "processor_config.json").write_text(f'{{"image_processor": {images}}}')
+    video = write_clip(tmp_path / "a.mp4", frames=10)
+    result = example("fuse_views.py", video, video, "--model", "vit", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert len(records(tmp_path / "fused.jsonl")) == 2
 
 
 def test_a_real_models_layers_in_bfloat16():

@@ -13,7 +13,7 @@ import numpy as np
 from stages._arguments import is_number, positive
 from stages._errors import ModelError
 from stages.items._frame import Frame
-from stages.items._tensor_batch import TensorBatch
+from stages.items._tensor_batch import Layout, TensorBatch
 from stages.resize._stage import Resize
 from stages.tensors._format import Format
 from streamkit import Stage
@@ -58,6 +58,7 @@ def preprocessing(
     batch_timeout: float | None = None,
     size: tuple[int, int] | None = None,
     dtype: Literal["float32", "float16"] = "float32",
+    layout: Layout = "nchw",
 ) -> Stage[Frame, TensorBatch]:
     """Return the `Resize | Format` that match a Hugging Face image processor.
 
@@ -91,7 +92,7 @@ def preprocessing(
         )
     batching: dict[str, Any] = {"batch_size": batch_size, "batch_timeout": batch_timeout}
     resize = Resize(**geometry, **batching, interpolation=interpolation, full_chroma=True)
-    return resize | Format(layout="nchw", dtype=dtype, mean=mean, std=std)
+    return resize | Format(layout=layout, dtype=dtype, mean=mean, std=std)
 
 
 def _read(config: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, Any]:
@@ -180,9 +181,10 @@ def _geometry(
             width, height = longest, round(longest * 9 / 16)
         width, height = fixed or (width, height)
         return {"width": width, "height": height, "fit": "letterbox"}
-    if fixed is not None:
-        raise ValueError("it fixes the size itself, so size= does not apply")
     crop = crop or size
+    if fixed is not None and tuple(fixed) != (crop["width"], crop["height"]):
+        own = f"{crop['width']}x{crop['height']}"
+        raise ValueError(f"it fixes the size itself, so size= does not apply unless it is {own}")
     shares = {crop[side] / (short or size[side]) for side in ("width", "height")}
     if len(shares) > 1 or max(shares) > 1 or "longest_edge" in size:
         raise ValueError(f"a crop of {crop} from a size of {size} is not supported")
