@@ -27,7 +27,11 @@ MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
 
 def report_parity(args):
-    """The reference is FFmpeg's RGB, with careful rounding, through the model's own processor."""
+    """The reference is FFmpeg's RGB, with careful rounding, through the model's own processor.
+
+    The baseline is PyAV's plain `to_image()` through that processor. It shows how far rounding
+    alone moves the model.
+    """
     import transformers
 
     folder = model_folder("microsoft/resnet-50")
@@ -37,7 +41,13 @@ def report_parity(args):
         onnxruntime.InferenceSession(folder / "model.onnx"),
     )
     careful = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-    stages, pairs = preprocessing(folder, batch_size=8) | Infer(session), []
+    stages = preprocessing(folder, batch_size=8) | Infer(session)
+    pairs = {"streamkit": [], "to_image()": []}
+
+    def logits_of(image):
+        pixels = processor(image, return_tensors="np")["pixel_values"]
+        return session.run(None, {"pixels": pixels})[0][0]
+
     for video in args.videos:
         batches = asyncio.run((Decode(video, count=args.frames) | stages).collect())
         ours = {r.info.index: r.outputs["logits"] for batch in batches for r in batch}
@@ -45,10 +55,13 @@ def report_parity(args):
             for index, frame in enumerate(container.decode(video=0)):
                 if index in ours:
                     image = frame.reformat(format="rgb24", interpolation=careful).to_image()
-                    pixels = processor(image, return_tensors="np")["pixel_values"]
-                    pairs.append((ours[index], session.run(None, {"pixels": pixels})[0][0]))
-        print(Path(video).name, agreement(pairs[-len(ours) :]))
-    print("all", agreement(pairs))
+                    reference = logits_of(image)
+                    pairs["streamkit"].append((ours[index], reference))
+                    pairs["to_image()"].append((logits_of(frame.to_image()), reference))
+        for name, each in pairs.items():
+            print(f"{Path(video).name}, {name}: {agreement(each[-len(ours) :])}")
+    for name, each in pairs.items():
+        print(f"all, {name}: {agreement(each)}")
 
 
 def agreement(pairs):
