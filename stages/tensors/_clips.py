@@ -54,7 +54,7 @@ class Clips(Stage[TensorBatch, ClipBatch]):
             nonlocal unsettled
             frames = min(frames, unsettled)
             unsettled -= frames
-            context._stage.ledger.outcomes[outcome] += frames
+            context.settle(outcome, frames)
 
         async def emit(track: _Track) -> None:
             if track.clips:
@@ -74,7 +74,7 @@ class Clips(Stage[TensorBatch, ClipBatch]):
             nonlocal unsettled
             batch = checked_batch("Clips", item)
             check_size("Clips", self._size, batch.array[:1].nbytes)
-            unsettled += context._stage.keep_in_flight()
+            unsettled += context.hold()
             tracks = sources[context.source]
             for frame in _frames_of(batch):
                 key = frame.info.source, frame.info.region

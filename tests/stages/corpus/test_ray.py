@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stages import Decode, Format, Infer, ModelError, Resize, Tile
-from stages.tensors._clips import Clips
+from stages import Clips, Decode, Format, Infer, ModelError, Resize, Tile
 from streamkit import ArgumentError, Map, Reduce, Stage
 from tests.support.clips import write_moving
 from tests.support.cluster import local_cluster

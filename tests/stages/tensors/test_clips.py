@@ -3,11 +3,11 @@ import itertools
 import pickle
 
 import numpy as np
+import onnxruntime  # noqa: F401 - Importing it starts a thread, which no test may leave behind.
 import pytest
 
-from stages import Decode, Format, FrameInfo, Infer, ModelError, Resize, TensorBatch, Tile
+from stages import Clips, Decode, Format, FrameInfo, Infer, ModelError, Resize, TensorBatch, Tile
 from stages.corpus._rows import rows_of
-from stages.tensors._clips import Clips
 from streamkit import ArgumentError, Device, InputError, Map, Merge, Source
 from tests.support.media import write_clip
 from tests.support.models import means
