@@ -116,7 +116,7 @@ def index_video(path, name, args, embed, transcribe):
                 "time": start,
                 "end": end,
                 "thumbnail": thumbnail.relative_to(args.output).as_posix(),
-                "speech": [p for p in phrases if start <= (p["start"] + p["end"]) / 2 < end],
+                "speech": [p for p in phrases if p["start"] < end and p["end"] > start],
                 "embedding": embedding.round(5),
             }
 
