@@ -127,6 +127,11 @@ class ClipDataset(Dataset):  # type: ignore[misc]
             IndexError: There is no such item.
             DecodeError: The video is bad; or under "skip", so were all that were tried for it.
         """
+        if not isinstance(index, SupportsIndex):
+            raise TypeError(
+                f"ClipDataset takes one index, not a {type(index).__name__}; "
+                "torch.utils.data.Subset selects several"
+            )
         index, count = operator.index(index), len(self)
         if not -count <= index < count:
             raise IndexError(f"ClipDataset: index {index} is out of range for {count} clips")

@@ -29,7 +29,7 @@ from reading import made
 SIDE, FRAMES, STRIDE, BATCH = 224, 16, 4, 2
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # By the video's height: the clips in a round, for each core. Videos last 10 s, as in Kinetics.
-CLIPS = {256: 12, 720: 4}
+CLIPS = {256: 8, 720: 4}
 TARGET = 1.7
 # Filters and chroma differ by less than this on average, in levels of 255.
 MOST_DIFFERENCE = 4.0

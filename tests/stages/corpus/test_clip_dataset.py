@@ -144,6 +144,12 @@ def test_a_videos_own_rate_neither_repeats_nor_skips_with_rounded_timestamps(tmp
         assert np.diff(indices_of(item, rate)).tolist() == [1] * 11
 
 
+def test_a_clip_that_starts_on_a_long_held_frame_moves_on(tmp_path):
+    path = write_moving(tmp_path / "h264.mkv", size=(48, 32), times=[0, 40, 80, 5000, 5040, 5080])
+    times = dataset([path], frames=4, fps=10, clips=2)[1]["times"].tolist()
+    assert times == pytest.approx([0.08, 0.08, 5.0, 5.08])
+
+
 def test_a_rate_above_the_videos_repeats_frames(videos):
     assert indices_of(dataset(videos, frames=5, fps=50, clips=2)[0]) == [0, 0, 1, 1, 2]
 
@@ -470,7 +476,9 @@ def test_bad_arguments(arguments, message):
         dataset(**{"videos": ["a.mp4"]} | arguments)
 
 
-def test_an_index_out_of_range():
+def test_bad_indices():
+    with pytest.raises(TypeError, match="ClipDataset takes one index, not a slice"):
+        dataset(["a.mp4"])[:1]
     for index in 2, -3:
         with pytest.raises(IndexError, match=f"index {index} is out of range for 2 clips"):
             dataset(["a.mp4"], clips=2)[index]
