@@ -53,7 +53,8 @@ static void plane(int64_t *fields, int64_t rows, int64_t row) {
 /* Sets the taps that take a crop of `size` inputs to `count` outputs. Some weights are negative. */
 static void axis(int64_t *fields, int64_t size, int64_t count) {
     const int64_t first = between(0, 1) * between(0, size - 1), span = between(1, size - first);
-    const int64_t taps = between(1, span < 40 ? span : 40), pitch = (taps + 7) / 8 * 8;
+    const int64_t most = between(0, 1) ? 40 : 12, least_weight = -3000 * between(0, 1);
+    const int64_t taps = between(1, span < most ? span : most), pitch = (taps + 7) / 8 * 8;
     const int64_t padded = (count + 7) / 8 * 8;
     int32_t *starts = memset(noise(4 * padded), 0, (size_t)(4 * padded));
     int16_t *weights = memset(noise(2 * padded * pitch), 0, (size_t)(2 * padded * pitch));
@@ -61,7 +62,8 @@ static void axis(int64_t *fields, int64_t size, int64_t count) {
         starts[i] = (int32_t)((span - taps) * (i + 1) / count);
         int64_t left = 1 << 14;
         for (int64_t t = 1; t < taps; t++)
-            left -= weights[i * pitch + t] = (int16_t)between(-3000 / taps, 16384 / taps);
+            left -= weights[i * pitch + t] = (int16_t)between(
+                least_weight ? least_weight / taps : 14000 / taps, 16384 / taps);
         weights[i * pitch] = (int16_t)left;
     }
     const int64_t row[] = {(intptr_t)starts, (intptr_t)weights, count, taps, pitch, first, span};

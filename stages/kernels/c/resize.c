@@ -174,8 +174,78 @@ SK_INLINE void add_rows(const uint8_t *upper, const uint8_t *lower, __m256i w, _
     sums[3] = _mm256_add_epi32(sums[3], _mm256_madd_epi16(_mm256_unpackhi_epi8(high, zero), w));
 }
 
-SK_INLINE void down_blocks(const uint8_t *top, int64_t stride, const int16_t *weights, int64_t taps,
-                           int64_t pairs, int64_t width, int64_t advance, int16_t *row) {
+enum { MOST_BYTE_PAIRS = 8 };
+
+/* A row's weights, each split as `coarse << shift` plus `fine`, so that both parts are bytes. Bytes
+ * multiply twice as fast as words, and need no widening. The sums start where they will stay
+ * within 16 unsigned bits, and where the result is rounded. */
+typedef struct {
+    __m256i coarse[MOST_BYTE_PAIRS], fine[MOST_BYTE_PAIRS], coarse_start, fine_start;
+    __m128i shift, remaining_shift;
+} byte_weights;
+
+/* Returns whether the split gives exactly the sums that the weights themselves give. */
+SK_INLINE int split_weights(const int16_t *weights, int64_t pairs, int shift, byte_weights *split) {
+    int total = 0, below = 0, spread = 0;
+    for (int64_t t = 0; t < pairs; t++) {
+        int coarse[2], fine[2];
+        for (int k = 0; k < 2; k++) {
+            const int weight = weights[2 * t + k];
+            if (weight < 0) return 0;
+            coarse[k] = (weight + (1 << (shift - 1))) >> shift;
+            fine[k] = weight - (coarse[k] << shift);
+            total += weight, spread += abs(fine[k]), below += fine[k] < 0 ? -fine[k] : 0;
+        }
+        /* The sum of two products saturates at 15 bits. */
+        if (coarse[0] > 127 || coarse[1] > 127 || coarse[0] + coarse[1] > 128) return 0;
+        split->coarse[t] = _mm256_set1_epi16((int16_t)(coarse[0] + 256 * coarse[1]));
+        split->fine[t] = _mm256_set1_epi16((int16_t)((fine[0] & 0xFF) + 256 * fine[1]));
+    }
+    split->fine_start = _mm256_set1_epi16((int16_t)(256 * below + (1 << (DOWN_SHIFT - 1))));
+    split->coarse_start = _mm256_set1_epi16((int16_t)-(256 * below >> shift));
+    split->shift = _mm_cvtsi32_si128(shift);
+    split->remaining_shift = _mm_cvtsi32_si128(DOWN_SHIFT - shift);
+    return total <= 1 << WEIGHT_BITS && spread < 256;
+}
+
+/* Sets two vectors of words from 32 columns. `last` is the distance within the last pair of rows. */
+SK_INLINE void sum_by_bytes(const uint8_t *upper, int64_t stride, int64_t last, int64_t pairs,
+                            const byte_weights *w, __m256i words[2]) {
+    __m256i coarse[2] = {w->coarse_start, w->coarse_start}, fine[2] = {w->fine_start, w->fine_start};
+#pragma GCC unroll 5
+    for (int64_t t = 0; t < pairs; t++, upper += 2 * stride) {
+        const __m256i p = _mm256_loadu_si256((const __m256i *)upper);
+        const __m256i q =
+            _mm256_loadu_si256((const __m256i *)(upper + (t + 1 < pairs ? stride : last)));
+        const __m256i both[2] = {_mm256_unpacklo_epi8(p, q), _mm256_unpackhi_epi8(p, q)};
+        for (int k = 0; k < 2; k++) {
+            coarse[k] = _mm256_add_epi16(coarse[k], _mm256_maddubs_epi16(both[k], w->coarse[t]));
+            fine[k] = _mm256_add_epi16(fine[k], _mm256_maddubs_epi16(both[k], w->fine[t]));
+        }
+    }
+    for (int k = 0; k < 2; k++)
+        words[k] = _mm256_srl_epi16(_mm256_add_epi16(coarse[k], _mm256_srl_epi16(fine[k], w->shift)),
+                                    w->remaining_shift);
+}
+
+/* The same for any weights. */
+SK_INLINE void sum_by_words(const uint8_t *upper, int64_t stride, int64_t last, int64_t pairs,
+                            const int16_t *weights, __m256i words[2]) {
+    const __m256i half = _mm256_set1_epi32(1 << (DOWN_SHIFT - 1));
+    __m256i sums[4] = {half, half, half, half};
+#pragma GCC unroll 5
+    for (int64_t t = 0; t < pairs - 1; t++, upper += 2 * stride)
+        add_rows(upper, upper + stride, two_weights(weights + 2 * t), sums);
+    add_rows(upper, upper + last, two_weights(weights + 2 * pairs - 2), sums);
+    for (int k = 0; k < 4; k++) sums[k] = _mm256_srai_epi32(sums[k], DOWN_SHIFT);
+    words[0] = _mm256_packs_epi32(sums[0], sums[1]);
+    words[1] = _mm256_packs_epi32(sums[2], sums[3]);
+}
+
+/* Uses `split` unless it is null. */
+SK_INLINE void down_blocks(const uint8_t *top, int64_t stride, const int16_t *weights,
+                           const byte_weights *split, int64_t taps, int64_t pairs, int64_t width,
+                           int64_t advance, int16_t *row) {
     /* The rows that the next call adds are fetched meanwhile, in address order: the processor's
      * own prefetcher loses track of ten short rows read side by side. */
     const int64_t fresh = advance < taps ? advance : taps;
@@ -186,20 +256,26 @@ SK_INLINE void down_blocks(const uint8_t *top, int64_t stride, const int16_t *we
     for (int64_t left = 0; left < width; left += 32) {
         if (left > width - 32) left = width - 32; /* the last block overlaps, and reads no more */
         for (int64_t n = 0; n < each; n++, ahead += 64) __builtin_prefetch((void *)ahead, 0, 2);
-        const __m256i half = _mm256_set1_epi32(1 << (DOWN_SHIFT - 1));
-        __m256i sums[4] = {half, half, half, half};
-        const uint8_t *upper = top + left;
-#pragma GCC unroll 5
-        for (int64_t t = 0; t < pairs - 1; t++, upper += 2 * stride)
-            add_rows(upper, upper + stride, two_weights(weights + 2 * t), sums);
-        add_rows(upper, upper + last, two_weights(weights + 2 * pairs - 2), sums);
-        for (int k = 0; k < 4; k++) sums[k] = _mm256_srai_epi32(sums[k], DOWN_SHIFT);
-        const __m256i low = _mm256_packs_epi32(sums[0], sums[1]);
-        const __m256i high = _mm256_packs_epi32(sums[2], sums[3]);
+        __m256i words[2];
+        if (split)
+            sum_by_bytes(top + left, stride, last, pairs, split, words);
+        else
+            sum_by_words(top + left, stride, last, pairs, weights, words);
         __m128i *out = (__m128i *)(row + left);
-        _mm256_storeu2_m128i(out + 2, out, low);
-        _mm256_storeu2_m128i(out + 3, out + 1, high);
+        _mm256_storeu2_m128i(out + 2, out, words[0]);
+        _mm256_storeu2_m128i(out + 3, out + 1, words[1]);
     }
+}
+
+SK_INLINE void down_pairs(const uint8_t *top, int64_t stride, const int16_t *weights, int64_t taps,
+                          int64_t pairs, int64_t width, int64_t advance, int16_t *row) {
+    byte_weights split;
+    /* Many taps have small weights, which can spare a bit for the coarse part. */
+    if (pairs <= MOST_BYTE_PAIRS && ((pairs > 3 && split_weights(weights, pairs, 6, &split)) ||
+                                     split_weights(weights, pairs, 7, &split)))
+        down_blocks(top, stride, weights, &split, taps, pairs, width, advance, row);
+    else
+        down_blocks(top, stride, weights, NULL, taps, pairs, width, advance, row);
 }
 
 SK_AVX2 static void down_avx2(const uint8_t *top, int64_t stride, const int16_t *weights,
@@ -207,12 +283,12 @@ SK_AVX2 static void down_avx2(const uint8_t *top, int64_t stride, const int16_t 
     const int64_t pairs = (taps + 1) / 2;
     switch (width < 32 ? 0 : pairs) { /* a known number of taps lets the loop over them go */
     case 0: down_portable(top, stride, weights, taps, width, advance, row); break;
-    case 1: down_blocks(top, stride, weights, taps, 1, width, advance, row); break;
-    case 2: down_blocks(top, stride, weights, taps, 2, width, advance, row); break;
-    case 3: down_blocks(top, stride, weights, taps, 3, width, advance, row); break;
-    case 4: down_blocks(top, stride, weights, taps, 4, width, advance, row); break;
-    case 5: down_blocks(top, stride, weights, taps, 5, width, advance, row); break;
-    default: down_blocks(top, stride, weights, taps, pairs, width, advance, row);
+    case 1: down_pairs(top, stride, weights, taps, 1, width, advance, row); break;
+    case 2: down_pairs(top, stride, weights, taps, 2, width, advance, row); break;
+    case 3: down_pairs(top, stride, weights, taps, 3, width, advance, row); break;
+    case 4: down_pairs(top, stride, weights, taps, 4, width, advance, row); break;
+    case 5: down_pairs(top, stride, weights, taps, 5, width, advance, row); break;
+    default: down_pairs(top, stride, weights, taps, pairs, width, advance, row);
     }
 }
 
