@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= $(CURDIR)/build/peers
 TORCHCODEC ?= $(CURDIR)/build/torchcodec
+NELUX ?= $(CURDIR)/build/nelux
 PY := $(VENV)/bin/python
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard stages/kernels/c/*.[ch])
 
@@ -72,9 +73,10 @@ bench-corpus: $(VENV)/.has-bench $(VENV)/.has-ray
 	$(PY) -m pip install --quiet decord
 	PYTHONPATH=. $(PY) benchmarks/corpus.py $${VIDEOS:?give MP4 files as VIDEOS=...}
 
-race: $(VENV)/.has-bench $(PEERS)/.complete
+race: $(VENV)/.has-bench $(PEERS)/.complete $(TORCHCODEC)/.complete $(NELUX)/.complete
 	mkdir -p out
-	$(PY) benchmarks/race/race.py $${VIDEOS:?give MP4 files as VIDEOS=...} --peers $(PEERS) --out out/race.json
+	$(PY) benchmarks/race/race.py $${VIDEOS:?give MP4 files as VIDEOS=...} --peers $(PEERS) \
+		--torchcodec $(TORCHCODEC) --nelux $(NELUX) --clips build/clips --out out/race.json
 	$(PY) benchmarks/race/report.py out/race.json --chart out/race.svg
 
 race-reading: $(VENV)/.has-bench $(TORCHCODEC)/.complete
@@ -86,9 +88,15 @@ $(TORCHCODEC)/.complete:
 	$(TORCHCODEC)/bin/pip install --quiet numpy torch 'torchcodec>=1.0'
 	touch $@
 
-# torchcodec's CPU build, and the FFmpeg libraries that SPDL needs, are on conda-forge.
+# nelux needs Python 3.13 and torch. It is under the AGPL, so it stays out of our own environment.
+$(NELUX)/.complete:
+	micromamba create -q -y -p $(NELUX) -c conda-forge python=3.13 pip
+	$(NELUX)/bin/pip install --quiet numpy torch nelux
+	touch $@
+
+# SPDL needs FFmpeg's shared libraries, and the ffmpeg program is a peer itself.
 $(PEERS)/.complete:
-	micromamba create -q -y -p $(PEERS) -c conda-forge python=3.11 'torchcodec=*=cpu*' ffmpeg pip
+	micromamba create -q -y -p $(PEERS) -c conda-forge python=3.11 ffmpeg pip
 	$(PEERS)/bin/pip install --quiet av opencv-python-headless decord spdl
 	touch $@
 

@@ -94,6 +94,17 @@ def torchcodec(clip, size, wanted, threads):
         yield from decoder.get_frames_at(wanted).data.numpy()
 
 
+def nelux(clip, size, wanted, threads, **settings):
+    import torch  # noqa: F401, I001  It must be loaded first.
+    import nelux
+
+    reader = nelux.VideoReader(
+        clip["path"], threads, resize=size, seek_mode="approximate", **settings
+    )
+    for picture in reader if wanted is None else reader.get_batch(wanted):
+        yield picture.numpy().transpose(2, 0, 1)
+
+
 def spdl(clip, size, wanted, threads):
     import spdl.io as io
 
@@ -142,6 +153,7 @@ PEERS = {
     "OpenCV": (opencv, [{}]),
     "decord": (decord, [{}]),
     "torchcodec": (torchcodec, [{}]),
+    "nelux": (nelux, [{}, {"convert_workers": 0}, {"prefetch": True}]),
     "SPDL": (spdl, [{}]),
     "ffmpeg": (ffmpeg, [{"planar": False}, {"planar": True}]),
 }
@@ -170,12 +182,12 @@ def peer_batches(name, clip, side, wanted, settings):
 _buffers = []
 
 
-def decode_only(clip):
+def decode_only(clip, threads=0):
     import av
 
     with av.open(clip["path"]) as container:
         stream = container.streams.video[0]
-        stream.codec_context.thread_type = "AUTO"
+        stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", threads
         return sum(1 for _ in container.decode(stream))
 
 

@@ -1,7 +1,8 @@
 """Races streamkit against its peers, each in its own process, in turn.
 
 A heat finds each peer's best settings for a job, and checks its frames. Then all run in turn. After
-two rounds the two fastest peers stay in, and after four the fastest.
+one round the three fastest peers stay in, after two the two fastest, and after four the fastest.
+A peer that cannot do a job is left out of it, and the report says so.
 """
 
 import argparse
@@ -19,17 +20,26 @@ import av
 import numpy as np
 from contestants import PEERS, STD
 
-KINDS = ("one file", "eight files", "sampling", "memory")
+KINDS = ("one file", "other codecs", "eight files", "sampling", "memory")
+YARDSTICKS = ("decode-only", "limit")
+CODINGS = {
+    "HEVC": "-c:v libx265 -preset veryfast -x265-params log-level=none:keyint=30",
+    "AV1": "-c:v libsvtav1 -preset 10 -g 30",
+}
+# The number of peers that stay in from each of these rounds on.
+STAYING = {1: 3, 2: 2, 4: 1}
+
+
+class CannotError(Exception):
+    """A contestant failed, or gave other frames."""
 
 
 class Worker:
-    def __init__(self, name, peers):
+    def __init__(self, name, homes):
         self.name, environment = name, dict(os.environ)
-        python = sys.executable
-        if name not in ("streamkit", "decode-only"):
-            python = peers / "bin" / "python"
-        if name == "SPDL":
-            environment["LD_LIBRARY_PATH"] = str(peers / "lib")
+        python = homes[name] / "bin" / "python" if name in PEERS else sys.executable
+        if name in ("SPDL", "torchcodec"):
+            environment["LD_LIBRARY_PATH"] = str(homes[name] / "lib")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         script = Path(__file__).with_name("worker.py")
         self.process = subprocess.Popen([python, script], env=environment, **pipes)
@@ -39,8 +49,10 @@ class Worker:
         order = {"name": self.name, "settings": settings, "thumbnails": thumbnails, **fields}
         print(json.dumps(order), file=self.process.stdin)
         answer = json.loads(self.process.stdout.readline() or sys.exit(f"{self.name} failed"))
+        if "error" in answer:
+            raise CannotError(answer["error"][:200])
         if answer["frames"] != job["frames"]:
-            sys.exit(f"{self.name} gave {answer['frames']} of {job['frames']} frames")
+            raise CannotError(f"it gave {answer['frames']} of {job['frames']} frames")
         return answer
 
     def close(self):
@@ -61,7 +73,17 @@ def describe(path):
         }
 
 
-def jobs_of(kind, clips):
+def transcoded(video, folder):
+    """Return the first 240 frames of `video` in each of the other codings."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, options in CODINGS.items():
+        if not (path := folder / f"{video.stem} {name}.mp4").exists():
+            command = ["ffmpeg", "-v", "error", "-i", video, "-an", "-frames:v", "240"]
+            subprocess.run([*command, *options.split(), path], check=True, capture_output=True)
+        yield path
+
+
+def jobs_of(kind, clips, sides):
     def job(name, clips, side, sampling=None, wanted=None):
         frames = len(wanted) if wanted else sum(len(clip["stamps"]) for clip in clips)
         fields = {"sampling": sampling or {}, "wanted": wanted, "frames": frames}
@@ -69,12 +91,13 @@ def jobs_of(kind, clips):
 
     if kind == "eight files":  # the largest first, which suits a pool
         eight = sorted((clips * 8)[:8], key=lambda c: -len(c["stamps"]) * c["width"] * c["height"])
-        yield from (job(f"to {side}", eight, side) for side in (224, 640))
+        yield from (job(f"to {side}", eight, side) for side in sides)
         return
-    for clip in clips[:1] if kind == "memory" else clips:
+    for clip in clips:
         name, stamps = Path(clip["path"]).stem, clip["stamps"]
         if kind != "sampling":
-            yield from (job(f"{name} to {side}", [clip], side) for side in (224, 640))
+            wanted_sides = [224] if kind == "other codecs" else sides
+            yield from (job(f"{name} to {side}", [clip], side) for side in wanted_sides)
             continue
         seconds = [int((stamp - stamps[0]) * Fraction(*clip["tick"])) for stamp in stamps]
         ticks = [seconds.index(second) for second in sorted(set(seconds))]
@@ -96,7 +119,7 @@ def settings_of(name, job):
     return [a | b for a, b in itertools.product(ways, PEERS[name][1])]
 
 
-def check_frames(name, job, ours, theirs):
+def check_frames(ours, theirs):
     """Filters differ, so compare small pictures, and require that no shift in time fits better."""
     levels = 255 * STD[:, None, None]
     ours, theirs = ours * levels, theirs * levels
@@ -104,7 +127,7 @@ def check_frames(name, job, ours, theirs):
     steps = np.diff(ours, axis=0), np.diff(theirs, axis=0)
     misfits = [abs(np.roll(steps[0], shift, 0) - steps[1]).mean() for shift in (0, -1, 1)]
     if error > 3 or misfits[0] > min(misfits):
-        sys.exit(f"{name} gave other frames on {job['name']}: off by {error:.1f}, {misfits}")
+        raise CannotError(f"it gave other frames: off by {error:.1f}")
 
 
 def timer(worker, job):
@@ -126,32 +149,46 @@ def timer(worker, job):
     return seconds
 
 
+def heat(worker, job, pictures):
+    """Return the worker's best settings, and check its frames against streamkit's."""
+    choices = settings_of(worker.name, job)
+    best = choices[0] if len(choices) == 1 else min(choices, key=timer(worker, job))
+    if worker.name in YARDSTICKS:
+        worker.run(job, best)  # This warms it up.
+    elif len(job["clips"]) == 1:
+        with tempfile.NamedTemporaryFile(suffix=".npy") as file:
+            worker.run(job, best, file.name)
+            pictures[worker.name] = np.load(file.name)
+        check_frames(pictures["streamkit"], pictures[worker.name])
+    return best
+
+
 def race(job, workers, rounds):
-    names = [name for name in workers if name != "decode-only" or job["kind"] == "one file"]
-    best, pictures = {}, {}
-    for name in names:
-        worker, choices = workers[name], settings_of(name, job)
-        best[name] = choices[0] if len(choices) == 1 else min(choices, key=timer(worker, job))
-        if len(job["clips"]) == 1 and name != "decode-only":
-            with tempfile.NamedTemporaryFile(suffix=".npy") as file:
-                worker.run(job, best[name], file.name)
-                pictures[name] = np.load(file.name)
-            check_frames(name, job, pictures["streamkit"], pictures[name])
+    is_whole = len(job["clips"]) == 1 and not job["wanted"]
+    best, pictures, cannot = {}, {}, {}
+    for name in (name for name in workers if is_whole or name not in YARDSTICKS):
+        try:
+            best[name] = heat(workers[name], job, pictures)
+        except CannotError as error:
+            if name not in PEERS:
+                raise
+            cannot[name] = str(error)
+    names = list(best)
     runs = {name: [] for name in names}
     for turn in range(rounds):
-        if turn in (2, 4):
+        if turn in STAYING:
             peers = sorted(set(names) & set(PEERS), key=lambda n: median(runs[n], "seconds"))
-            names = [name for name in names if name not in peers[4 // turn :]]
+            names = [name for name in names if name not in peers[STAYING[turn] :]]
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             runs[name].append(workers[name].run(job, best[name]))
-    return {"settings": best, "runs": runs}
+    return {"settings": best, "runs": runs, "cannot": cannot}
 
 
-def weigh(job, names, peers):
+def weigh(job, names, homes):
     """Peak memory takes a new process for each run."""
     runs = {name: [] for name in names}
     for name in [*names] * 3:
-        worker = Worker(name, peers)
+        worker = Worker(name, homes)
         runs[name].append(worker.run(job, settings_of(name, job)[0]))
         worker.close()
     return {"runs": runs}
@@ -163,21 +200,28 @@ def median(runs, field):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("videos", nargs="+", type=Path, help="MP4 files; the first is weighed")
+    parser.add_argument("videos", nargs="+", type=Path, help="MP4 files; the first is transcoded")
     parser.add_argument("--peers", type=Path, required=True, help="the peers' environment")
+    parser.add_argument("--torchcodec", type=Path, required=True, help="torchcodec's own")
+    parser.add_argument("--nelux", type=Path, required=True, help="nelux's own")
+    parser.add_argument("--clips", type=Path, required=True, help="where transcoded clips are kept")
+    parser.add_argument("--sides", type=int, nargs="+", choices=(224, 640), default=[224, 640])
     parser.add_argument("--out", type=Path, required=True, help="where the results go, as JSON")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", choices=KINDS, nargs="+", default=KINDS)
     parser.add_argument("--against", choices=PEERS, nargs="+", default=list(PEERS))
     args = parser.parse_args()
-    clips, results = list(map(describe, args.videos)), []
-    names = ["streamkit", "decode-only", *args.against]
-    workers = {name: Worker(name, args.peers) for name in names}
+    clips, jobs, results = list(map(describe, args.videos)), [], []
+    for kind in args.only:
+        others = map(describe, transcoded(args.videos[0], args.clips))
+        jobs += jobs_of(kind, list(others) if kind == "other codecs" else clips, args.sides)
+    homes = dict.fromkeys(PEERS, args.peers) | {"torchcodec": args.torchcodec, "nelux": args.nelux}
+    workers = {name: Worker(name, homes) for name in ("streamkit", *YARDSTICKS, *args.against)}
     try:
-        for job in itertools.chain(*(jobs_of(kind, clips) for kind in args.only)):
+        for job in jobs:
             print(f"{job['kind']}: {job['name']}", file=sys.stderr)
-            if job["kind"] == "memory":
-                found = weigh(job, names, args.peers)
+            if job["kind"] == "memory":  # PyAV needs the least.
+                found = weigh(job, ["streamkit", "PyAV"], homes)
             else:
                 found = race(job, workers, args.rounds)
             results.append({"kind": job["kind"], "name": job["name"], **found})

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from contestants import PEERS
 
-MUST = {"one file": 1.3, "eight files": 1.2, "sampling": 1.1}
-
 
 def spread(values, digits):
     middle, low, high = (f"{f(values):.{digits}f}" for f in (statistics.median, min, max))
@@ -42,26 +40,56 @@ def print_details(job):
             f"  {name:12}{spread(rates(runs), 0):>22} frames/s {cpu:>26} ms of CPU a frame "
             f"{first:>20} ms to the first batch  {job['settings'][name] or ''}"
         )
+    for name, why in job.get("cannot", {}).items():
+        print(f"  {name:12}left out: {why}")
+
+
+def over(job, other, field):
+    """Return streamkit's figure over the other's, round by round."""
+    pairs = zip(job["runs"]["streamkit"], job["runs"][other], strict=False)
+    return [ours[field] / theirs[field] for ours, theirs in pairs]
 
 
 def print_table(jobs):
-    print("\n| Job | Frames a second | Of decode-only | Fastest peer | Against it |")
-    print("|---|---|---|---|---|")
+    print("\n| Job | Frames a second | Of the limit | Of threaded | Fastest peer | Against it |")
+    print("|---|---|---|---|---|---|")
     for job in jobs:
-        share = spread(leads(job, "decode-only"), 2) if "decode-only" in job["runs"] else ""
+        limit, threaded = (
+            spread(leads(job, name), 2) if name in job["runs"] else ""
+            for name in ("limit", "decode-only")
+        )
         name = f"Eight files {job['name']}" if job["kind"] == "eight files" else job["name"]
         rate, peer = statistics.median(rates(job["runs"]["streamkit"])), fastest(job)
-        print(f"| {name} | {rate:.0f} | {share} | {peer} | {spread(leads(job, peer), 2)} |")
-    print()
-    for kind, must in MUST.items():
-        if found := [statistics.median(leads(j, fastest(j))) for j in jobs if j["kind"] == kind]:
-            mean = statistics.geometric_mean(found)
-            print(f"{kind}: {mean:.2f} of the fastest peer (must: {must}); least {min(found):.2f}")
-    small = [j for j in jobs if j["kind"] == "one file" and j["name"].endswith("224")]
-    if shares := [statistics.median(leads(job, "decode-only")) for job in small]:
-        print(
-            f"one file to 224: {statistics.geometric_mean(shares):.2f} of decode-only (must: 0.92)"
-        )
+        lead = spread(leads(job, peer), 2)
+        print(f"| {name} | {rate:.0f} | {limit} | {threaded} | {peer} | {lead} |")
+
+
+def print_means(jobs):
+    def to_fastest(job):
+        return leads(job, fastest(job))
+
+    def first_batch(job):
+        return over(job, "PyAV", "first")
+
+    measures = [
+        ("one file", "224", "of the limit (must: 0.78)", lambda job: leads(job, "limit")),
+        ("one file", "224", "of the fastest peer (must: 1.5, and 1.2 on each)", to_fastest),
+        ("one file", "224", "of PyAV's time to the first batch (must: 1.0)", first_batch),
+        ("one file", "640", "of threaded (must: 0.85)", lambda job: leads(job, "decode-only")),
+        ("one file", "640", "of the fastest peer", to_fastest),
+        ("one file", "640", "of PyAV's time to the first batch", first_batch),
+        ("other codecs", "", "of the fastest peer", to_fastest),
+        ("eight files", "", "of the fastest peer (must: 1.2)", to_fastest),
+        ("sampling", "", "of the fastest peer (must: 1.1)", to_fastest),
+        ("memory", "224", "of PyAV's", lambda job: over(job, "PyAV", "megabytes")),
+        ("memory", "640", "of PyAV's (must: 1.2)", lambda job: over(job, "PyAV", "megabytes")),
+    ]
+    print("\nGeometric means, and each job's median:")
+    for kind, side, what, measure in measures:
+        chosen = [job for job in jobs if job["kind"] == kind and job["name"].endswith(side)]
+        if found := [statistics.median(measure(job)) for job in chosen]:
+            each = ", ".join(f"{value:.2f}" for value in found)
+            print(f"{kind} {side}: {statistics.geometric_mean(found):.2f} {what}; {each}")
 
 
 def draw(jobs, path):
@@ -70,7 +98,7 @@ def draw(jobs, path):
 
     figure = Figure(figsize=(8, 1 + 0.28 * len(jobs)), layout="constrained")
     axes = figure.subplots()
-    for name, marker in zip([*PEERS, "decode-only"], "os^Dv<|", strict=True):
+    for name, marker in zip([*PEERS, "limit"], "os^D>v<|", strict=True):
         points = [
             (1 / statistics.median(leads(j, name)), n)
             for n, j in enumerate(jobs)
@@ -84,21 +112,22 @@ def draw(jobs, path):
     axes.set_yticks(range(len(jobs)), [f"{job['kind']}: {job['name']}" for job in jobs])
     axes.set(xlabel="Speed, where streamkit's is 1", xlim=0, ylim=(len(jobs) - 0.5, -0.5))
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, nargs="+")
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
-    jobs = json.loads(args.results.read_text())
+    jobs = [job for path in args.results for job in json.loads(path.read_text())]
     for job in jobs:
         print_details(job)
     timed = [job for job in jobs if job["kind"] != "memory"]
     print_table(timed)
+    print_means(jobs)
     if args.chart:
         draw(timed, args.chart)
 

@@ -52,6 +52,8 @@ def run(name, clips, side, sampling, wanted, settings, thumbnails):
         asyncio.run(contestants.streamkit(clips, side, sampling, take))
     elif name == "decode-only":
         count = contestants.decode_only(clips[0])
+    elif name == "limit":
+        count = min(pool_of("process").map(contestants.decode_only, clips * CORES, [1] * CORES))
     elif kind:
         futures = [pool_of(kind).submit(in_pool, name, clip, side, settings) for clip in clips]
         counts, firsts, seconds = zip(*(future.result() for future in futures), strict=True)
@@ -60,6 +62,8 @@ def run(name, clips, side, sampling, wanted, settings, thumbnails):
         for batch in contestants.peer_batches(name, clips[0], side, wanted, settings):
             take(batch)
     answer = {"frames": count, "seconds": time.monotonic() - started}
+    if name == "limit":  # Every core has decoded the whole clip.
+        answer["seconds"] /= CORES
     answer |= {"cpu": cpu_seconds() - cpu + more_cpu, "first": (first or started) - started}
     if thumbnails:
         np.save(thumbnails, np.concatenate(small))
@@ -74,4 +78,8 @@ if __name__ == "__main__":
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # some peers print
     for line in sys.stdin:
-        print(json.dumps(run(**json.loads(line))), file=answers)
+        try:
+            answer = run(**json.loads(line))
+        except Exception as error:
+            answer = {"error": repr(error)}
+        print(json.dumps(answer), file=answers)
