@@ -20,6 +20,8 @@ from stages.items._info import FrameInfo, Geometry
 from stages.items._results import Result, ResultBatch
 from stages.items._tensor_batch import TensorBatch
 from stages.media._video_info import VideoInfo
+from stages.prompting._inputs import async_video_inputs, video_inputs
+from stages.prompting._metadata import VideoMetadata
 from stages.reader._async_reader import AsyncVideoReader
 from stages.reader._probe import probe
 from stages.reader._reader import VideoReader
@@ -85,8 +87,11 @@ __all__ = [
     "TopK",
     "TruncatedError",
     "VideoInfo",
+    "VideoMetadata",
     "VideoReader",
     "VideoSink",
+    "async_video_inputs",
     "preprocessing",
     "probe",
+    "video_inputs",
 ]

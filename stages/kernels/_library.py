@@ -10,7 +10,7 @@ import numpy as np
 
 ABI = 4
 PATH = Path(__file__).parent / "c" / "libstreamkit-kernels.so"
-OPERATIONS = ("resize", "format", "concat")
+OPERATIONS = ("resize", "format", "concat", "patches")
 INSTRUCTION_SETS = ("avx2", "neon", "portable")
 
 _log = logging.getLogger("streamkit")

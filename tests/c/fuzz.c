@@ -18,8 +18,8 @@ typedef int kernel(const int64_t *rows, int64_t count);
 #define SET "avx2"
 #endif
 
-kernel sk_resize_portable, sk_format_portable, sk_concat_portable;
-kernel FAST(resize), FAST(format), FAST(concat);
+kernel sk_resize_portable, sk_format_portable, sk_concat_portable, sk_patches_portable;
+kernel FAST(resize), FAST(format), FAST(concat), FAST(patches);
 int FAST(runs)(void);
 
 static uint64_t state = 1;
@@ -138,15 +138,32 @@ static int try_concat(void) {
     return differ(sk_concat_portable, FAST(concat), rows, inputs + 1, rows, pixels * rows[2]);
 }
 
+static int try_patches(void) {
+    const int64_t side = between(1, 20), merge = between(1, 3), frames = between(1, 3);
+    const int64_t width = side * merge * between(1, 4), height = side * merge * between(1, 2);
+    const int64_t full = between(0, 1);
+    float *colours = noise(120);
+    for (int n = 0; n < 30; n++) colours[n] = between(-2000, 2000) / 997.0f;
+    int64_t job[12] = {0,     0,      0,    0,     (intptr_t)colours,    0,
+                       width, height, side, merge, frames * side * side, full};
+    plane(job, height, width);
+    plane(job + 2, full ? height : (height + 1) / 2, full ? 2 * width : width + width % 2);
+    const int64_t floats = 3 * frames * width * height - (frames - 1) * side * side;
+    return differ(sk_patches_portable, FAST(patches), job, 1, job + 5, 4 * floats);
+}
+
 int main(int count, char **arguments) {
     const long rounds = count > 1 ? atol(arguments[1]) : 3000;
     const struct {
         const char *name;
         int (*attempt)(void);
-    } kinds[] = {{"resize", try_resize}, {"format", try_format}, {"concat", try_concat}};
+    } kinds[] = {{"resize", try_resize},
+                 {"format", try_format},
+                 {"concat", try_concat},
+                 {"patches", try_patches}};
     if (!FAST(runs)()) return fprintf(stderr, "this processor has no " SET "\n"), 1;
     for (long round = 0; round < rounds; round++) {
-        for (int k = 0; k < 3; k++) {
+        for (int k = 0; k < 4; k++) {
             if (kinds[k].attempt())
                 return fprintf(stderr, SET " %s differs in round %ld\n", kinds[k].name, round), 1;
             while (block_count) free(blocks[--block_count]);

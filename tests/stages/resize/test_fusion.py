@@ -1,20 +1,42 @@
-"""A decoder does the work of the Resize after it. Nothing but the speed may tell."""
+"""A decoder does the work of the Resize and Format after it. The values must not tell."""
+
+import itertools
+import sys
+import threading
+import weakref
 
 import anyio
 import numpy as np
 import pytest
 
-from stages import Decode, Format, Frame, FrameBatch, Resize
+from stages import Decode, Format, Frame, FrameBatch, Resize, kernels
+from stages.tensors import _fused_format
 from stages.transform import _pool
-from streamkit import Buffer, Device, Fork, Map, Merge, Producer, Source
+from stages.transform._fusion import Fusion, finished_tensors
+from stages.transform._renderer import Renderer
+from stages.transform._specs import ResizeSpec, Transform
+from streamkit import Buffer, Device, Faults, Filter, Fork, Map, Merge, Producer, Source
+from streamkit.tensor import Quant
+from tests.stages.decode.test_driver import source_of
 from tests.support.clips import write_moving
 from tests.support.media import ffmpeg, noise_frame
-from tests.support.parts import assert_balanced, same
+from tests.support.parts import assert_balanced, same, until
 
 
 @pytest.fixture(scope="module")
 def clip(tmp_path_factory):
     return write_moving(tmp_path_factory.mktemp("clips") / "open.mp4", frames=90)
+
+
+@pytest.fixture(scope="module")
+def long_clip(tmp_path_factory):
+    path = tmp_path_factory.mktemp("clips") / "h264.mp4"
+    return write_moving(path, frames=400, size=(32, 32), movflags="faststart")
+
+
+def unfused():
+    """A device that can inject faults is simulated, so each stage launches its own kernel."""
+    return Device(faults=Faults())
 
 
 @pytest.fixture(scope="module")
@@ -49,17 +71,165 @@ def buffers(monkeypatch):
 @pytest.mark.parametrize("full_chroma", [False, True])
 def test_the_values_are_the_same(implementation, changing, fit, full_chroma, buffers):
     resize = Resize(45, 51, batch_size=7, fit=fit, full_chroma=full_chroma)
-    apart = anyio.run((Decode(changing) | Map(same) | resize).collect)
+    apart = anyio.run((Decode(changing) | resize).collect, unfused())
     assert not buffers
     for threads in (1, 3):
         with (Decode(changing) | resize).open_blocking(Device(threads=threads)) as run:
             assert facts(run) == facts(apart)  # these are let go, so their memory is used again
     assert buffers
-    ours, theirs = (
-        anyio.run((source | resize | Format()).collect)
-        for source in (Decode(changing), Decode(changing) | Map(same))
+    assert facts(anyio.run((Decode(changing) | Map(same) | resize).collect)) == facts(apart)
+
+
+FORMATS = {
+    "float32": Format(layout="nchw", mean=0.4, std=0.2),
+    "float16": Format(dtype="float16"),
+    "uint8": Format(dtype="uint8", color="bgr"),
+    "padded int8": Format(quant=Quant.symmetric("int8", 0.01), mean=0.5, align=4, layout="nchw"),
+    "gray": Format(color="gray"),
+}
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+@pytest.mark.parametrize(
+    "resize",
+    [
+        Resize(40, 24),
+        Resize(64, 58, fit="letterbox", batch_size=3),
+        Resize(45, 51, fit="letterbox", full_chroma=True),
+        Resize(77, 34, fit="letterbox", batch_size=2),
+        Resize(shortest_edge=33, batch_size=4),
+    ],
+    ids=["stretch", "odd bars", "full chroma", "side bars", "following"],
+)
+def test_the_tensors_are_the_same(implementation, changing, resize, format_name):
+    def tensors(source, device):
+        batches = anyio.run((source | resize | FORMATS[format_name]).collect, device)
+        return [(b.tobytes(), b.shape, [(i.index, i.geometry) for i in b.infos]) for b in batches]
+
+    source = Decode(changing, every=3)
+    expected = tensors(source, unfused())
+    assert tensors(source, Device(threads=2)) == expected
+    assert tensors(source | Map(same), None) == expected
+
+
+@pytest.mark.parametrize("batch_size", [1, 8])
+@pytest.mark.parametrize("kind", ["path", "bytes", "file", "upload", "url", "kept", "policies"])
+async def test_every_source_takes_the_fast_path(long_clip, kind, batch_size):
+    prepare = Resize(16, 16, batch_size=batch_size) | Format()
+    if kind == "policies":
+        prepare = prepare.configure(on_error="skip", retries=1, timeout=60)
+    with source_of({"kept": "path", "policies": "path"}.get(kind, kind), long_clip) as source:
+        pipeline = Decode(source, keep_frame=kind == "kept") | prepare
+        async with pipeline.open(Device(threads=1)) as run:
+            infos = [info async for batch in run for info in batch.infos]
+    assert [info.index for info in infos] == list(range(400))
+    assert (infos[-1].frame is not None) == (kind == "kept")
+    stats = run.stats()
+    assert (stats["Resize"].fused, stats["Format"].fused >= batch_size) == (400, True)
+    assert "not fused" not in str(stats)
+
+
+async def test_a_live_source_takes_the_fast_path(clip):
+    pipeline = Decode(clip, live=True, loop=True) | Resize(16, 16) | Format()
+    async with pipeline.open() as run:
+        async for _ in run:
+            if run.stats()["Format"].fused:
+                break
+    assert run.stats()["Resize"].fused == run.stats()["Resize"].consumed > 0
+
+
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_the_python_for_each_frame_stays_small(long_clip, batch_size):
+    """A launch for each frame, or a `Frame` made of each picture, would exceed these counts."""
+    calls = itertools.count()
+
+    def count(frame, event, argument):
+        if event == "call":
+            next(calls)
+
+    prepare = Resize(16, 16, batch_size=batch_size) | Format()
+    anyio.run((Decode(long_clip, end=1) | prepare).run)
+    threading.setprofile(count)
+    sys.setprofile(count)
+    try:
+        anyio.run((Decode(long_clip) | prepare).run, Device(threads=1))
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)
+    if kernels.implementations()["resize"] != "numpy":
+        assert next(calls) / 400 < {1: 200, 8: 100}[batch_size]
+
+
+async def test_small_batches_that_waited_share_a_launch(long_clip, monkeypatch):
+    launches, original = [], _fused_format.format_resized
+    monkeypatch.setattr(Fusion, "add", lambda *_: None)
+    monkeypatch.setattr(
+        _fused_format, "format_resized", lambda s, work: launches.append(1) or original(s, work)
     )
-    assert all(np.array_equal(a.array, b.array) for a, b in zip(ours, theirs, strict=True))
+    await (Decode(long_clip) | Resize(16, 16) | Format()).run(Device(threads=1))
+    assert 0 < len(launches) < 200
+
+
+async def test_the_statistics_say_what_stood_in_the_way(clip):
+    source, resize = Decode(clip), Resize(16, 16, batch_size=4)
+    async with Device().queue() as queue:
+        cases = [
+            (source | Filter(bool) | resize, None, "Resize ('Filter(bool)' comes before it)"),
+            (source | Fork(resize, resize), None, "Resize"),
+            (source | resize.configure(queue=queue), queue.device, "Resize (it shares a queue)"),
+            (source | resize, Device("mlu"), "Resize (the device is simulated)"),
+            (source | resize | Map(same) | Format(), None, "Format ('Map(same)' comes before it)"),
+            (source | Resize(640, 640, batch_size=2) | Format(), None, "Format (its batches are"),
+        ]
+        for pipeline, device, expected in cases:
+            stats = await pipeline.run(device)
+            assert f"not fused: {expected}" in str(stats)
+            assert stats[expected.split()[0]].fused == 0
+
+
+async def test_a_wrong_guess_of_the_batches_changes_no_value(long_clip):
+    """Each decoder takes its batches for runs of its own frames, and the merge mixes them."""
+    prepare = Resize(16, 16, batch_size=7) | Format()
+    sources = Decode(long_clip, name="a"), Decode(long_clip, name="b", start=0.1)
+
+    async def rows(device):
+        batches = await (Merge(*sources) | prepare).collect(device)
+        return {(r.infos[0].source, r.infos[0].index): r.tobytes() for b in batches for r in b}
+
+    assert await rows(None) == await rows(unfused())
+
+
+def test_a_batch_of_other_frames_is_not_given_the_finished_tensors():
+    renderer = Renderer(Transform(ResizeSpec(8, 8), None))
+    first, other, last = (renderer.resize(noise_frame(16, 16, seed)) for seed in range(3))
+    last.tensors = [first.info, last.info], np.empty((2, 8, 8, 3), np.float32)
+    assert finished_tensors(FrameBatch._of_resized([first, last])) is last.tensors[1]
+    for frames in ([other, last], [last], [first, other, last]):
+        assert finished_tensors(FrameBatch._of_resized(frames)) is None
+
+
+async def test_without_fusion_frames_are_resized_while_their_batch_fills():
+    alive, most = weakref.WeakValueDictionary(), 0
+
+    async def frames():
+        nonlocal most
+        first = noise_frame(1280, 720)
+        for n in range(40):
+            frame = Frame(first.y.copy(), first.uv)
+            alive[n], most = frame.y, max(most, len(alive))
+            yield frame
+
+    (batch,) = await (Source(frames()) | Resize(16, 16, batch_size=40)).collect()
+    assert (len(batch), most < 12) == (40, True)
+    batch.y[:] = 0  # The result is its holder's, as it is without fusion.
+
+
+async def test_a_stalled_consumer_is_given_few_blank_arrays(long_clip):
+    async with (Decode(long_clip) | Resize(224, 224) | Format()).open() as run:
+        for _ in range(100):
+            await anext(run)
+        await until(lambda: run.stats()["Format"].blocked > 0.1)
+    assert run.stats()["Format"].peak_memory < 16_000_000
 
 
 async def test_the_main_job_launches_no_resize_and_copies_no_plane(clip, monkeypatch):
