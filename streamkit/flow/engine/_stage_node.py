@@ -141,6 +141,8 @@ class StageNode(WorkNode):
                 if entry.kind == "end":
                     await self._end_source(entry.origin)
                 await self.pass_mark(entry)
+            elif intake.has_unprepared:
+                await intake.prepare_gathered()
             elif not intake.exhausted:
                 await self.park("starved", self.inputs, intake.deadline)
             elif intake.link.broken:
