@@ -65,6 +65,8 @@ class Run(Generic[T_co]):
         if self._outlet is not None and (parcel := await self._outlet.receive()) is not None:
             item: T_co = parcel.item
             return item
+        if self._outlet is not None:
+            self._outlet.finished = True
         await self.wait()
         raise StopAsyncIteration
 
@@ -81,6 +83,7 @@ class Run(Generic[T_co]):
 
         This takes no results, so unless the pipeline ends in a sink, another task must iterate.
         """
+        self._graph.app_awaits_end = True
         await self._graph.finished()
         self._raise_error()
 
@@ -100,6 +103,7 @@ class Run(Generic[T_co]):
         if timeout is not None:
             positive("drain", "timeout", timeout, or_zero=True)
         graph = self._graph
+        graph.app_awaits_end = True
         drain(graph.nodes)
         if self._outlet is not None:
             self._outlet.remove_bound()
@@ -110,6 +114,8 @@ class Run(Generic[T_co]):
             message = f"the drain ran out of its {timeout:g} s, with {busy} still at work"
             _log.warning("%s", message)
             graph.events.add("drain_timed_out", busy[-1], None, message)
+            if graph.outcome is not None:
+                graph.outcome.was_cancelled = True
             for node in late:
                 node.stop()
         await self.wait()

@@ -119,7 +119,14 @@ class Stage(ABC, Generic[In_contra, Out_co]):
 
 
 class Sink(Stage[In_contra, Never]):
-    """A last step, which emits nothing. A pipeline that ends in one moves without iteration."""
+    """A last step, which emits nothing. A pipeline that ends in one moves without iteration.
+
+    Attributes:
+        ends_last: In a `Tee`, the sink learns of a source's end only once the later stages, and the
+            app's loop, have finished with that source's items. So they can still give it orders.
+    """
+
+    ends_last: ClassVar[bool] = False
 
     def _is_sink(self) -> bool:
         return True

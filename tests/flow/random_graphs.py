@@ -21,6 +21,7 @@ from streamkit import (
     NoResultError,
     PerSource,
     Route,
+    Sink,
     Source,
     Take,
     Tee,
@@ -60,6 +61,16 @@ class Model:
         in_line = self.exact and self.ordered and len({item.source for item in self.items}) < 2
         items = self.items[:count] if in_line else self.items
         return replace(self, items=items, exact=in_line, doomed=False)
+
+
+class LastSink(Sink):
+    ends_last = True
+
+    def __init__(self, fn):
+        self.fn = fn
+
+    async def work(self, context):
+        await context.map(self.fn)
 
 
 class Scenario:
@@ -317,7 +328,7 @@ class Scenario:
         async def check(item):
             assert item in possible
 
-        sink = CallbackSink(check)
+        sink = self.random.choice([CallbackSink, LastSink])(check)
         if self.random.random() < 0.4:
             return Tee(stage | PerSource(lambda name: sink)), model
         return Tee(stage | sink), model
@@ -454,7 +465,10 @@ async def check(seed, backend):
             assert set(results) == set(model.items)
     for run in runs:
         stats = run.stats()
-        assert_balanced(stats, sources=("Source", "Inlet"))
+        if stats.stages[0].name == "earlier sources":  # This row mixes sources with stages.
+            assert not any(stage.in_flight for stage in stats.stages)
+        else:
+            assert_balanced(stats, sources=("Source", "Inlet"))
         assert sum(stage.abandoned for stage in stats.stages) == 0
         assert sinks or stats["consumer"].consumed == len(results)
 

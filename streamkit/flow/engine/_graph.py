@@ -34,6 +34,7 @@ class Graph:
         context: The context variables of the code that opened the run.
         memory: The simulated card's own memory, if there is one.
         has_callers: The run has an `Inlet`, so rows may have a caller who waits for the result.
+        app_awaits_end: The app has called `Run.wait` or `Run.drain`.
         honours_keep_alive: Cleared by a second Ctrl-C, to stop waiting for slow blocking calls.
         deadlock_check: Called with each node that starts to wait for links. A `Fork` sets it.
         watches_waits: Some part needs to know when a node starts to wait.
@@ -55,7 +56,7 @@ class Graph:
         self.memory = None if device._simulator is None else device._simulator.memory
         self.watches_waits = self.memory is not None
         self.wait_watchers: dict[Node, Callable[[Node], bool]] = {}
-        self.has_callers = False
+        self.has_callers = self.app_awaits_end = False
         self.honours_keep_alive = True
         self.deadlock_check: Callable[[Node], None] | None = None
         self.running = 0
@@ -65,6 +66,7 @@ class Graph:
         self._source_names = Names()
         self._named_sources: set[SourceState] = set()
         self._failed: dict[Node, None] = {}
+        self._retire_when_finished: set[Node] = set()
         self._numbers = itertools.count()
         self._retired: deque[Ledger] = deque()
         self._earlier: Ledger | None = None
@@ -144,6 +146,10 @@ class Graph:
             self.events.end()
             self.device._pool.trim()
         self.node_waits(node)
+        if node in self._retire_when_finished:
+            self._retire_when_finished.remove(node)
+            if not node.fails_the_run:
+                self.retire([node])
 
     def node_waits(self, node: Node) -> None:
         """Tell those who watch that `node` is about to wait, or has finished."""
@@ -185,7 +191,9 @@ class Graph:
                 _log.warning("stage %r failed: %r", node.name, node.error)
 
     def retire(self, nodes: list[Node]) -> None:
-        """Forget finished nodes, so that a run with endless changes of source stays bounded."""
+        """Forget nodes once they have finished, so that endless changes of source stay bounded."""
+        self._retire_when_finished.update(node for node in nodes if not node.finished)
+        nodes = [node for node in nodes if node.finished and node in self.nodes]
         self.log_errors(nodes)
         for node in nodes:
             del self.nodes[node]

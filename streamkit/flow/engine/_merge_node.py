@@ -141,10 +141,7 @@ class MergeNode(RoundRobinNode):
             self.stop_now()
         ended = self._input_at[link]
         nodes = ended.all_nodes()
-        for node in nodes:
-            if not node.finished:
-                with self.interruptible():
-                    await node.wait_finished()
+        await self.wait_for_nodes(nodes)
         failed = next((node for node in nodes if node.error is not None), None)
         error = failed.error if failed is not None and link.broken else None
         built_with = set(ended.nodes)
@@ -160,7 +157,7 @@ class MergeNode(RoundRobinNode):
             self._input_at[later].waits_for -= 1
             self.input_ready(later)
         # A node whose error must still be raised stays in the graph.
-        self.graph.retire([n for n in nodes if n in self.graph.nodes and not n.fails_the_run])
+        self.graph.retire([n for n in nodes if not n.fails_the_run])
         if failed is not None and error is not None and callable(self.options.on_error):
             name = sources[0].name if sources else failed.name
             with self.interruptible():

@@ -62,6 +62,8 @@ class Node:
         starved: The node is idle and waiting for input. This is kept only if the graph
             `watches_waits`, and so is `has_spare_calls`: some calls run, and more could.
         ended_well: The node has finished, and was neither stopped early nor failed.
+        lingers: The node belongs to a sink that ends after the later stages, so they must not
+            wait for it to finish.
         on_finished: Called when the node has finished.
         reports: What `context.report` was given, on any thread, and is not yet an event.
     """
@@ -69,6 +71,7 @@ class Node:
     runs_kernels = False
     is_consumer = False
     is_pass_through = False
+    lingers = False
     stage: Any = None
     input_memory = "any"
 
@@ -212,6 +215,13 @@ class Node:
     async def wait_finished(self) -> None:
         while not self.finished:
             await self._ended.wait()
+
+    async def wait_for_nodes(self, nodes: Sequence["Node"]) -> None:
+        """Wait until `nodes` have finished, except for those that linger."""
+        for node in nodes:
+            if not (node.finished or node.lingers):
+                with self.interruptible():
+                    await node.wait_finished()
 
     async def park(
         self,
@@ -411,7 +421,8 @@ class Node:
         self._ended.set()
         self.ended_well = (self._ended_normally or self.draining) and self.error is None
         for link in self.outputs:
-            link.end(broken=not self.ended_well)
+            if not link.ended:
+                link.end(broken=not self.ended_well)
         if self.on_finished is not None:
             self.on_finished()
         self.graph.node_finished(self)

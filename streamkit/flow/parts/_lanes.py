@@ -249,7 +249,7 @@ class _DispatcherNode(StageNode):
             last.feed(collector)
         lane = self._open[source] = _Lane(source, nodes, self.outputs[-1], collector.inputs[-1])
         collector.lanes[lane.outward] = lane
-        if self.inputs[0].live and not stage._is_sink():
+        if self.inputs[0].live:
             lane.inward.shrink_for_live_source()
         for node in nodes:
             node.error_is_handled = self.error_is_handled
@@ -309,9 +309,7 @@ class _CollectorNode(RoundRobinNode):
 
     async def input_ended(self, link: Link) -> None:
         nodes = with_started_nodes(lane.nodes) if (lane := self.lanes.pop(link, None)) else []
-        for node in nodes:
-            with self.interruptible():
-                await node.wait_finished()
+        await self.wait_for_nodes(nodes)
         if link.broken or any(node.fails_the_run for node in nodes):
             # The other lanes still finish the items that they have.
             self._is_broken = True

@@ -1,16 +1,26 @@
 """Feeds a sink, and passes the items on."""
 
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, Never, TypeVar, final
+
+import anyio
 
 from streamkit._errors import JointError
 from streamkit.flow._stage import Stage, StructuralStage, check_is_stage
+from streamkit.flow.engine._barrier import Barrier
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._items import read_only
 from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._node import Node
-from streamkit.flow.engine._parcel import Mark, Parcel
+from streamkit.flow.engine._parcel import Entry, Mark, Parcel
+from streamkit.flow.engine._sweep import sweep
+from streamkit.observe._ledger import Wait
 
 T = TypeVar("T")
+
+# While a source's end is held back from the sink, the later stages are looked at this often.
+_POLL = 0.02
 
 
 @final
@@ -18,8 +28,8 @@ class Tee(StructuralStage[T, T]):
     """Gives every item to `sink`, and also passes it on. Both get it read-only.
 
     Nothing is dropped, so the slower of the two sets the pace. If the sink fails, so does the
-    stream. The stream ends once the sink has finished; and if the later stages have had enough,
-    as after a `Take`, the sink sees a normal end.
+    stream. The stream ends once the sink has finished, unless the sink `ends_last`. If the later
+    stages have had enough, as after a `Take`, the sink sees a normal end.
     """
 
     def __init__(self, sink: Stage[T, Never]) -> None:
@@ -39,6 +49,10 @@ class Tee(StructuralStage[T, T]):
         before.feed(tee)
         _, nodes = graph.build(lambda graph: self._sink._attach(graph, tee))
         tee.sinks = [node for node in nodes if not node.outputs]
+        if any(getattr(node.stage, "ends_last", False) for node in nodes):
+            graph.watches_waits = True
+            for node in (tee, *nodes):
+                node.lingers = True
         return tee
 
 
@@ -52,6 +66,7 @@ class _TeeNode(Node):
     def __init__(self, graph: Graph, name: str) -> None:
         super().__init__(graph, name)
         self.sinks: list[Node] = []
+        self._held_ends: dict[str, tuple[Mark, Iterator[bool]]] = {}  # by the source's name
 
     def live_outputs(self) -> list[Link]:
         # A recording does not go stale, and a full-size link absorbs a slow write.
@@ -70,44 +85,82 @@ class _TeeNode(Node):
 
     def break_cycles(self) -> None:
         super().break_cycles()
-        self.sinks = []
+        self.sinks, self._held_ends = [], {}
 
     async def work(self) -> None:
-        source, (side, onward) = self.inputs[0], self.outputs
+        source, onward = self.inputs[0], self.outputs[1]
         while not onward.closed:
-            if isinstance(entry := source.pop(), Parcel):
-                self._share(entry)
-            elif isinstance(entry, Mark):
-                onward.push_mark(entry)
-                if entry.kind == "end":
-                    side.push_mark(entry)
-            elif not source.ended:
-                await self.park("starved", self.inputs)
+            self._pass_due_ends()
+            if source.entries and not self._must_follow_an_end(source.entries[0]):
+                self._share(source.pop())
+                await self.wait_for_room()
+            elif source.entries or not source.ended:
+                await self._wait("starved", self.inputs)
             elif source.broken:
                 self.stop_now()
             else:
                 break
-            del entry
-            await self.wait_for_room()
-        # Waiting for the sink puts an error in its last step, such as closing a file, in order.
+        await self._finish_sink()
+
+    async def wait_for_room(self) -> None:
+        for link in self.outputs:
+            while link.full:
+                self._pass_due_ends()
+                await self._wait("blocked", (link,))
         if self.stopping:
             self.stop_now()
+
+    async def _wait(self, wait: Wait, on: Sequence[Link]) -> None:
+        await self.park(wait, on, anyio.current_time() + _POLL if self._held_ends else math.inf)
+
+    def _share(self, entry: Entry | None) -> None:
+        side, onward = self.outputs
+        if isinstance(entry, Parcel):
+            try:
+                if not side.closed:
+                    # Whoever waits for the item's result is not waiting for the sink.
+                    unasked = tuple(origin.without_caller() for origin in entry.origins)
+                    side.push(Parcel(read_only(entry.item), unasked, entry.batched))
+                onward.push(Parcel(read_only(entry.item), entry.origins, entry.batched))
+            finally:
+                self.record_outcome(entry, "consumed")
+        elif entry is not None:
+            onward.push_mark(entry)
+            if entry.kind == "end" and not isinstance(entry, Barrier):
+                if self.lingers:
+                    self._held_ends[entry.origin.source.name] = entry, sweep(onward)
+                else:
+                    side.push_mark(entry)
+
+    def _must_follow_an_end(self, entry: Entry) -> bool:
+        """Whether `entry` is of a new source, whose name the sink still has for an old one."""
+        if not self._held_ends:
+            return False
+        origins = entry.origins if isinstance(entry, Parcel) else (entry.origin,)
+        return any(origin.source.name in self._held_ends for origin in origins)
+
+    def _pass_due_ends(self) -> None:
+        for name, (mark, at_work) in list(self._held_ends.items()):
+            if not next(at_work, False):
+                del self._held_ends[name]
+                self.outputs[0].push_mark(mark)
+
+    async def _finish_sink(self) -> None:
+        side, onward = self.outputs
+        if self.stopping:
+            self.stop_now()
+        if self.lingers:
+            at_work = sweep(onward)
+            onward.end(broken=False)
+            for _ in at_work:
+                await self.park("blocked", deadline=anyio.current_time() + _POLL)
+            for mark, _ in self._held_ends.values():
+                side.push_mark(mark)
         side.end(broken=False)
+        # Waiting for the sink puts an error in its last step, such as closing a file, in order.
         self.ledger.switch(0.0, "blocked")
         for sink in self.sinks:
             with self.interruptible():
                 await sink.wait_finished()
         if not all(sink.ended_well for sink in self.sinks):
             self.stop_now()
-
-    def _share(self, parcel: Parcel) -> None:
-        side, onward = self.outputs
-        try:
-            origins = parcel.origins
-            if not side.closed:
-                # Whoever waits for the item's result is not waiting for the sink.
-                unasked = tuple(origin.without_caller() for origin in origins)
-                side.push(Parcel(read_only(parcel.item), unasked, parcel.batched))
-            onward.push(Parcel(read_only(parcel.item), origins, parcel.batched))
-        finally:
-            self.record_outcome(parcel, "consumed")
