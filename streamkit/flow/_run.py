@@ -8,7 +8,7 @@ import anyio
 
 from streamkit._arguments import positive
 from streamkit._errors import ClosedError, UsageError
-from streamkit.device._device import Device
+from streamkit.device._device import Device, default_device
 from streamkit.device._loop import wait_until
 from streamkit.flow._joints import check_joint
 from streamkit.flow._pipeline_base import PipelineBase, check_inputs
@@ -253,7 +253,9 @@ class RunContextManager(Generic[T_co]):
     async def __aenter__(self) -> Run[T_co]:
         if self._run is not None:
             raise UsageError("open: call it again for each run")
-        self._run = Run(self._pipeline, self._device or Device(), self._keep_on_device, self._trace)
+        self._run = Run(
+            self._pipeline, self._device or default_device(), self._keep_on_device, self._trace
+        )
         return self._run
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

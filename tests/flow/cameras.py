@@ -16,11 +16,11 @@ class Shot:
     taken: float
 
 
-def camera(name, period=0.04, count=None):
+def camera(name, period=0.04, count=None, phase=0.0):
     """A shot's time is when it was due, so a camera that has to wait gives old shots."""
 
     async def shots():
-        start = anyio.current_time()
+        start = anyio.current_time() + phase
         for index in itertools.islice(itertools.count(), count):
             await anyio.sleep_until(start + index * period)
             yield Shot(name, index, start + index * period)

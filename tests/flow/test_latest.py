@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from streamkit import Batcher, Buffer, Filter, Fork, Map, Merge, PerSource, Tee, When
-from tests.flow.cameras import Diary, always, batched_model, camera, named
+from tests.flow.cameras import Diary, Shot, always, batched_model, camera, named
 from tests.support.clocks import run_virtual, virtual, virtual_device
 from tests.support.parts import assert_balanced, delay, same
 
@@ -79,6 +79,28 @@ async def test_held_frames_do_not_pile_up_once_a_later_stage_is_the_slow_one():
     shares, oldest, _ = await watch(cameras(5, latest=True) | chain, 8, skip=8)
     assert_fair(shares, 5)
     assert oldest <= FRESH
+
+
+@virtual
+async def test_the_spare_place_in_a_batch_does_not_always_go_to_the_camera_that_ticks_first():
+    merge = Merge(*(camera(f"cam{n}", phase=0.006 * n) for n in range(3)), latest=True)
+    shares, oldest, stats = await watch(merge | gated(always, batched_model(4, MODEL)), 6)
+    assert_fair(shares, 3)
+    assert oldest <= FRESH
+    assert stats[stats.bottleneck].busy > 0.95 * stats.elapsed
+
+
+@virtual
+async def test_a_camera_that_goes_silent_or_is_slow_does_not_hold_the_others_to_its_pace():
+    async def stalls():
+        for index in range(30):
+            await anyio.sleep(PERIOD)
+            yield Shot("stalls", index, anyio.current_time())
+        await anyio.sleep_forever()
+
+    merge = Merge(camera("door"), camera("slow", 1.0), named("stalls", stalls), latest=True)
+    shares, _, _ = await watch(merge | delay(0.01) | delay(MODEL), 6)
+    assert shares.total() >= 6 / MODEL - 2
 
 
 @virtual

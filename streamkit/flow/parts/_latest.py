@@ -7,6 +7,7 @@ them, until the stages after it have nearly run out of work.
 
 import itertools
 import math
+from typing import Any
 
 from streamkit.flow.engine._backlog import backlog, is_at_rest, nodes_after, park_and_watch
 from streamkit.flow.engine._graph import Builder, Graph
@@ -18,10 +19,29 @@ from streamkit.flow.parts._buffer import BufferNode
 
 # This allows one item to be prepared, one to be in the model, and one to be finished off.
 _MOST_AHEAD = 3
+# An input that was slow or silent may make up for this many turns, ahead of the others.
+_MOST_OWED = 2
 
 
 class LatestMergeNode(MergeNode):
-    """Takes the newest item of the input that has waited longest, when the backlog is short."""
+    """Takes the newest item of the input with the fewest turns, when the backlog is short."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # For each input: how many turns it has had, and when it had the last.
+        self._rank: dict[Link, tuple[int, int]] = {}
+        self._dropped: dict[Link, int] = {}  # as of each input's last turn
+        self._losing: set[Link] = set()  # the inputs that have had items replaced of late
+        self._most_turns = 0
+        self._clock = itertools.count()
+
+    def add_input(self, link: Link) -> None:
+        super().add_input(link)
+        self._rank[link], self._dropped[link] = (self._most_turns, next(self._clock)), 0
+
+    def break_cycles(self) -> None:
+        super().break_cycles()
+        self._rank, self._dropped, self._losing = {}, {}, set()
 
     @staticmethod
     def build_input(graph: Graph, builder: Builder) -> tuple[Node, list[Node]]:
@@ -35,31 +55,43 @@ class LatestMergeNode(MergeNode):
         self.graph.watches_waits = True
         output = self.outputs[0]
         output.shrink_for_live_source()
-        turns = itertools.count()
-        last_turn: dict[Link, int] = {}
         while self.inputs or self.expects_more():
             await self.wait_for_room()
             if not self._ready:
                 await self.park("starved", () if self.expects_more() else self.inputs)
-            elif not self._is_wanted():
+            elif not self._may_go_on():
                 await park_and_watch(self, "blocked", lambda node: node.position > self.position)
             else:
                 # The link has room for one item, or for one batch of the next stage.
-                while self._ready and not (output.full or self.stopping):
-                    for link in sorted(
-                        self._ready - last_turn.keys(), key=self._index_of.__getitem__
-                    ):
-                        last_turn[link] = next(turns)
-                    link = min(self._ready, key=last_turn.__getitem__)
-                    last_turn[link] = next(turns)
+                while not (output.full or self.stopping) and (link := self._next_input()):
                     await self._take_from(link)
-                    if link not in self._index_of:
-                        del last_turn[link]
 
-    def _is_wanted(self) -> bool:
-        # If nothing is moving, the items ahead are waiting for more to come, as in a `Fork` whose
+    def _may_go_on(self) -> bool:
+        ahead = backlog(self)
+        # If nothing is moving, any items ahead are waiting for more to come, as in a `Fork` whose
         # branches batch differently.
-        return backlog(self) < _MOST_AHEAD or all(map(is_at_rest, nodes_after(self.outputs)))
+        if not ahead or all(map(is_at_rest, nodes_after(self.outputs))):
+            self._losing.clear()  # Waiting for an input now would leave the model idle.
+            return True
+        return ahead < _MOST_AHEAD and self._next_input() is not None
+
+    def _next_input(self) -> Link | None:
+        """Return the ready input with the fewest turns, unless one that loses items has fewer.
+
+        Otherwise the spare places in a batch would always go to the camera that ticks first.
+        """
+        if (link := min(self._ready, key=self._rank.__getitem__, default=None)) is None:
+            return None
+        fewest, _ = min(map(self._rank.__getitem__, self._losing), default=self._rank[link])
+        return link if self._rank[link][0] < fewest + _MOST_OWED else None
+
+    def _count_turn(self, link: Link) -> None:
+        turns = max(self._rank[link][0], self._most_turns - _MOST_OWED) + 1
+        self._rank[link] = turns, next(self._clock)
+        self._most_turns = max(self._most_turns, turns)
+        if (dropped := link.upstream.ledger.outcomes["dropped"]) > self._dropped[link]:
+            self._dropped[link] = dropped
+            self._losing.add(link)
 
     async def _take_from(self, link: Link) -> None:
         if self.is_held_back(link):
@@ -71,8 +103,11 @@ class LatestMergeNode(MergeNode):
         if isinstance(entry, Parcel):
             self.outputs[0].push(entry)
             self.record_outcome(entry, "consumed")
+            self._count_turn(link)
         elif entry is not None:
             self.mark_arrived(link, entry)
         elif link.ended:
             await self.input_ended(link)
             self._remove_input(link)
+            del self._rank[link], self._dropped[link]
+            self._losing.discard(link)

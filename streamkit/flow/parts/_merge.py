@@ -27,8 +27,8 @@ class Merge(Pipeline[T]):
         keep_open: Wait for more inputs when the last has ended, until `Run.drain`. This is the
             default only for a merge that starts with none.
         latest: For cameras. No input ever waits: each keeps only its newest item, and counts
-            those that it replaces as dropped. The input that has waited longest goes next, and
-            only when fewer than three items or batches are ahead of it in the later stages.
+            those that it replaces as dropped. The inputs get equal turns, and an item goes on only
+            when fewer than three items or batches are ahead of it in the later stages.
     """
 
     def __init__(
