@@ -14,6 +14,7 @@ import numpy as np
 from stages._arguments import one_of
 from stages.items._info import FrameInfo
 from stages.items._results import Result, ResultBatch
+from stages.sinks._log_file import append_to_log, prepare_log
 from stages.sinks._partial_file import PartialFile, checked_path
 from stages.sinks._resume import (
     RowKey,
@@ -23,7 +24,7 @@ from stages.sinks._resume import (
     key_of,
     write_all,
 )
-from streamkit import InputError, Sink, StageContext
+from streamkit import ArgumentError, InputError, Sink, StageContext
 
 
 @final
@@ -37,14 +38,24 @@ class JsonLinesSink(Sink[Any]):
         overwrite: Replace `path` if it exists. Otherwise the run fails at its start.
         resume: Add to the file of an earlier run, and pass over the rows that it has. Each line
             then needs a source and a time, as a `Result` or a `FrameInfo` gives it.
+        append: Add every line to the end of `path`, as to a log. The file keeps its name
+            meanwhile, and a last line that an earlier run left torn is cut off first.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], *, overwrite: bool = False, resume: bool = False
+        self,
+        path: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        resume: bool = False,
+        append: bool = False,
     ) -> None:
         self._path = checked_path("JsonLinesSink", path)
         self._overwrite = overwrite
         self._resume = one_of("JsonLinesSink", "resume", resume, (True, False))
+        self._append = one_of("JsonLinesSink", "append", append, (True, False))
+        if append and (overwrite or resume):
+            raise ArgumentError("JsonLinesSink: append cannot be combined with overwrite or resume")
 
     def stopped_at(self) -> dict[str, float]:
         """Return the time of each source's latest row in the file that a run would resume.
@@ -55,12 +66,15 @@ class JsonLinesSink(Sink[Any]):
         return self._stored_rows(self._path.absolute()).last_times()
 
     async def work(self, context: StageContext[Any, Never]) -> None:
+        if self._append:
+            await self._keep_log(context)
+            return
         file = PartialFile(self._path.absolute(), overwrite=self._overwrite)
         context.queue.defer(file.close)
         stored = await context.queue.run(self._open, file)
 
         def append(item: Any) -> None:
-            entries = item if isinstance(item, list | ResultBatch) else [item]
+            entries = _entries(item)
             if not self._resume:
                 file.append(lines_of(entries))
                 return
@@ -70,6 +84,15 @@ class JsonLinesSink(Sink[Any]):
 
         await write_all(context, append, stored)
         await context.queue.run(file.commit)
+
+    async def _keep_log(self, context: StageContext[Any, Never]) -> None:
+        path = self._path.absolute()
+
+        def append(item: Any) -> Any:
+            append_to_log(path, lines_of(_entries(item)))
+
+        await context.queue.run(prepare_log, path)
+        await context.map(append)
 
     def _open(self, file: PartialFile) -> StoredRows:
         if self._resume:
@@ -92,6 +115,10 @@ def lines_of(records: Iterable[Any]) -> bytes:
 
 def fields_of(info: FrameInfo) -> dict[str, Any]:
     return {"source": info.source, "index": info.index, "time": info.time}
+
+
+def _entries(item: Any) -> Iterable[Any]:
+    return item if isinstance(item, list | ResultBatch) else [item]
 
 
 def _encoded(records: Iterable[Any]) -> bytes:

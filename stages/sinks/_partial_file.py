@@ -4,6 +4,7 @@ import errno
 import itertools
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,11 +14,19 @@ from stages.sinks._locking import LockedFile
 from streamkit import ArgumentError
 
 _log = logging.getLogger("streamkit")
+# `Path` makes one slash of a URL's two. A single letter before the colon is a Windows drive.
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(?=[/\\])")
 
 
 def checked_path(sink: str, path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ArgumentError(f"{sink}: path must be a file's path, not {path!r}")
+    if (scheme := _SCHEME.match(str(Path(path)))) and not os.path.isdir(scheme[0]):
+        # The rest of the URL may hold a password.
+        raise ArgumentError(
+            f"{sink}: path must be on this machine, not a URL ({scheme[0]}//...); "
+            "StreamSink sends video to an RTSP server"
+        )
     return Path(path)
 
 

@@ -44,25 +44,26 @@ async def test_an_error_leaves_all_the_frames_before_it(
 PROGRAM = """
 import asyncio, signal, sys, time, trio
 from stages import VideoSink
+from stages.sinks._encoding import Pictures
 from stages.sinks._video import _Writer
 from streamkit import Source
 from tests.stages.sinks.test_video_after_a_stop import numbered_frames
 from tests.support.parts import then_silent
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-picture_of, encode = _Writer._picture, _Writer._encode
+picture_of, encode = Pictures.of, _Writer._encode
 
-def slow_picture(writer, frame):
+def slow_picture(pictures, frame, pts):
     if frame.info.index == 29:
         print("ready", flush=True)
         time.sleep(1.2)
-    return picture_of(writer, frame)
+    return picture_of(pictures, frame, pts)
 
 def slow_flush(writer, picture):
     encode(writer, picture)
     time.sleep(1.2 if picture is None else 0)
 
-_Writer._picture, _Writer._encode = slow_picture, slow_flush
+Pictures.of, _Writer._encode = slow_picture, slow_flush
 pipeline = Source(then_silent(numbered_frames(30, 64, 48))) | VideoSink(sys.argv[1])
 """
 
