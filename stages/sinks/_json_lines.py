@@ -12,6 +12,7 @@ from typing import Any, Never, final
 import numpy as np
 
 from stages._arguments import one_of
+from stages.items._clip_batch import ClipInfo
 from stages.items._info import FrameInfo
 from stages.items._results import Result, ResultBatch
 from stages.sinks._log_file import append_to_log, prepare_log
@@ -32,6 +33,7 @@ class JsonLinesSink(Sink[Any]):
     """Writes a line of JSON for each item, or for each entry of a list or a `ResultBatch`.
 
     A `FrameInfo` becomes {"source", "index", "time"}, and a `Result` that with its "outputs".
+    The info's "wall_time", "sender_time" and "values" are added where it has them.
     Arrays become lists, and numbers that are not finite become null.
 
     Args:
@@ -114,7 +116,24 @@ def lines_of(records: Iterable[Any]) -> bytes:
 
 
 def fields_of(info: FrameInfo) -> dict[str, Any]:
-    return {"source": info.source, "index": info.index, "time": info.time}
+    fields: dict[str, Any] = {"source": info.source, "index": info.index, "time": info.time}
+    if isinstance(info, ClipInfo):
+        fields["span"] = list(info.span)
+    if info.wall_time is not None:
+        fields["wall_time"] = info.wall_time
+    if info.sender_time is not None:
+        fields["sender_time"] = info.sender_time
+    if info.values:
+        fields["values"] = {name: _plain_or_named(value) for name, value in info.values.items()}
+    return fields
+
+
+def _plain_or_named(value: Any) -> Any:
+    """A frame may carry any object for a later stage, and that must not stop its line."""
+    try:
+        return _plain(value)
+    except InputError:
+        return f"<{type(value).__name__}>"
 
 
 def _entries(item: Any) -> Iterable[Any]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from stages._arguments import one_of
 from stages._errors import OutputExistsError
+from stages.items._clip_batch import ClipBatch
 from stages.items._info import FrameInfo
 from stages.items._results import ResultBatch
 from stages.items._tensor_batch import TensorBatch
@@ -27,7 +28,7 @@ from stages.sinks._partial_file import (
 from stages.sinks._resume import StoredRows, check_resumes, write_all
 from streamkit import InputError, Sink, StageContext
 
-Rows = TensorBatch | ResultBatch | np.ndarray[Any, Any]
+Rows = TensorBatch | ClipBatch | ResultBatch | np.ndarray[Any, Any]
 
 
 @final
@@ -174,7 +175,7 @@ class _Writer:
 
     def _array_of(self, item: Rows) -> Any:
         if not isinstance(item, ResultBatch):
-            return item.array if isinstance(item, TensorBatch) else item
+            return item.array if isinstance(item, TensorBatch | ClipBatch) else item
         names = [name for name in item.outputs if self._output in (None, name)]
         if len(names) != 1:
             raise InputError(f"NpySink: output= must name one of {list(item.outputs)}")

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from stages import JsonLinesSink
+from stages import FrameInfo, ImageSink, JsonLinesSink
 from streamkit import ArgumentError, InputError, Source
 from tests.support import ROOT
+from tests.support.media import flat_frame
 from tests.support.parts import Boom, then_failing, then_silent, until
 
 
@@ -65,6 +66,17 @@ async def test_a_log_that_is_moved_away_is_started_again(tmp_path):
 
     await (Source(events()) | JsonLinesSink(path, append=True)).run()
     assert (records(old), records(path)) == ([1], [2])
+
+
+async def test_lines_have_a_frames_wall_time_and_values(tmp_path):
+    info = FrameInfo(source="door", width=2, height=2, wall_time=9.5, sender_time=8.5)
+    frame = flat_frame(2, 2, 90, info=info).with_values(moving=True, tracker=object())
+    await (Source([frame.info]) | JsonLinesSink(tmp_path / "a", append=True)).run()
+    await (Source([frame]) | ImageSink(tmp_path)).run()
+    expected = {"source": "door", "index": None, "time": 0, "wall_time": 9.5, "sender_time": 8.5}
+    expected["values"] = {"moving": True, "tracker": "<object>"}
+    assert records(tmp_path / "a") == [expected]
+    assert records(tmp_path / "index.jsonl") == [{"file": "frame_000000.jpg", **expected}]
 
 
 FULL = """

@@ -1,0 +1,134 @@
+"""The folder of a recording sink: what its files are called, and when they are deleted."""
+
+import hashlib
+import heapq
+import io
+import logging
+import math
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from stages._arguments import integer, positive
+from stages.sinks._mp4_file import SIGNATURE
+from stages.sinks._partial_file import checked_path
+
+_log = logging.getLogger("streamkit")
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_STAMP = r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z"
+# Windows has devices of some names, and there and on macOS "Door" is the same folder as "door".
+_PLAIN_NAME = re.compile(r"(?!(?:con|prn|aux|nul|com\d|lpt\d)\Z|.*--)[a-z0-9][a-z0-9_-]{0,63}")
+_END_BYTES = 1 << 16
+
+
+def folder_name(source: str) -> str:
+    """Return a name that is safe on every system, and that no other source has."""
+    if _PLAIN_NAME.fullmatch(source):
+        return source
+    readable = re.sub(r"\W+", "_", source)[-40:].strip("_") or "source"
+    return f"{readable}--{hashlib.sha256(source.encode(errors='surrogatepass')).hexdigest()[:8]}"
+
+
+class Archive:
+    """A subfolder for each source. All the runs of one sink share it, and every call blocks.
+
+    Args:
+        suffix: What follows the time in a file's name.
+    """
+
+    def __init__(
+        self,
+        sink: str,
+        folder: str | os.PathLike[str],
+        suffix: str,
+        keep: float | None,
+        max_bytes: int | None,
+    ) -> None:
+        self.folder = checked_path(sink, folder).absolute()
+        self._suffix = suffix
+        self._keep = math.inf if keep is None else positive(sink, "keep", keep)
+        self._max_bytes = math.inf if max_bytes is None else integer(sink, "max_bytes", max_bytes)
+        self._deletes = keep is not None or max_bytes is not None
+        self._lock = threading.Lock()
+        self._sizes: dict[str, int] = {}  # of the files that count, open ones too, by their paths
+        self._total = 0
+        self._finished: list[tuple[float, str]] = []  # a heap of when each was written, and paths
+
+    def adopt(self, source: str) -> None:
+        """Let the files that earlier runs recorded of `source` count, and be deleted."""
+        folder = self.folder / folder_name(source)
+        if not (self._deletes and folder.is_dir()):
+            return
+        with self._lock, os.scandir(folder) as entries:
+            for entry in entries:
+                is_named = re.fullmatch(_STAMP + re.escape(self._suffix), entry.name)
+                if is_named and entry.path not in self._sizes:
+                    status = entry.stat(follow_symlinks=False)
+                    self._set_size(entry.path, status.st_size)
+                    heapq.heappush(self._finished, (status.st_mtime, entry.path))
+
+    def create(self, source: str, milliseconds: int) -> tuple[io.FileIO, int]:
+        """Create a file named after this Unix time, or the first later one that is free."""
+        folder = self.folder / folder_name(source)
+        folder.mkdir(parents=True, exist_ok=True)
+        with self._lock:
+            while True:
+                moment = _EPOCH + timedelta(milliseconds=milliseconds)
+                name = f"{moment:%Y-%m-%dT%H-%M-%S}.{milliseconds % 1000:03d}Z{self._suffix}"
+                try:
+                    file = io.FileIO(path := str(folder / name), "x")
+                except FileExistsError:
+                    milliseconds += 1
+                else:
+                    self._set_size(path, 0)
+                    return file, milliseconds
+
+    def note_size(self, path: Path, size: int, *, is_finished: bool = False) -> None:
+        with self._lock:
+            self._set_size(str(path), size)
+            if is_finished and self._deletes:
+                heapq.heappush(self._finished, (time.time(), str(path)))
+
+    def is_due(self) -> bool:
+        """Whether `delete_old` has anything to do. This alone does not block."""
+        return any(
+            self._total > self._max_bytes or written < time.time() - self._keep
+            for written, _ in self._finished[:1]
+        )
+
+    def delete_old(self, keep_alive: Callable[[], None], most: int = 64) -> None:
+        """Delete the oldest finished files, but only `most`, so that recording is not held up."""
+        with self._lock:
+            for _ in range(most):
+                if not self.is_due():
+                    return
+                keep_alive()
+                _, path = heapq.heappop(self._finished)
+                self._total -= self._sizes.pop(path, 0)
+                try:
+                    if _is_ours(path):
+                        os.unlink(path)
+                except FileNotFoundError:
+                    pass
+                except OSError as error:
+                    _log.warning("an old recording cannot be deleted: %s", error)
+
+    def _set_size(self, path: str, size: int) -> None:
+        if self._deletes:
+            self._total += size - self._sizes.get(path, 0)
+            self._sizes[path] = size
+
+
+def _is_ours(path: str) -> bool:
+    if os.path.islink(path) or not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        ends = file.read(_END_BYTES)
+        file.seek(-len(ends), os.SEEK_END)
+        ends += file.read()
+    return not ends or SIGNATURE.encode() in ends  # A kill can leave a new file empty.

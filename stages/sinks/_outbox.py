@@ -1,0 +1,50 @@
+"""What a sink's blocking code has to tell the run."""
+
+import logging
+from collections import deque
+from typing import Any, Literal, Never
+
+from streamkit import StageContext
+
+_log = logging.getLogger("streamkit")
+
+Outcome = Literal["consumed", "filtered", "dropped", "discarded"]
+
+
+class Outbox:
+    """Counts items whose outcome is known only some time after the sink has taken them.
+
+    `hold`, `publish` and `close` belong on the event loop. Any thread may call the others.
+    """
+
+    def __init__(self, context: StageContext[Any, Never]) -> None:
+        self._context = context
+        self._outcomes: deque[tuple[Outcome, int]] = deque()
+        self._held = 0
+
+    def hold(self) -> int:
+        """Leave the current item in flight until it is counted. Return its number of frames."""
+        frames = self._context.hold()
+        self._held += frames
+        return frames
+
+    def count(self, outcome: Outcome, frames: int = 1) -> None:
+        if frames:
+            self._outcomes.append((outcome, int(frames)))
+
+    def report(self, kind: str, message: str) -> None:
+        self._context.report(kind, message)
+
+    def warn(self, kind: str, message: str) -> None:
+        _log.warning("%s: %s", self._context.name, message)
+        self.report(kind, message)
+
+    def publish(self) -> None:
+        while self._outcomes:
+            outcome, frames = self._outcomes.popleft()
+            self._held -= frames
+            self._context.settle(outcome, frames)
+
+    def close(self) -> None:
+        self.publish()
+        self._context.settle("discarded", self._held)
