@@ -20,7 +20,7 @@ from stages.sinks._muxer import Muxer, starts_gop
 
 VIDEO_CODECS = ("h264", "hevc", "av1", "vp9", "mpeg4", "mpeg2video", "mpeg1video", "mjpeg")
 _SOUND_CODECS = ("aac", "opus", "mp3", "mp2", "ac3", "eac3", "flac", "alac")
-# Each file has this comment near its start or its end, so that no other file is ever taken for one of ours.
+# Each file has this comment near its start or its end, so no other file is taken for ours.
 SIGNATURE = "Recorded by streamkit"
 
 # A longer GOP is written in several fragments, so that memory is bounded.
