@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+import anyio.lowlevel
+
 from streamkit.flow.engine._items import frame_count
 from streamkit.flow.engine._node import add_note
 from streamkit.flow.engine._options import Failure, Options
@@ -42,6 +44,8 @@ class SourceNode(WorkNode):
         self._counting = threading.Lock()
 
     async def work(self) -> None:
+        # The later stages make their offers in their first step, which must come before this asks.
+        await anyio.lowlevel.checkpoint()
         try:
             with self.timer:
                 if self.timeout is not None:
