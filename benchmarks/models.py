@@ -139,7 +139,7 @@ def report_web(args):
         return json.loads(request(port, "GET", "/state")[1])["cameras"]
 
     done, times = threading.Event(), []
-    with web_app(*(args.videos * 4)[:4], cwd=None) as port:
+    with web_app(*(args.videos * 4)[:4], "--model", "microsoft/resnet-50", cwd=None) as port:
         for n in range(4):
             request(port, "PUT", f"/cameras/{n}")
         wait_for(lambda: all("time" in camera for camera in cameras()))
