@@ -20,7 +20,7 @@ from stages.prompting._pixels import Pixels
 from stages.prompting._recipe import recipe_of
 from stages.reader._arguments import OpenArguments, Opening
 from stages.reader._handle import Handle
-from streamkit import Device, DeviceQueue, InputError
+from streamkit import ArgumentError, Device, DeviceQueue, InputError
 
 Processor = str | os.PathLike[str] | Mapping[str, Any] | Any
 
@@ -60,6 +60,8 @@ def video_inputs(
         InputError: The processor cannot take this video, as when it has too few frames.
         DecodeError: The video cannot be opened, or a frame that is needed is damaged.
     """
+    if Source("video_inputs", source).is_async:
+        raise ArgumentError("video_inputs: source is an async stream; use async_video_inputs")
     call = _Call("video_inputs", processor, return_tensors, threads, stream, arguments)
     return call.run(source)
 

@@ -7,9 +7,8 @@ import types
 import numpy as np
 import pytest
 
-from stages import ModelError
+from stages import ModelError, video_inputs
 from stages.prompting._config import DEFAULTS
-from stages.prompting._inputs import video_inputs
 from stages.prompting._recipe import recipe_of
 from stages.prompting._sizes import Size
 from tests.stages.prompting.support import decoded

@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stages import DecodeError, ModelError, kernels
+from stages import DecodeError, ModelError, async_video_inputs, kernels, video_inputs
 from stages.prompting import _inputs, _pixels
-from stages.prompting._inputs import async_video_inputs, video_inputs
 from streamkit import ArgumentError, InputError
 from streamkit.testing import assert_no_leaks
 from tests.stages.prompting.support import UNEVEN, decoded
@@ -170,7 +169,7 @@ def test_a_damaged_or_empty_upload_is_an_error_and_never_unwritten_pixels(videos
 @pytest.mark.slow
 def test_it_imports_neither_torch_nor_transformers(videos):
     code = (
-        "import sys; from stages.prompting._inputs import video_inputs;"
+        "import sys; from stages import video_inputs;"
         f"video_inputs({QWEN3}, sys.argv[1]);"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
@@ -193,6 +192,8 @@ async def test_the_awaitable_form_takes_paths_uploads_and_streams(videos):
                 await async_video_inputs(QWEN2, source, fps=2), video_inputs(QWEN2, path, fps=2)
             )
         file.seek(0)
+        with pytest.raises(ArgumentError, match="use async_video_inputs"):
+            video_inputs(MAE, UploadFile(file))
         with pytest.raises(InputError, match=r"async_video_inputs cannot prepare 'mine\.mp4'"):
             await async_video_inputs(MAE, UploadFile(file, filename="mine.mp4"), num_frames=99)
 
