@@ -8,6 +8,8 @@ from stages._errors import (
     SourceTimeoutError,
     TruncatedError,
 )
+from stages.decode._demux import Demux
+from stages.decode._packets import DecodePackets
 from stages.decode._stage import Decode
 from stages.detect._stage import Detect
 from stages.infer._preprocessing import preprocessing
@@ -17,9 +19,11 @@ from stages.items._detections import Detections
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
 from stages.items._info import FrameInfo, Geometry
+from stages.items._packet import Packet, StreamInfo
 from stages.items._results import Result, ResultBatch
 from stages.items._tensor_batch import TensorBatch
 from stages.media._video_info import VideoInfo
+from stages.motion._stage import Motion, is_moving
 from stages.prompting._inputs import async_video_inputs, video_inputs
 from stages.prompting._metadata import VideoMetadata
 from stages.reader._async_reader import AsyncVideoReader
@@ -52,6 +56,8 @@ __all__ = [
     "Concat",
     "Decode",
     "DecodeError",
+    "DecodePackets",
+    "Demux",
     "Dequantize",
     "Detect",
     "Detections",
@@ -65,8 +71,10 @@ __all__ = [
     "JsonLinesSink",
     "MluResize",
     "ModelError",
+    "Motion",
     "NpySink",
     "OutputExistsError",
+    "Packet",
     "Pad",
     "Quantize",
     "RandomFlip",
@@ -81,6 +89,7 @@ __all__ = [
     "SourceNotFoundError",
     "SourceTimeoutError",
     "Split",
+    "StreamInfo",
     "Synthetic",
     "TensorBatch",
     "Tile",
@@ -91,6 +100,7 @@ __all__ = [
     "VideoReader",
     "VideoSink",
     "async_video_inputs",
+    "is_moving",
     "preprocessing",
     "probe",
     "video_inputs",

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Never, Protocol, TypeVar
 
+import anyio.lowlevel
+
 from stages._errors import DecodeError
 from stages.decode._settings import LiveOptions
 from stages.media.demux._clocks import WallClock
@@ -74,6 +76,7 @@ class Connections(Generic[Read]):
 
     async def open_first(self) -> tuple[Read | None, str | None]:
         """Return the open source, or why it failed, where that does not end it with an error."""
+        await anyio.lowlevel.checkpoint()  # Later stages make their offers of fusion meanwhile.
         return await self._context.queue.run(self._try_first)
 
     def _try_first(self) -> tuple[Read | None, str | None]:

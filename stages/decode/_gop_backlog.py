@@ -33,7 +33,8 @@ class GopBacklog:
     def __len__(self) -> int:
         return self._count
 
-    def put(self, packet: Packet, *, may_drop: bool = True) -> None:
+    def put(self, packet: Packet, *, may_drop: bool = True, quietly: bool = False) -> None:
+        """Add a packet. With `quietly`, a reader that waits is not woken for it."""
         with self._changed:
             if packet.is_keyframe and packet.kind == "video":
                 if self._is_skipping:
@@ -47,7 +48,8 @@ class GopBacklog:
             self.nbytes += len(packet.data)
             if may_drop:
                 self._make_room(packet.time)
-            self._changed.notify()
+            if not quietly:
+                self._changed.notify()
 
     def take(self) -> Packet | None:
         """Return the oldest packet, or None if none is waiting."""

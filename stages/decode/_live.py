@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 from stages.decode._connections import Connections
 from stages.decode._session import Session
-from stages.items._frame import Frame
+from stages.items._resized_frame import ResizedFrame
 from stages.media._forward import ForwardRead
 from stages.media.codec._damage import Damage
+from stages.media.demux._clocks import sender_time
 from stages.media.plan._cores import live_cores
 
 
 def live_frames(
     session: Session, connections: Connections[ForwardRead], read: ForwardRead
-) -> Iterator[Frame]:
+) -> Iterator[Any]:
     """Give the frames of one connection."""
     context = session.context
 
@@ -21,13 +23,23 @@ def live_frames(
         connections.arrive(frame_time)
         return context.device.now()
 
+    def stamp(frame_time: float) -> dict[str, Any]:
+        return {
+            "wall_time": connections.clock.wall_time(frame_time),
+            "sender_time": sender_time(read.demuxer, read.timeline, frame_time),
+            "connection": connections.number,
+        }
+
     cores = live_cores(context.device.threads, read.coding.facts.pixels)
-    with closing(session.new_decoder(read, arrive)) as decoder:
+    with closing(session.new_decoder(read, arrive, stamp=stamp)) as decoder:
         for step in read.decode_all(decoder, cores):
-            if isinstance(step, Frame):
-                yield step
-            elif isinstance(step, Damage):
+            if isinstance(step, Damage):
                 session.policy.apply(step)
+            elif step is not None:
+                if session.fusion is not None and type(step) is ResizedFrame:
+                    session.fusion.add(step, session.frames_given)
+                session.frames_given += 1
+                yield step
             if context.stopping:
                 return
             del step

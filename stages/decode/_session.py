@@ -1,7 +1,7 @@
 """Joins the media core to a stage's context, for one run of `Decode`."""
 
 from collections.abc import Callable
-from typing import Never
+from typing import Any, Never
 
 from stages.decode._settings import Settings
 from stages.items._frame import Frame
@@ -24,6 +24,7 @@ class Session:
         read: The latest opening, which may have been closed.
         policy: What to do about the damage in that opening.
         fusion: The work of later stages that the decoders do.
+        frames_given: How many frames a live source has made, by all its connections.
     """
 
     policy: DamagePolicy
@@ -37,6 +38,7 @@ class Session:
         self.sampler = Sampler(settings.sampling)
         self.read: ForwardRead | None = None
         self.fusion: Fusion | None = None
+        self.frames_given = 0
 
     def open(self, timeline_for: Callable[[Demuxer], Timeline] | None = None) -> ForwardRead:
         settings, context = self.settings, self.context
@@ -63,11 +65,17 @@ class Session:
         if (offer := self.context.take_offer(ResizeOffer)) is not None:
             self.fusion = Fusion(offer)
 
-    def new_decoder(self, read: ForwardRead, arrive: Callable[[float], float]) -> Decoder:
+    def new_decoder(
+        self,
+        read: ForwardRead,
+        arrive: Callable[[float], float],
+        stamp: Callable[[float], dict[str, Any]] | None = None,
+    ) -> Decoder:
         options = FrameOptions(
             source=self.context.source,
             pixels=self.settings.pixels,
             arrive=arrive,
+            stamp=stamp,
             keep_frame=self.settings.keep_frame,
             resize=None if self.fusion is None else self.fusion.resize,
         )

@@ -147,6 +147,7 @@ class Decode(Producer[Frame]):
             if read is not None and not (read.coding.is_camera if is_live is None else is_live):
                 await Driver(session, read).run()
                 return
+        session.fuse()
         frames_of = partial(live_frames, session, connections)
         frames = connections.play(read, failure, frames_of, lambda: session.sampler.is_done)
         try:

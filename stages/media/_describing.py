@@ -42,6 +42,7 @@ class VideoDescriber:
 
     Attributes:
         info: The description, as of the latest keyframe.
+        is_intra_only: Every packet is a keyframe, whether or not it is flagged as one.
         decoder: The name of the decoder for what `bytes_of` gives.
         settings: The attributes which that decoder needs, and which `info` does not have.
     """
@@ -81,6 +82,10 @@ class VideoDescriber:
         self._unwrapping: tuple[av.VideoCodecContext, av.VideoCodecContext] | None = None
         if facts.codec == "wrapped_avframe":
             self._start_unwrapping()
+        self.is_intra_only = self.info.codec in ("rawvideo", "mjpeg")
+        # FFmpeg describes the latest pictures that it has seen, or none, and not the first.
+        if is_nal and (picture := self._first_picture(first)) is not None:
+            self.info = replace(self.info, width=picture.width, height=picture.height)
 
     def bytes_of(self, packet: Packet) -> bytes:
         if self._unwrapping is None:
@@ -92,29 +97,35 @@ class VideoDescriber:
 
     def has_changed_at(self, keyframe: Packet) -> bool:
         """Whether `keyframe` brings other parameter sets. If so, `info` now describes those."""
-        if (nal := self._nal) is None:
+        before = self.info
+        extradata: bytes | None
+        if keyframe.has_sidedata("new_extradata"):
+            extradata = bytes(keyframe.get_sidedata("new_extradata"))
+        elif (extradata := self._new_parameter_sets(keyframe)) is None:
             return False
+        if (picture := self._first_picture([keyframe])) is not None:
+            size: dict[str, Any] = {"width": picture.width, "height": picture.height}
+            self.info = replace(before, extradata=extradata, format=picture.format.name, **size)
+        return self.info != before
+
+    def _new_parameter_sets(self, keyframe: Packet) -> bytes | None:
+        """If the keyframe has other ones than the last, return the extradata to go with it."""
+        if (nal := self._nal) is None:
+            return None
         kinds = (*nal.parameter_sets, 32) if self.info.codec == "hevc" else nal.parameter_sets
         try:
             units = [bytes(u) for kind, u in nal.head(memoryview(keyframe)) if kind in kinds]
         except IndexError:
-            return False  # The packet is damaged, which its decoder will report.
+            return None  # The packet is damaged, which its decoder will report.
         units = [unit.rstrip(b"\0") for unit in units]
         if not units or units == self._parameter_sets:
-            return False
+            return None
         is_first, self._parameter_sets = not self._parameter_sets, units
         if is_first and self.info.width and all(unit in self.info.extradata for unit in units):
-            return False
-        if (picture := self._first_picture([keyframe])) is None:
-            return False
-        before = self.info
-        self.info = replace(
-            before, width=picture.width, height=picture.height, format=picture.format.name
-        )
-        if not nal.prefix and nal.has_parameter_sets(memoryview(keyframe)):
-            extradata = b"".join(b"\0\0\0\1" + unit for unit in units)
-            self.info = replace(self.info, extradata=extradata)
-        return self.info != before
+            return None
+        if nal.prefix or not nal.has_parameter_sets(memoryview(keyframe)):
+            return self.info.extradata
+        return b"".join(b"\0\0\0\1" + unit for unit in units)
 
     def _display_matrix(self, demuxer: Demuxer, first: Sequence[Packet]) -> tuple[int, ...] | None:
         if not demuxer.quirks.may_turn:

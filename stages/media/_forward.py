@@ -9,6 +9,7 @@ from functools import partial
 import av
 
 from stages._errors import DecodeError, TruncatedError
+from stages.media._packet_feed import PacketFeed
 from stages.media.codec._codec import CodecTemplate
 from stages.media.codec._damage import Damage, DamagePolicy, no_frame_error
 from stages.media.codec._decoder import Coding, Decoder
@@ -36,12 +37,13 @@ class ReadSetup:
     """What stays the same each time that a source is opened.
 
     Attributes:
+        access: The way to the source, or else its packets, if they have been read already.
         stream: The number of the video stream, or None for the main one.
         stopping: Is asked before each packet. If it says yes, the read raises `Interrupted`.
         on_unwanted: Is told how many frames the sampler has left out. Any thread may call it.
     """
 
-    access: Access
+    access: Access | PacketFeed
     stream: int | None
     pixels: PixelOptions
     stopping: Callable[[], bool] = field(default=lambda: False)
@@ -72,19 +74,25 @@ class ForwardRead:
         self._lock = threading.Lock()  # Closing would free what a stuck read is still using.
         self._known_cut: TruncatedError | None = None
         with ExitStack() as stack:
-            demuxer = Demuxer(setup.access, setup.stream, setup.stopping)
-            self.demuxer = stack.enter_context(closing(demuxer))
-            template = CodecTemplate(demuxer.stream, deblock=setup.pixels.deblock)
-            stack.callback(template.close)
-            if demuxer.input.is_camera:
-                setup.on_unwanted(demuxer.skip_to_keyframe())
+            demuxer: Demuxer
+            if isinstance(setup.access, PacketFeed):
+                demuxer = setup.access
+                template = demuxer.new_template(deblock=setup.pixels.deblock)
+            else:
+                demuxer = Demuxer(setup.access, setup.stream, setup.stopping)
+                stack.callback(demuxer.close)
+                template = CodecTemplate(demuxer.stream, deblock=setup.pixels.deblock)
+                stack.callback(template.close)
+                if demuxer.input.is_camera:
+                    demuxer.skip_to_keyframe(setup.on_unwanted, setup.on_unwanted)
+            self.demuxer = demuxer
             timeline = Timeline(demuxer.facts) if timeline_for is None else timeline_for(demuxer)
             self.scanner = Scanner(demuxer, timeline)
             sampling, source = sampler.sampling, demuxer.input
             # A scan reads a GOP ahead. That holds back frames that trickle in, for no gain unless
             # some are not wanted.
             trickles = not (source.is_local or source.can_seek)
-            if not (source.is_camera or (trickles and sampling == Sampling())):
+            if not (source.is_camera or demuxer.is_paced or (trickles and sampling == Sampling())):
                 self.scanner.find_start(template.count_pictures)
             self._cleanup = stack.pop_all()
         sampler.slack = demuxer.facts.slack

@@ -1,23 +1,22 @@
 """One read of a source from its start, which gives its packets as plain values."""
 
 import contextlib
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from stages.items._packet import Packet, StreamInfo
 from stages.media._describing import VideoDescriber, describe_sound
+from stages.media._opening import Opening
 from stages.media.codec._codec import CodecTemplate
 from stages.media.codec._damage import Damage, DamagePolicy, no_frame_error
 from stages.media.demux import _demuxer
 from stages.media.demux._clocks import sender_time
-from stages.media.demux._demuxer import Demuxer
+from stages.media.demux._demuxer import Demuxer, is_hidden
 from stages.media.demux._gop import REORDERING
-from stages.media.demux._quirks import Quirks
 from stages.media.demux._scanner import Scanner
-from stages.media.demux._streams import StreamFacts
 from stages.media.demux._timeline import LONGEST_GAP, Timeline
 from stages.media.io._access import Access
 
@@ -25,26 +24,6 @@ from stages.media.io._access import Access
 _NEXT_SHOWN_WITHIN = 5
 # These serve only the container that the packet came in.
 _CONTAINERS_OWN = ("prft", "rtcp_sr", "mpegts_stream_id")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Opening:
-    """What all the packets of one connection share, and their decoder needs besides `StreamInfo`.
-
-    Attributes:
-        start: The time of the first frame.
-        is_live: The packets come at their own pace, and must never wait.
-        decoder: The name of FFmpeg's decoder. `settings` are further attributes for it.
-    """
-
-    shown: str
-    facts: StreamFacts
-    quirks: Quirks
-    start: float
-    is_camera: bool
-    is_live: bool
-    decoder: str
-    settings: tuple[tuple[str, Any], ...]
 
 
 class PacketRead:
@@ -70,7 +49,7 @@ class PacketRead:
             self._template = CodecTemplate(demuxer.stream, deblock=False)
             stack.callback(self._template.close)
             if demuxer.input.is_camera:
-                on_unwanted(demuxer.skip_to_keyframe())
+                demuxer.skip_to_keyframe(on_unwanted, lambda _: None)
             self._cleanup = stack.pop_all()
         self.timeline = Timeline(demuxer.facts) if timeline_for is None else timeline_for(demuxer)
         live = access.options.live
@@ -78,6 +57,7 @@ class PacketRead:
         self._waiting: deque[_demuxer.Packet] = deque()
         self._videos_waiting = 0
         self._highest_pts: int | None = None
+        self._packets_behind = 0  # how many have come since the one with that timestamp
         self._is_first = True
         self._sound_end: int | None = None
         self._sound_time: float | None = None
@@ -142,14 +122,14 @@ class PacketRead:
                 pts=pts,
                 dts=dts,
                 duration=duration,
-                is_keyframe=packet.is_keyframe,
+                is_keyframe=packet.is_keyframe or (is_video and describer.is_intra_only),
                 time=time,
                 wall_time=arrive(time, is_video),
                 sender_time=sender_time(demuxer, self.timeline, time),
                 connection=connection,
                 number=number,
                 is_corrupt=packet.is_corrupt,
-                is_discard=packet.is_discard,
+                is_discard=is_hidden(packet),
                 side_data=_side_data(packet),
                 _opening=opening,
                 _ending=ending,
@@ -215,13 +195,16 @@ class PacketRead:
             return timeline.start
         if pts is not None and highest is not None:
             behind = (highest - pts) * facts.time_base
-            is_reordered = behind <= REORDERING * facts.period and not packet.is_keyframe
-            if packet.is_discard or (behind >= 0 and (is_early or is_reordered)):
+            self._packets_behind += 1
+            furthest = LONGEST_GAP if facts.clock_may_jump else math.inf
+            is_near = behind <= (furthest if facts.reorders else REORDERING * facts.period)
+            is_reordered = is_near and self._packets_behind <= REORDERING and not packet.is_keyframe
+            if is_hidden(packet) or (behind >= 0 and (is_early or is_reordered)):
                 time = timeline.time_at(pts * facts.time_base)
                 assert time is not None
                 return time
         if pts is not None:
-            self._highest_pts = pts
+            self._highest_pts, self._packets_behind = pts, 0
         return timeline.place(pts)[1]
 
     def _time_of_sound(self, pts: int | None, duration: int, stream: StreamInfo) -> float:

@@ -14,6 +14,7 @@ from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._offers import take_offer, why_work_stays
 from streamkit.flow.engine._options import Options
 from streamkit.flow.engine._source_node import SourceNode
+from streamkit.flow.engine._source_workers import SourceWorker, SourceWorkers
 from streamkit.flow.engine._stage_node import StageNode, WorkNode
 
 if TYPE_CHECKING:
@@ -167,6 +168,16 @@ class StageContext(Generic[In, Out]):
             self._stage.source_ended = source_ended
             self._stage.intake.cut = self._stage.intake.cut or "source"
         await self._stage.each(fn)
+
+    async def map_sources(
+        self, start: Callable[[str, Callable[[], None]], SourceWorker[In, Out]]
+    ) -> None:
+        """Serve each source on a thread of its own, and take input even while the output is full.
+
+        `start(name, wake)` makes a worker at the source's first item. The worker calls `wake`, from
+        any thread, when it has a result or room for more input, and when it begins to wait.
+        """
+        await SourceWorkers(self._stage, start).run()
 
     def __aiter__(self) -> Self:
         return self

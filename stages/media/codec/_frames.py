@@ -36,6 +36,7 @@ class FrameOptions:
     Attributes:
         source: The name for `info.source`.
         arrive: Is given a frame's time, and returns its `info.arrived`. It may wait first.
+        stamp: Is given a live frame's time, after `arrive`, and returns more fields for its info.
         keep_frame: Put each frame into its own `info.frame`.
         resize: Make a `ResizedFrame` of each picture at once, while it is still in the cache.
     """
@@ -43,6 +44,7 @@ class FrameOptions:
     source: str
     pixels: PixelOptions
     arrive: Callable[[float], float]
+    stamp: Callable[[float], dict[str, Any]] | None = None
     keep_frame: bool = False
     resize: ResizeSpec | None = None
 
@@ -81,11 +83,13 @@ class FrameMaker:
     def make(self, picture: av.VideoFrame, index: int | None, time: float) -> Frame | ResizedFrame:
         fields, renderer = self.describe(picture), self._renderer
         arrived = self._options.arrive(time)
+        stamps = {} if (stamp := self._options.stamp) is None else stamp(time)
         if renderer is not None and (resized_fields := self._resized_fields) is not None:
-            info = FrameInfo(time=time, index=index, arrived=arrived, **resized_fields)
+            info = FrameInfo(time=time, index=index, arrived=arrived, **resized_fields, **stamps)
             if (resized := renderer.resize_alike(picture.planes, info)) is not None:
                 return resized
-        frame = self._whole(picture, FrameInfo(time=time, index=index, arrived=arrived, **fields))
+        info = FrameInfo(time=time, index=index, arrived=arrived, **fields, **stamps)
+        frame = self._whole(picture, info)
         if renderer is None:
             return frame
         self._resized_fields, spec = None, self._spec

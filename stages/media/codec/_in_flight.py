@@ -2,6 +2,7 @@
 
 import av
 
+from stages.media.demux._demuxer import is_hidden
 from stages.media.demux._gop import NOT_OURS
 from stages.media.demux._inspector import CodedFrame
 
@@ -35,7 +36,7 @@ class InFlight:
         if frame.pts is not None:
             self.pts_reorder |= self._previous_pts is not None and frame.pts < self._previous_pts
             self._previous_pts = frame.pts
-        return NOT_OURS if frame.packet.is_discard else label
+        return NOT_OURS if is_hidden(frame.packet) else label
 
     def take(self, picture: av.VideoFrame, delay: int) -> int | None:
         """Return the timestamp of a picture from a decoder that holds `delay` pictures back."""

@@ -41,10 +41,21 @@ _DESCRIBING = SIZE_LIMIT | {"skip_loop_filter": "all"}
 FORMAT_OPTIONS = {"merge_pmt_versions": "1"}
 # A camera that marks no packet as a keyframe is decoded from anywhere after this many.
 _MOST_BEFORE_KEYFRAME = 1024
+# FFmpeg finds the keyframes of these itself. A capture device may flag none of its pictures.
+_FLAGS_KEYFRAMES = ("h264", "hevc", "mpeg2video", "mpeg4", "vp8", "vp9", "av1")
 
 
 class Interrupted(Exception):
     """The caller asked for a stop while packets were being read."""
+
+
+def hide(packet: Packet) -> None:
+    """Have the packet decoded, but its frame not shown. PyAV cannot set FFmpeg's own flag."""
+    packet.opaque = True
+
+
+def is_hidden(packet: Packet) -> bool:
+    return packet.is_discard or packet.opaque is True
 
 
 def open_input(access: Access, *, header_only: bool = False) -> Input:
@@ -85,7 +96,11 @@ class Demuxer:
         sound: The main sound, if the source was opened for that and has any.
         tap: Is shown each packet of the video and the sound as it is read.
         sender_clock: A packet's pts, and the Unix time on the sender's clock that goes with it.
+        is_paced: Its packets come one by one, so a scan ahead would hold their frames back.
     """
+
+    is_paced = False
+    _joined: tuple[int, Callable[[int], None]] | None = None
 
     def __init__(
         self,
@@ -116,6 +131,10 @@ class Demuxer:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def reorder_depth(self) -> int:
+        return self.stream.codec_context.reorder_depth
 
     def read(self) -> Packet | None:
         """Return the next packet, or None at the end."""
@@ -160,13 +179,20 @@ class Demuxer:
         self.failure = self.input.read_failure(error, started)
         return None
 
-    def skip_to_keyframe(self) -> int:
-        """Pass over what a camera sends before its first keyframe, and return how many frames."""
-        for skipped in range(_MOST_BEFORE_KEYFRAME):
-            if (packet := self.read()) is None or packet.is_keyframe:
+    def skip_to_keyframe(
+        self, on_skipped: Callable[[int], None], on_hidden: Callable[[int], None]
+    ) -> None:
+        """Pass over what a camera sends before its first keyframe, and hide that one's leading
+        frames, which need the GOP before. Each callback is told of a number of frames.
+        """
+        for _ in range(_MOST_BEFORE_KEYFRAME):
+            if (packet := self.read()) is None:
+                return
+            if packet.is_keyframe or self.facts.codec not in _FLAGS_KEYFRAMES:
                 self._keyframe = packet
-                return skipped
-        return _MOST_BEFORE_KEYFRAME
+                self._join_at(packet.pts, on_hidden)
+                return
+            on_skipped(1)
 
     def timestamp(self, packet: Packet) -> int | None:
         """Return the packet's pts, or its dts in a container that has only that."""
@@ -229,7 +255,7 @@ class Demuxer:
         return shortfall
 
     def close(self) -> None:
-        self._packets = self.tap = None
+        self._packets = self.tap = self._joined = None
         self.raw.close()
         self.input.close()
 
@@ -269,7 +295,18 @@ class Demuxer:
             if other not in self._watched:
                 other.discard = Discard.all
 
+    def _join_at(self, pts: int | None, on_hidden: Callable[[int], None]) -> None:
+        if pts is not None and self.facts.reorders:
+            self._joined = pts, on_hidden
+
     def _give(self, packet: Packet) -> Packet:
+        if self._joined is not None and packet.pts != self._joined[0]:
+            pts, on_hidden = self._joined
+            if packet.is_keyframe or packet.pts is None or packet.pts > pts:
+                self._joined = None
+            else:
+                hide(packet)
+                on_hidden(1)
         if self.is_remote and packet.has_sidedata("prft") and packet.pts is not None:
             (microseconds,) = struct.unpack_from("=q", packet.get_sidedata("prft"))
             self.sender_clock = packet.pts, microseconds / 1e6

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from stages.media.demux import _av1
-from stages.media.demux._demuxer import Packet
+from stages.media.demux._demuxer import Packet, is_hidden
 from stages.media.demux._nal import NalSyntax, recovers_at_once
 from stages.media.demux._streams import StreamFacts
 
@@ -82,7 +82,7 @@ class Inspector:
         self.hides_frames |= hidden
         if not (is_key and self.predictable):
             entry = None
-        return CodedFrame(packet, pts, entry, hidden or packet.is_discard)
+        return CodedFrame(packet, pts, entry, hidden or is_hidden(packet))
 
     def resume(self, parameters_changed: bool) -> None:
         """After a seek, go on as from an entry point that was reached in this state."""

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stages.media.demux._demuxer import Demuxer, Packet
+from stages.media.demux._demuxer import Demuxer, Packet, is_hidden
 from stages.media.demux._gop import NOT_OURS, ONLY_REFERRED_TO, REORDERING, Gop, SequentialTail
 from stages.media.demux._inspector import CodedFrame, Inspector
 from stages.media.demux._timeline import Timeline
@@ -166,7 +166,10 @@ class Scanner:
         """
         self._restart(entry)
         leading = sum(not frame.hidden for frame in self._held[1 : 1 + self._leading])
-        self.timeline.jump_to(None if frames_before is None else frames_before + leading)
+        first = self.timeline.first_index  # It is not 0 when a file is played again.
+        self.timeline.jump_to(
+            None if frames_before is None or first is None else first + frames_before + leading
+        )
         self._is_first = False
 
     def inspect(self, packet: Packet) -> CodedFrame:
@@ -192,7 +195,7 @@ class Scanner:
         positions = [NOT_OURS] * (end + borrowed)
         if self.inspector.hides_frames and self.inspector.nal is None:
             for at in own:
-                if held[at].hidden and not held[at].packet.is_discard:
+                if held[at].hidden and not is_hidden(held[at].packet):
                     positions[at] = ONLY_REFERRED_TO
         has_true_order = self._pts_reorder or not self.demuxer.facts.reorders
         if by_keyframes and not has_true_order and any(held[n].packet.is_keyframe for n in own[1:]):
@@ -282,7 +285,7 @@ class Scanner:
             return len(shown)
         if not has_true_order:
             is_cut = demuxer.failure is not None or demuxer.shortfall() is not None
-            return len(shown) - is_cut * demuxer.stream.codec_context.reorder_depth
+            return len(shown) - is_cut * demuxer.reorder_depth
         # A missing frame would be decoded after the last packet, and so be shown after that too.
         last = self._held[-1].packet.dts
         late = [

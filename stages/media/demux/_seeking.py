@@ -47,7 +47,8 @@ class Seeker:
     def towards_index(self, index: int) -> None:
         """Go to a later entry point that comes by the frame at `index`, if that saves reading."""
         if not self._has_failed and self.table is not None:
-            self._by_table(self.table, self.table.number_at_index(index), None)
+            own_index = index - (self._scanner.timeline.first_index or 0)
+            self._by_table(self.table, self.table.number_at_index(own_index), None)
 
     def _by_table(self, table: SampleTable, goal: int, pts: int | None) -> None:
         scanner, demuxer = self._scanner, self._demuxer

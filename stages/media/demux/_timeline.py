@@ -29,7 +29,7 @@ class Timeline:
     """
 
     def __init__(self, facts: StreamFacts, start: float = 0.0, index: int | None = 0) -> None:
-        self.index = index
+        self.index = self.first_index = index
         self.time: float | None = None
         self.has_gaps = self.lost_count = self._has_jumped = False
         self._rate = math.lcm(facts.time_base.denominator, facts.period.denominator)

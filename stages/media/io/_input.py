@@ -78,7 +78,9 @@ class Input:
         is_socket = target.kind == "web" and isinstance(target.file, str) and not is_playlist
         self._ends_by_closing = is_socket and not 0 < (container.size or 0) < 2**62
         is_mjpeg = name == "mpjpeg" and (target.is_endless or self._ends_by_closing)
-        self.is_camera = not container.duration and (
+        # FFmpeg takes the duration of HLS from its first variant alone, which may be broken.
+        has_end = container.duration or (target.parts is not None and target.parts.is_finished)
+        self.is_camera = not has_end and (
             target.kind == "camera"
             or (target.kind == "web" and (is_playlist or is_mjpeg or bool(access.options.live)))
         )

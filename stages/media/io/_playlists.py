@@ -25,6 +25,7 @@ REFUSAL = (
     "it is a playlist, which may open only what `allow` names: "
     "pass allow=['files'], allow=['network'] or both, if you trust it"
 )
+_END = b"#EXT-X-ENDLIST"
 _ADDRESS = re.compile(r'^[^#\s][^\r\n]*|(?<=[:,]URI=")[^"\r\n]*', re.M)
 
 
@@ -32,7 +33,8 @@ class _Part:
     """One open file of a playlist. PyAV closes it."""
 
     def __init__(self, file: Window | Stream, close: Callable[[], None] = lambda: None) -> None:
-        self.file, self.read, self.close = file, file.read, close
+        self.file, self.close = file, close
+        self.read: Callable[[int], bytes] = file.read
         if isinstance(file, Window):
             self.seek, self.tell = file.seek, file.tell
 
@@ -45,12 +47,14 @@ class PartOpener:
 
     Attributes:
         skipped: Why the latest part that FFmpeg went on without could not be opened.
+        is_finished: A playlist has said that no segment will be added to it.
     """
 
     def __init__(
         self, session: HttpSession, phase: Phase, allow: Collection[str], *, whole: bool = False
     ) -> None:
         self.skipped: TransferError | None = None
+        self.is_finished = False
         self._session, self._phase, self._allow, self._whole = session, phase, allow, whole
         self._error: Exception | None = None
         self._parts: set[_Part] = set()
@@ -81,7 +85,18 @@ class PartOpener:
             part.close()
 
     def _track(self, part: _Part) -> _Part:
-        release = part.close
+        release, read = part.close, part.read
+        latest = b""
+
+        def read_playlist(size: int) -> bytes:
+            nonlocal latest
+            data = read(size)
+            latest = latest[-len(_END) :] + data
+            self.is_finished |= _END in latest
+            return data
+
+        if part.file.peek(len(HLS)) == HLS:
+            part.read = read_playlist
 
         def close() -> None:
             self._error = self._error or part.file.error

@@ -129,7 +129,6 @@ async def test_every_source_takes_the_fast_path(long_clip, kind, batch_size):
     assert "not fused" not in str(stats)
 
 
-@pytest.mark.skip(reason="live sources do not fuse yet")
 async def test_a_live_source_takes_the_fast_path(clip):
     pipeline = Decode(clip, live=True, loop=True) | Resize(16, 16) | Format()
     async with pipeline.open() as run:

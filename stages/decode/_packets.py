@@ -1,0 +1,78 @@
+"""The decoder as a stage that takes packets."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal, final
+
+from stages._arguments import integer, one_of
+from stages.decode._source_decoder import PacketSettings, SourceDecoder
+from stages.items._color import ColorMatrix, ColorRange
+from stages.items._frame import Frame
+from stages.items._packet import Packet
+from stages.media.codec._pictures import PixelOptions
+from stages.media.plan._sampling import Sampling
+from stages.motion._stage import Motion
+from stages.transform._fusion import Fusion, ResizeOffer
+from streamkit import ArgumentError, Stage, StageContext
+
+
+@final
+class DecodePackets(Stage[Packet, Frame]):
+    """Decodes what `Demux` emits to the frames that `Decode` would give. Sound ends here.
+
+    Each source has a decoder of its own, so this may follow a `Merge`. It never makes a live source
+    wait: for a slow pipeline it drops frames, and if decoding itself is too slow, whole GOPs. The
+    arguments that are not listed here are those of `Decode`, and apply to each source.
+
+    Args:
+        motion: Mark the frames as this `Motion` would, and decode only keyframes while nothing
+            moves. When one of them shows a change, the GOP before it is decoded after all.
+        backlog: The frames that each live source keeps for a slow pipeline.
+    """
+
+    def __init__(
+        self,
+        *,
+        fps: float | None = None,
+        start: float | None = None,
+        end: float | None = None,
+        every: int | None = None,
+        times: Iterable[float] | None = None,
+        indices: Iterable[int] | None = None,
+        keyframes: bool = False,
+        motion: Motion | None = None,
+        keep_frame: bool = False,
+        color_matrix: ColorMatrix | None = None,
+        color_range: ColorRange | None = None,
+        deblock: bool = True,
+        on_damage: Literal["raise", "skip"] | None = None,
+        backlog: int = 4,
+    ) -> None:
+        owner = "DecodePackets"
+        if not isinstance(motion, Motion | None):
+            raise ArgumentError(f"{owner}: motion must be a Motion(...), not {motion!r}")
+        if motion is not None and keyframes:
+            raise ArgumentError(f"{owner}: motion and keyframes do not go together; give one")
+        ways = {"fps": fps, "every": every, "times": times, "indices": indices}
+        try:
+            sampling = Sampling.checked(start, end, keyframes, **ways)
+        except ArgumentError as error:
+            raise ArgumentError(owner + str(error).removeprefix("Decode")) from None
+        self._motion = motion
+        self._settings = PacketSettings(
+            sampling=sampling,
+            pixels=PixelOptions.checked(owner, color_matrix, color_range, deblock),
+            keep_frame=keep_frame,
+            on_damage=one_of(owner, "on_damage", on_damage, (None, "raise", "skip")),
+            backlog=integer(owner, "backlog", backlog),
+        )
+
+    async def work(self, context: StageContext[Packet, Frame]) -> None:
+        def start(source: str, wake: Callable[[], None]) -> SourceDecoder:
+            detector = fusion = None
+            if self._motion is not None:  # It needs whole frames, so nothing is fused.
+                detector = self._motion._new_detector(source)
+            elif (offer := context.take_offer(ResizeOffer)) is not None:
+                fusion = Fusion(offer)
+            return SourceDecoder(self._settings, detector, fusion, context, wake)
+
+        await context.map_sources(start)

@@ -1,0 +1,1 @@
+"""Telling whether anything moves in a picture."""

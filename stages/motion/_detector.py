@@ -1,0 +1,106 @@
+"""Compares each frame's luma, made small, with the recent past of its own source."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.items._frame import Frame
+
+_CELLS = 64  # along the picture's longer side
+_SAMPLES = 4  # along each side of a cell. Their mean takes out most of a sensor's noise.
+# The seconds in which the background takes on most of a change. They are fewer than a usual GOP
+# lasts, so a verdict hardly depends on whether the frames of an idle GOP were seen.
+_MEMORY = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class MotionOptions:
+    """See `Motion`."""
+
+    threshold: float
+    area: float
+    hold: float
+    mask: NDArray[np.bool_] | None
+
+
+class MotionDetector:
+    """Is shown one source's frames in order.
+
+    Attributes:
+        is_moving: The verdict on the latest frame.
+    """
+
+    _background: NDArray[np.float32]
+
+    def __init__(self, options: MotionOptions) -> None:
+        self.is_moving = False
+        self._options = options
+        self._scene: tuple[int, ...] = ()
+        self._time = self._moved_at = -math.inf
+        self._watched: NDArray[np.bool_] | None = None
+        self._least_cells = 1
+
+    def mark(self, frame: Frame) -> Frame:
+        """Return `frame` with the verdict in its values."""
+        small, time = _small_luma(frame), frame.info.time
+        if self._is_new_scene(frame):
+            self._start(frame, small)
+        else:
+            change = small - self._background
+            if self._is_motion(change):
+                self._moved_at = time
+            # Frames that a user has made may all have the same time.
+            self._background += change * -math.expm1(-(time - self._time or 0.04) / _MEMORY)
+        self._time = time
+        self.is_moving = time - self._moved_at <= self._options.hold
+        return frame.with_values(moving=self.is_moving)
+
+    def differs(self, frame: Frame) -> bool:
+        """Whether `frame` shows motion or another scene. The frame is not remembered."""
+        return self._is_new_scene(frame) or self._is_motion(_small_luma(frame) - self._background)
+
+    def _is_new_scene(self, frame: Frame) -> bool:
+        return _scene_of(frame) != self._scene or frame.info.time < self._time
+
+    def _is_motion(self, change: NDArray[np.float32]) -> bool:
+        changed = np.abs(change) > self._options.threshold
+        if self._watched is not None:
+            changed &= self._watched
+        return bool(np.count_nonzero(changed) >= self._least_cells)
+
+    def _start(self, frame: Frame, small: NDArray[np.float32]) -> None:
+        self._scene, self._background, self._moved_at = _scene_of(frame), small, -math.inf
+        cells = small.size
+        if (mask := self._options.mask) is not None:
+            self._watched = _cells_of(mask, small.shape)
+            cells = int(np.count_nonzero(self._watched))
+        self._least_cells = max(1, math.ceil(self._options.area * cells))
+
+
+def _scene_of(frame: Frame) -> tuple[int, ...]:
+    return frame.info.connection, frame.width, frame.height
+
+
+def _small_luma(frame: Frame) -> NDArray[np.float32]:
+    """Return the mean of some evenly spread pixels in each cell, so the size hardly matters."""
+    cell = max(1.0, max(frame.y.shape) / _CELLS)
+    rows, columns = (max(1, round(side / cell)) for side in frame.y.shape)
+    ys = _centres(rows * _SAMPLES, frame.height)
+    xs = _centres(columns * _SAMPLES, frame.width)
+    samples = frame.y[ys].take(xs, axis=1).reshape(rows, _SAMPLES, -1)
+    by_rows = samples.sum(axis=1, dtype=np.uint16)
+    sums = sum(by_rows[:, n::_SAMPLES] for n in range(_SAMPLES))
+    return np.asarray(sums / _SAMPLES**2, np.float32)
+
+
+def _centres(parts: int, length: int) -> NDArray[np.intp]:
+    return (2 * np.arange(parts) + 1) * length // (2 * parts)
+
+
+def _cells_of(mask: NDArray[np.bool_], shape: tuple[int, ...]) -> NDArray[np.bool_]:
+    """A cell is watched if any part of it is, so that no thin region is lost."""
+    for axis, cells in enumerate(shape):
+        mask = np.logical_or.reduceat(mask, np.arange(cells) * mask.shape[axis] // cells, axis)
+    return mask
