@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import streamkit
-from streamkit import Buffer, Device, Fork, Map, Merge, Source, Stage
+from streamkit import Buffer, Device, Fork, Map, Merge, PerSource, Source, Stage, Tee, When
+from tests.flow.cameras import Diary
 from tests.support.clocks import run_virtual, settle
-from tests.support.parts import Gate, same, then_failing, then_silent, ticking
+from tests.support.parts import Gate, delay, same, then_failing, then_silent, ticking
 
 RUNTIME = os.path.dirname(streamkit.__file__)
 
@@ -84,6 +85,29 @@ async def add_and_remove_one_by_one(n):
             await anyio.sleep(1)
 
 
+async def watch_cameras(n):
+    cameras = [Source(ticking([1, 2, 3], 1 + k / n)) | Tee(Diary([])) for k in range(n)]
+
+    async def tracker(name):
+        return Map(same)
+
+    trackers = PerSource(tracker)
+    await (Merge(*cameras, latest=True) | When(same, Map(same)) | trackers).run()
+
+
+async def hold_items_behind_a_slow_one(n):
+    async def is_first(item):
+        return not item
+
+    await (Source(range(n)) | When(is_first, delay(1), max_held=n)).run()
+
+
+async def drop_from_a_shared_buffer(n):
+    sources = Merge(*[Source(range(n))] * 3)
+    async with (sources | Buffer(n, overflow="drop_oldest")).open():
+        await settle()
+
+
 async def wait_for_the_thread_budget(n, background=False):
     device, gate = Device(threads=1), Gate()
     queues = [device.queue() for _ in range(n)]
@@ -133,6 +157,9 @@ def lines_executed(backend, scenario, n):
         fail_and_be_skipped,
         drain_without_a_consumer,
         add_and_remove_one_by_one,
+        watch_cameras,
+        hold_items_behind_a_slow_one,
+        drop_from_a_shared_buffer,
         wait_for_the_thread_budget,
         wait_in_the_background,
     ],

@@ -71,6 +71,7 @@ class StageNode(WorkNode):
             repeat that.
         uploads: Each item is copied to the card before the stage gets it.
         last_origin: The origin of the latest item's last row.
+        open_sources: The sources that the stage keeps state for, and has not finished with.
         only_call: The running call of a blocking mapped function, if calls run one at a time.
     """
 
@@ -85,7 +86,7 @@ class StageNode(WorkNode):
         self.only_call: CallState | None = None
         self._has_warned = False
         self._ending: Origin | None = None
-        self._open_sources: dict[SourceState, None] = {}
+        self.open_sources: dict[SourceState, None] = {}
 
     @cached_property
     def intake(self) -> Intake:
@@ -131,7 +132,7 @@ class StageNode(WorkNode):
             if type(entry) is Parcel:
                 self.current, self.had_effect, self.last_origin = entry, False, entry.origins[-1]
                 if self.source_ended is not None:
-                    self._open_sources[self.last_origin.source] = None
+                    self.open_sources[self.last_origin.source] = None
                 if self.timeout is not None:
                     self.start_timer(self.timeout)
                 if self.uploads:
@@ -148,7 +149,7 @@ class StageNode(WorkNode):
             elif intake.link.broken:
                 self.stop()
             else:
-                for source in list(self._open_sources):
+                for source in list(self.open_sources):
                     await self._end_source(Origin(source, -1))
                 return None
         raise Stopped
@@ -262,8 +263,8 @@ class StageNode(WorkNode):
         return []
 
     async def _end_source(self, origin: Origin) -> None:
-        if self.source_ended is not None and origin.source in self._open_sources:
-            del self._open_sources[origin.source]
+        if self.source_ended is not None and origin.source in self.open_sources:
+            del self.open_sources[origin.source]
             self._ending = origin
             if await self.source_ended(origin.source.name, origin.source.error) is not None:
                 self._warn_of_lost_result()

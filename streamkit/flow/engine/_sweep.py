@@ -7,17 +7,22 @@ import anyio
 
 from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._node import Node
+from streamkit.flow.engine._parcel import SourceState
+from streamkit.flow.engine._stage_node import StageNode
 
 # An app that waits for the run's end may have left its loop over the results. If it takes none for
 # this many seconds, it is not waited for.
 _PATIENCE = 1.0
 
 
-def sweep(link: Link) -> Iterator[bool]:
+def sweep(link: Link, ended: SourceState | None = None) -> Iterator[bool]:
     """Yield True for as long as anything that was pushed on `link` so far is being worked on.
 
     This follows the items from node to node. It looks at links and ledgers from outside, so that
     the items themselves carry nothing for it. Ask it again after a short wait.
+
+    Args:
+        ended: A source whose end is among those entries. Stages must have finished with it too.
     """
     # The way is noted now, since nodes lose their links when they are retired.
     reached = {link.downstream: [link]}
@@ -26,10 +31,10 @@ def sweep(link: Link) -> Iterator[bool]:
             if output.downstream not in reached:
                 nodes.append(output.downstream)
             reached.setdefault(output.downstream, []).append(output)
-    return _follow(reached)
+    return _follow(reached, ended)
 
 
-def _follow(reached: dict[Node, list[Link]]) -> Iterator[bool]:
+def _follow(reached: dict[Node, list[Link]], ended: SourceState | None) -> Iterator[bool]:
     pending = deque(sorted(reached, key=lambda node: node.position))
     while pending:
         node = pending.popleft()
@@ -41,6 +46,8 @@ def _follow(reached: dict[Node, list[Link]]) -> Iterator[bool]:
         taken = node.ledger.entered - sum(link.depth for link in node.inputs)
         # Once a later item has its outcome, the marks before that item have been dealt with too.
         while not (node.finished or node.starved or _settled(node) > taken):
+            yield True
+        while isinstance(node, StageNode) and ended in node.open_sources and not node.finished:
             yield True
         # Nodes that were built for a source after the way was noted come next.
         later = [each for each in node.started_nodes() if each.position > node.position]

@@ -128,7 +128,8 @@ class _TeeNode(Node):
             onward.push_mark(entry)
             if entry.kind == "end" and not isinstance(entry, Barrier):
                 if self.lingers:
-                    self._held_ends[entry.origin.source.name] = entry, sweep(onward)
+                    source = entry.origin.source
+                    self._held_ends[source.name] = entry, sweep(onward, source)
                 else:
                     side.push_mark(entry)
 
