@@ -157,7 +157,7 @@ def lines_executed(backend, scenario, n):
         fail_and_be_skipped,
         drain_without_a_consumer,
         add_and_remove_one_by_one,
-        watch_cameras,
+        pytest.param(watch_cameras, marks=pytest.mark.slow),
         hold_items_behind_a_slow_one,
         drop_from_a_shared_buffer,
         wait_for_the_thread_budget,

@@ -75,7 +75,7 @@ def test_a_slow_model_gets_fresh_frames_in_equal_shares_and_is_kept_busy(chain, 
 
 @virtual
 async def test_held_frames_do_not_pile_up_once_a_later_stage_is_the_slow_one():
-    chain = When(is_door, delay(0.05)) | Map(first) | delay(MODEL)
+    chain = When(is_door, delay(0.05)) | delay(MODEL) | Map(first)
     shares, oldest, _ = await watch(cameras(5, latest=True) | chain, 8, skip=8)
     assert_fair(shares, 5)
     assert oldest <= FRESH
@@ -84,7 +84,7 @@ async def test_held_frames_do_not_pile_up_once_a_later_stage_is_the_slow_one():
 @virtual
 async def test_the_spare_place_in_a_batch_does_not_always_go_to_the_camera_that_ticks_first():
     merge = Merge(*(camera(f"cam{n}", phase=0.006 * n) for n in range(3)), latest=True)
-    shares, oldest, stats = await watch(merge | gated(always, batched_model(4, MODEL)), 6)
+    shares, oldest, stats = await watch(merge | gated(always, batched_model(4, 5 * PERIOD)), 6)
     assert_fair(shares, 3)
     assert oldest <= FRESH
     assert stats[stats.bottleneck].busy > 0.95 * stats.elapsed

@@ -95,6 +95,15 @@ async def test_still_frames_wait_for_a_part_filled_batch_only_until_the_timeout(
 
 
 @virtual
+async def test_an_item_that_the_stage_leaves_out_waits_for_no_timeout():
+    async with (
+        Source(then_silent([4])) | When(always, Filter(is_not_four), timeout=9)
+    ).open() as run:
+        with anyio.fail_after(1):
+            assert await anext(run) == (4, None)
+
+
+@virtual
 async def test_a_batch_keeps_its_own_timeout():
     gate = When(always, batched_model(4, timeout=2))
     async with (Source(then_silent([1])) | gate).open() as run:
