@@ -1,7 +1,7 @@
 """Eight mostly idle RTSP cameras: the CPU for decoding by motion, against decoding everything.
 
 The cameras are paths of one mediamtx on loopback. Each shows a still scene with a sensor's noise,
-in H.264 with a keyframe every two seconds, and something crosses it once a minute. Only this
+in H.264 with a keyframe every two seconds, and in some of them a figure crosses it once. Only this
 process's CPU is counted. It needs ffmpeg and mediamtx, and the repository's root on PYTHONPATH.
 """
 
@@ -42,11 +42,11 @@ def write_scenes(folder, height):
     ffmpeg(*still, *figure, *graph, "-t", 2 * GOP, *coding, folder / "event.mp4")
 
 
-def write_camera(folder, number, cameras, seconds):
-    """Join those into a camera's clip. The cameras' events are spread over the time."""
+def write_camera(folder, number, events, seconds):
+    """Join those into a camera's clip. The first `events` cameras have one each, in turn."""
     gops = (LEAD_IN + seconds) // GOP + 5
-    before = LEAD_IN // GOP + number * max(0, seconds // GOP - 5) // cameras
-    parts = ["still"] * before + ["event"] + ["still"] * (gops - before)
+    before = LEAD_IN // GOP + number * max(0, seconds // GOP - 5) // events
+    parts = ["still"] * before + ["event"] * (number < events) + ["still"] * (gops - before)
     (folder / "list.txt").write_text("".join(f"file {part}.mp4\n" for part in parts))
     ffmpeg("-f", "concat", "-i", folder / "list.txt", "-c", "copy", folder / f"{number}.mp4")
     return folder / f"{number}.mp4"
@@ -100,7 +100,7 @@ def measure(camera, server, clips, seconds):
 
 def are_same(ours, theirs):
     """Starts must be on the same frame. An end fades out, so it may differ by two frames."""
-    return len(ours) == len(theirs) == 1 and all(
+    return len(ours) == len(theirs) and all(
         a[0] == b[0] and abs(a[1] - b[1]) <= 2 for a, b in zip(ours, theirs, strict=True)
     )
 
@@ -108,6 +108,7 @@ def are_same(ours, theirs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cameras", type=int, default=8)
+    parser.add_argument("--events", type=int, default=4, help="from 1 to the number of cameras")
     parser.add_argument("--height", type=int, default=1080)
     parser.add_argument("--seconds", type=int, default=60, help="for each way; at least 10")
     args = parser.parse_args()
@@ -115,7 +116,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_scenes(folder, args.height)
-        clips = [write_camera(folder, n, args.cameras, args.seconds) for n in range(args.cameras)]
+        clips = [write_camera(folder, n, args.events, args.seconds) for n in range(args.cameras)]
         with CameraServer(folder, folder / "still.mp4") as server:
             server.publisher.kill()
             results = [measure(way, server, clips, args.seconds) for way in (everything, by_motion)]
@@ -124,6 +125,7 @@ def main():
         print(f"{label:>10}: {load:.3f} cores, {lost} frames lost, events {[*events.values()]}")
     (full, _, expected), (idle, _, found) = results
     is_same = all(are_same(found[name], expected[name]) for name in expected)
+    is_same &= sum(map(len, expected.values())) == args.events
     print(f"the same events: {verdict(is_same)}")
     print(
         f"{full / idle:.1f} times less CPU: must {MUST}, {verdict(full / idle >= MUST)}; "

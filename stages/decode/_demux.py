@@ -8,7 +8,7 @@ from typing import Literal, Never, final
 from stages._arguments import integer, one_of, positive
 from stages._errors import DecodeError
 from stages.decode._connections import Connections
-from stages.decode._gop_backlog import GopBacklog
+from stages.decode._gop_backlog import GopBacklog, IdleSources
 from stages.decode._opening import reaching, source_name
 from stages.decode._settings import LiveOptions
 from stages.items._packet import Packet
@@ -126,11 +126,13 @@ class _Run:
         """The stage's own queue reads. Another waits for it, so the loop never holds it up."""
         context = self._context
         backlog = GopBacklog(self._stage._backlog, lambda gop: context.count("dropped", len(gop)))
+        if (idle := context.take_offer(IdleSources)) is None:
+            idle = IdleSources()
 
         def fill() -> None:
             try:
                 for packet in packets:
-                    backlog.put(packet)
+                    backlog.put(packet, quietly=packet.source in idle)
             finally:
                 backlog.close()
 

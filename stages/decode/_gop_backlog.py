@@ -9,6 +9,16 @@ from stages.items._packet import Packet
 
 # These hold however long a GOP is, and whatever the timestamps say.
 MOST_PACKETS, MOST_BYTES = 16_384, 64_000_000
+# A reader is woken for this many packets, even if it needs none of them yet.
+_MOST_UNNOTICED = 64
+
+
+class IdleSources(set[str]):
+    """The names of the sources whose decoders need no packet until the next keyframe.
+
+    `DecodePackets` offers this to `Demux`, since waking a thread or the event loop for each packet
+    costs more than all else that is done with an idle camera's.
+    """
 
 
 class GopBacklog:
@@ -34,9 +44,9 @@ class GopBacklog:
         return self._count
 
     def put(self, packet: Packet, *, may_drop: bool = True, quietly: bool = False) -> None:
-        """Add a packet. With `quietly`, a reader that waits is not woken for it."""
+        """Add a packet. With `quietly`, a reader that waits is woken only for a keyframe."""
         with self._changed:
-            if packet.is_keyframe and packet.kind == "video":
+            if is_key := packet.is_keyframe and packet.kind == "video":
                 if self._is_skipping:
                     packet, self._is_skipping = replace(packet, follows_gap=True), False
                 self._gops.append(deque())
@@ -48,7 +58,7 @@ class GopBacklog:
             self.nbytes += len(packet.data)
             if may_drop:
                 self._make_room(packet.time)
-            if not quietly:
+            if is_key or not quietly or self._count > _MOST_UNNOTICED:
                 self._changed.notify()
 
     def take(self) -> Packet | None:

@@ -25,7 +25,7 @@ class IdleDecoding:
 
     Args:
         on_unwanted: Is told how many frames were left out.
-        on_doze: Is told True while packets are only being kept, and False once they are needed.
+        on_idle: Is told True while packets are only being kept, and False once they are needed.
         on_wake: Is called before the frames of the packets that were kept.
     """
 
@@ -37,7 +37,7 @@ class IdleDecoding:
         detector: MotionDetector,
         *,
         on_unwanted: Callable[[int], None],
-        on_doze: Callable[[bool], None],
+        on_idle: Callable[[bool], None],
         on_wake: Callable[[], None],
     ) -> None:
         self._read = read
@@ -45,7 +45,7 @@ class IdleDecoding:
         self._threads = threads
         self._detector = detector
         self._on_unwanted = on_unwanted
-        self._on_doze = on_doze
+        self._on_idle = on_idle
         self._on_wake = on_wake
         self._tail = read.scanner.tail()
         self._ahead: deque[CodedFrame] = deque()  # read, and not yet decoded or passed over
@@ -122,7 +122,7 @@ class IdleDecoding:
     def _keep_to_next_entry(self) -> int | None:
         """Return its place, or None if the stream ends or too much has to be kept first."""
         at, nbytes = 1, 0
-        self._on_doze(True)
+        self._on_idle(True)
         try:
             while at < _MOST_PACKETS and nbytes < _MOST_BYTES and self._has(at):
                 if self._ahead[at].entry is not None:
@@ -130,7 +130,7 @@ class IdleDecoding:
                 at, nbytes = at + 1, nbytes + self._ahead[at].packet.size
             return None
         finally:
-            self._on_doze(False)
+            self._on_idle(False)
 
     def _leading_after(self, at: int) -> list[CodedFrame]:
         """Return the packets that follow the entry point `at`, and are shown before it."""

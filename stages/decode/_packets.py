@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal, final
 
 from stages._arguments import integer, one_of
+from stages.decode._gop_backlog import IdleSources
 from stages.decode._source_decoder import PacketSettings, SourceDecoder
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
@@ -67,12 +68,16 @@ class DecodePackets(Stage[Packet, Frame]):
         )
 
     async def work(self, context: StageContext[Packet, Frame]) -> None:
+        idle = IdleSources()
+        if self._motion is not None:
+            context.offer(idle)
+
         def start(source: str, wake: Callable[[], None]) -> SourceDecoder:
             detector = fusion = None
             if self._motion is not None:  # It needs whole frames, so nothing is fused.
                 detector = self._motion._new_detector(source)
             elif (offer := context.take_offer(ResizeOffer)) is not None:
                 fusion = Fusion(offer)
-            return SourceDecoder(self._settings, detector, fusion, context, wake)
+            return SourceDecoder(self._settings, detector, idle, fusion, context, wake)
 
         await context.map_sources(start)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from stages.decode._budget import decoding_on, sources_on
 from stages.decode._frame_backlog import FrameBacklog
-from stages.decode._gop_backlog import GopBacklog
+from stages.decode._gop_backlog import GopBacklog, IdleSources
 from stages.decode._idle import IdleDecoding
 from stages.items._frame import Frame
 from stages.items._packet import Packet
@@ -60,6 +60,7 @@ class SourceDecoder:
         self,
         settings: PacketSettings,
         detector: MotionDetector | None,
+        idle: IdleSources,
         fusion: Fusion | None,
         context: StageContext[Packet, Frame],
         wake: Callable[[], None],
@@ -67,6 +68,7 @@ class SourceDecoder:
         self.is_live = self.is_busy = False
         self._settings = settings
         self._detector = detector
+        self._idle = idle
         self._fusion = fusion
         self._positions = itertools.count()
         self._context = context
@@ -77,7 +79,7 @@ class SourceDecoder:
         self._outcomes: Counter[Outcome] = Counter()
         self._unsettled = 0
         self._counting = threading.Lock()
-        self._is_halted = self._is_dozing = self._was_moving = False
+        self._is_halted = self._was_moving = False
         self._next_index: int | None = 0
         self._wall_time = -math.inf
 
@@ -98,11 +100,9 @@ class SourceDecoder:
         if packet.kind != "video":
             self._count("consumed", 1)
             return
-        # Waking a thread costs more than keeping a packet does.
-        can_wait = self.is_live and not packet.is_keyframe and len(packets) < _MOST_PACKETS
-        is_quiet = can_wait and self._is_dozing
-        self.is_busy |= not is_quiet
-        packets.put(packet, may_drop=self.is_live, quietly=is_quiet)
+        is_idle = self.is_live and packet.source in self._idle
+        packets.put(packet, may_drop=self.is_live, quietly=is_idle)
+        self.is_busy |= packet.is_keyframe or not is_idle
 
     def take(self) -> Frame | None:
         frame: Frame | None = self._frames.take()
@@ -176,7 +176,7 @@ class SourceDecoder:
             closing(Decoder(read.coding, options, stops_at_damage=policy.raises)) as decoder,
         ):
             policy.apply(read.lost_at_start)
-            for step in self._steps(read, decoder, opening.is_live):
+            for step in self._steps(read, decoder, feed.latest):
                 if isinstance(step, Damage):
                     policy.apply(step)
                 elif step is not None:
@@ -206,10 +206,10 @@ class SourceDecoder:
         feed.join_late(skip)
         return timeline
 
-    def _steps(self, read: ForwardRead, decoder: Decoder, is_live: bool) -> Iterator[Decoded]:
-        device = self._context.device
+    def _steps(self, read: ForwardRead, decoder: Decoder, first: Packet) -> Iterator[Decoded]:
+        device, idle = self._context.device, self._idle
         cores = share_of(device.threads, sources_on(device))
-        if is_live or self._detector is not None:
+        if first._opening.is_live or self._detector is not None:
             cores = live_cores(device.threads, read.coding.facts.pixels)
         if self._detector is None:
             return read.decode_all(decoder, cores)
@@ -219,7 +219,7 @@ class SourceDecoder:
             frame_threads(cores),
             self._detector,
             on_unwanted=partial(self._count, "filtered"),
-            on_doze=partial(setattr, self, "_is_dozing"),
+            on_idle=lambda is_idle: (idle.add if is_idle else idle.discard)(first.source),
             on_wake=partial(self._frames.catch_up, True),
         ).frames()
 

@@ -193,13 +193,13 @@ class PacketRead:
         self._is_first = False
         if pts is None and is_early and timeline.time is not None and highest is not None:
             return timeline.start
-        if pts is not None and highest is not None:
+        if pts is not None and highest is not None and (pts <= highest or is_hidden(packet)):
             behind = (highest - pts) * facts.time_base
             self._packets_behind += 1
             furthest = LONGEST_GAP if facts.clock_may_jump else math.inf
             is_near = behind <= (furthest if facts.reorders else REORDERING * facts.period)
             is_reordered = is_near and self._packets_behind <= REORDERING and not packet.is_keyframe
-            if is_hidden(packet) or (behind >= 0 and (is_early or is_reordered)):
+            if is_hidden(packet) or is_early or is_reordered:
                 time = timeline.time_at(pts * facts.time_base)
                 assert time is not None
                 return time

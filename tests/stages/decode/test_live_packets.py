@@ -6,9 +6,10 @@ import time
 import anyio
 import pytest
 
-from stages import Decode, DecodePackets, Demux, Motion, Resize, is_moving
+from stages import CallbackSink, Decode, DecodePackets, Demux, Motion, Resize, is_moving
+from stages.decode._gop_backlog import GopBacklog
 from stages.media.demux import _clocks
-from streamkit import Map, Merge, Take
+from streamkit import Map, Merge, PerSource, Take, Tee
 from tests.stages.decode.test_cameras import QUICK, assert_in_order, take, wait_for
 from tests.stages.media.io.support import write_hls
 from tests.support.clips import digest, read_plainly, write_moving
@@ -106,6 +107,51 @@ async def test_a_slow_consumer_still_gets_the_start_of_an_event(tmp_path):
         frames = [frame async for frame in run]
     assert next(filter(is_moving, frames)).info.index == 41
     assert run.stats()["DecodePackets"].consumed == len(frames)
+
+
+async def test_an_idle_cameras_packets_wake_no_thread(tmp_path, monkeypatch):
+    waits, wait = [], GopBacklog.wait
+    monkeypatch.setattr(GopBacklog, "wait", lambda backlog: waits.append(None) or wait(backlog))
+    path = write_scene(tmp_path / "no-b.mp4", 240, [], (32, 32), rate=400)
+    frames = await (Demux(path, live=True) | DecodePackets(motion=Motion(), backlog=99)).collect()
+    assert frames[-1].info.index == 239
+    assert len(waits) < 200  # Each packet would otherwise end one wait in each stage.
+
+
+@pytest.mark.parametrize("shape", ["each", "shared", "by source"])
+async def test_a_recorder_loses_nothing_to_a_stalled_model(fast_clip, shape):
+    recorded = []
+    cameras = [
+        Demux(fast_clip, name=name, live=True, loop=True) | Tee(CallbackSink(recorded.append))
+        for name in "ab"
+    ]
+    pipeline = {
+        "each": Merge(*(camera | DecodePackets() for camera in cameras), latest=True),
+        "shared": Merge(*cameras) | DecodePackets(),
+        "by source": Merge(*cameras) | PerSource(lambda name: DecodePackets()),
+    }[shape]
+    async with pipeline.open() as run:
+        await until(lambda: len(recorded) > 400)
+        await run.drain()
+    for name in "ab":
+        own = [(p.connection, p.number) for p in recorded if p.source == name]
+        assert own == [divmod(n, 48) for n in range(run.stats()[f"Demux({name})"].entered)]
+
+
+async def test_a_camera_that_is_added_again_follows_its_old_frames(fast_clip):
+    def camera():
+        return Demux(fast_clip, name="a", live=True, loop=True)
+
+    async with (Merge(camera(), keep_open=True) | DecodePackets(backlog=9999)).open() as run:
+        await until(lambda: run.stats()["DecodePackets"].entered > 30)
+        await run.remove_source("a")
+        await run.add_source(camera())
+        entered = run.stats()["DecodePackets"].entered
+        await until(lambda: run.stats()["DecodePackets"].entered > entered + 60)
+        await run.drain()
+        times = [frame.info.time async for frame in run]
+    assert [b for a, b in itertools.pairwise(times) if b < a] == [0]
+    assert_balanced(run.stats(), "Demux")
 
 
 async def test_a_camera_that_gave_nothing_drains_quietly():
