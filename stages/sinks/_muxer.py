@@ -19,12 +19,15 @@ def starts_gop(packet: Packet) -> bool:
     return packet.is_keyframe and packet.kind == "video"
 
 
-def codes_alike(one: StreamInfo, other: StreamInfo) -> bool:
-    """Whether one header serves both. A video's rate is only a guess, made at each connection."""
-    if one is other:
-        return True
+def all_code_alike(old: tuple[StreamInfo, ...], new: tuple[StreamInfo, ...]) -> bool:
+    """Whether a header that was written for the `old` streams serves the `new` ones."""
+    return old is new or (len(old) == len(new) and all(map(_codes_alike, old, new)))
+
+
+def _codes_alike(one: StreamInfo, other: StreamInfo) -> bool:
+    """A video's rate is only a guess, which is made again at each connection."""
     rate = other.rate if one.kind == "video" else one.rate
-    return replace(one, rate=rate, time_base=other.time_base) == other
+    return one == other or replace(one, rate=rate, time_base=other.time_base) == other
 
 
 class Muxer:

@@ -14,7 +14,7 @@ import av
 from stages.items._packet import Packet
 from stages.sinks._archive import Archive
 from stages.sinks._mp4_file import Mp4File, can_hold
-from stages.sinks._muxer import codes_alike, starts_gop
+from stages.sinks._muxer import all_code_alike, starts_gop
 from stages.sinks._outbox import Outbox
 
 _TIME_SLACK = 0.002  # Containers round times to milliseconds.
@@ -121,10 +121,7 @@ class Recorder:
     def _needs_new_file(self, file: Mp4File, packet: Packet) -> bool:
         if self._seconds is not None and packet.connection != file.keyframe.connection:
             return True
-        if packet.streams is file.keyframe.streams:
-            return False
-        old, new = file.keyframe.streams, packet.streams
-        return len(old) != len(new) or not all(map(codes_alike, old, new))
+        return not all_code_alike(file.keyframe.streams, packet.streams)
 
     def _create(self, keyframe: Packet) -> io.FileIO:
         # Names keep their order even if the clock is set back.

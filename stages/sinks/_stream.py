@@ -1,0 +1,149 @@
+"""Live output."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Never, final
+
+import anyio
+import av
+
+from stages._arguments import integer, is_number, positive
+from stages.items._frame import Frame
+from stages.items._frame_batch import FrameBatch, frames_of
+from stages.items._packet import Packet
+from stages.media.io._options import OpenOptions
+from stages.media.io._passwords import URL
+from stages.media.io._tls import Trust
+from stages.sinks._encoding import checked_options
+from stages.sinks._hls import HlsOutput
+from stages.sinks._live_encoder import LiveEncoder
+from stages.sinks._outbox import Outbox
+from stages.sinks._partial_file import checked_path
+from stages.sinks._rtsp import RtspOutput
+from stages.sinks._sender import Sender
+from stages.sinks._stream_output import StreamOutput
+from stages.sinks._ticking import ticking
+from streamkit import ArgumentError, InputError, Sink, StageContext
+
+Item = Frame | FrameBatch | Packet
+
+_VIDEO_CODECS = ("h264", "hevc")
+_BACKLOG_FRAMES, _BACKLOG_PACKETS = 32, 512
+_LONGEST_WAIT = 3600  # seconds
+
+
+@final
+class StreamSink(Sink[Item]):
+    """Sends one source's frames or packets to an RTSP server, or writes them as live HLS.
+
+    Packets go as they are, with their sound. Frames are encoded, at the first one's size. The sink
+    never makes the pipeline wait, and a failure to send never ends the run: it connects again, and
+    counts what it could not send as dropped. Nothing is paced, so play a file with `live=True`.
+
+    Args:
+        target: An rtsp:// or rtsps:// URL to publish to, or the path of an .m3u8 playlist.
+        codec: For frames, FFmpeg's name for an encoder of H.264 or HEVC.
+        options: The encoder's own options, such as {"crf": 28}. Unknown ones give a warning.
+        backlog: How many may wait to be sent: by default 32 frames or 512 packets, and never more
+            than 64 MiB. Beyond that the oldest frame or GOP is dropped.
+        backoff: The first and the longest wait before connecting again, in seconds.
+        timeout: The seconds to wait for the server, and for the backlog at the stream's end.
+        verify: For rtsps, whether to check the certificate, or the path of its authority's.
+    """
+
+    def __init__(
+        self,
+        target: str | os.PathLike[str],
+        *,
+        codec: str = "libx264",
+        options: Mapping[str, object] | None = None,
+        backlog: int | None = None,
+        backoff: tuple[float, float] = (0.25, 8.0),
+        timeout: float = 10.0,
+        verify: bool | str | os.PathLike[str] = True,
+    ) -> None:
+        self._options = checked_options("StreamSink", codec, options)
+        encoder = av.Codec(codec, "w")
+        if encoder.canonical_name not in _VIDEO_CODECS:
+            raise ArgumentError(f"StreamSink: codec must encode H.264 or HEVC, not {codec!r}")
+        self._codec = encoder.name
+        self._backlog = None if backlog is None else integer("StreamSink", "backlog", backlog)
+        is_pair = isinstance(backoff, tuple | list) and len(backoff) == 2
+        if not (is_pair and all(map(is_number, backoff)) and 0 < backoff[0] <= backoff[1]):
+            raise ArgumentError(
+                f"StreamSink: backoff must be the first and the longest wait, not {backoff!r}"
+            )
+        self._backoff = min(backoff[0], _LONGEST_WAIT), min(backoff[1], _LONGEST_WAIT)
+        self._timeout = min(positive("StreamSink", "timeout", timeout), _LONGEST_WAIT)
+        trust = Trust.of(OpenOptions.checked("StreamSink", verify=verify))
+        self._new_output = _output_for(target, trust, self._timeout)
+
+    async def work(self, context: StageContext[Item, Never]) -> None:
+        output, outbox = self._new_output(), Outbox(context)
+        threads = min(4, context.device.threads)
+        new_encoder = partial(LiveEncoder, self._codec, self._options, threads=threads)
+        sender = Sender(output, outbox, new_encoder, self._backoff)
+        first: tuple[str, str] | None = None
+
+        async def take(item: Item) -> None:
+            nonlocal first
+            is_packet = isinstance(item, Packet)
+            each = [item] if isinstance(item, Packet) else list(frames_of("StreamSink", item))
+            for sendable in each:
+                first = _checked(sendable, first)
+            outbox.hold()
+            most = self._backlog or (_BACKLOG_PACKETS if is_packet else _BACKLOG_FRAMES)
+            for sendable in each:
+                sender.backlog.put(sendable, most)
+            outbox.publish()
+
+        async def look_at_sender() -> None:
+            outbox.publish()
+            if sending.done:
+                await sending  # Only an error ends it early.
+
+        context.queue.defer(output.finish)
+        try:
+            await context.queue.run(output.prepare)
+            sending = await context.queue.launch(sender.run)
+            async with ticking(look_at_sender):
+                await context.each(take)
+            sender.backlog.close()
+            with anyio.move_on_after(self._timeout):
+                await sending
+            sender.backlog.keep_newest(0)
+        finally:
+            sender.interrupt()
+            outbox.close()
+
+
+def _output_for(
+    target: str | os.PathLike[str], trust: Trust, timeout: float
+) -> Callable[[], StreamOutput]:
+    rule = "StreamSink: target must be an rtsp:// or rtsps:// URL, or the path of an .m3u8 file"
+    if isinstance(target, str) and (url := URL.match(target)):
+        if (scheme := url[1].lower()) not in ("rtsp", "rtsps"):
+            raise ArgumentError(f"{rule}, not {scheme}://...")
+        return partial(RtspOutput, scheme + target[len(scheme) :], trust, timeout)
+    path = checked_path("StreamSink", target)
+    if path.suffix.lower() != ".m3u8":
+        raise ArgumentError(rule)  # It may be a URL with a mistake, and with a password.
+    return partial(HlsOutput, path.absolute())
+
+
+def _checked(item: Frame | Packet, first: tuple[str, str] | None) -> tuple[str, str]:
+    """Return what `item` is and its source, which must be as for the `first` item."""
+    this = ("packets", item.source) if isinstance(item, Packet) else ("frames", item.info.source)
+    if first not in (None, this):
+        assert first is not None
+        raise InputError(
+            f"StreamSink takes one source, but got {this[0]} of {this[1]!r} after {first[0]} of "
+            f"{first[1]!r}; PerSource gives each a sink of its own"
+        )
+    if isinstance(item, Packet) and (codec := item.streams[0].codec) not in _VIDEO_CODECS:
+        raise InputError(
+            f"StreamSink sends packets of H.264 or HEVC, but {item.source!r} is {codec}; decode "
+            "it, and the sink will encode its frames"
+        )
+    return this
