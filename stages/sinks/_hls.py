@@ -48,7 +48,7 @@ class HlsOutput:
             for file in folder.iterdir():  # FFmpeg deletes only the segments that it knows of.
                 if self._ours.fullmatch(file.name) and file.name not in listed:
                     file.unlink()
-            names = str(folder / self._prefix).replace("%", "%%") + "%d.ts"
+            names = str(folder / f"{self._prefix}%d.ts")
             options = _OPTIONS | {"hls_segment_filename": names}
             self._muxer = Muxer(self.shown, "hls", options, streams, origin)
 

@@ -1,6 +1,7 @@
 """Live output."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Never, final
@@ -129,6 +130,8 @@ def _output_for(
     path = checked_path("StreamSink", target)
     if path.suffix.lower() != ".m3u8":
         raise ArgumentError(rule)  # It may be a URL with a mistake, and with a password.
+    if found := re.search(r"%\d*[dv]", str(path.absolute()), re.I):
+        raise ArgumentError(f"StreamSink: FFmpeg would replace {found[0]!r} in {str(path)!r}")
     return partial(HlsOutput, path.absolute())
 
 

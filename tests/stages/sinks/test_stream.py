@@ -163,6 +163,8 @@ async def test_what_it_refuses(tmp_path):
             StreamSink(target)
         assert "secret" not in str(caught.value)
     playlist = tmp_path / "a.m3u8"
+    with pytest.raises(ArgumentError, match="would replace '%d'"):
+        StreamSink(tmp_path / "%d" / "a.m3u8")
     wrong = {"codec": "png", "backlog": 0, "backoff": 1, "timeout": 0, "verify": 3}
     for name, value in wrong.items():
         with pytest.raises(ArgumentError, match=f"StreamSink: {name} must"):

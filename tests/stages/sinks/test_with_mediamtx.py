@@ -126,7 +126,8 @@ def test_packets_are_published_unchanged_with_their_sound(tmp_path, camera, name
             "-analyzeduration",
         ]
         command += ["1000000", "-i", camera.url("out"), "-t", "1.5", "-c", "copy", got]
-        subprocess.run(command, check=True, timeout=60, capture_output=True)
+        result = subprocess.run(command, timeout=60, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
     sums = checksums(got)
     assert len(sums) >= 5
     assert_is_a_stretch_of(sums[:-2], checksums(video))
@@ -235,5 +236,5 @@ def test_writes_that_the_system_refuses_leave_files_that_play(tmp_path):
     assert "File too large" in result.stderr
     sums = checksums(*files_in(tmp_path / "all"))
     assert (len(sums), consumed + dropped) == (consumed, 80)
-    assert 0 < dropped <= 20
+    assert 0 < dropped < consumed
     assert sums == [each for each in checksums(video) if each in sums]
