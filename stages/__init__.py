@@ -34,9 +34,13 @@ from stages.resize._mlu import MluResize, ResizeAttr
 from stages.resize._stage import Resize
 from stages.resize._tile import Tile
 from stages.sinks._callback import CallbackSink
+from stages.sinks._clips import ClipSink
 from stages.sinks._images import ImageSink
 from stages.sinks._json_lines import JsonLinesSink
 from stages.sinks._npy import NpySink
+from stages.sinks._recorder import Recording
+from stages.sinks._segments import SegmentSink
+from stages.sinks._stream import StreamSink
 from stages.sinks._video import VideoSink
 from stages.sources._raw import RawFrames, RawTensors
 from stages.sources._synthetic import Synthetic
@@ -52,6 +56,7 @@ __all__ = [
     "CallbackSink",
     "ClipBatch",
     "ClipInfo",
+    "ClipSink",
     "Clips",
     "Concat",
     "Decode",
@@ -81,15 +86,18 @@ __all__ = [
     "RandomResizedCrop",
     "RawFrames",
     "RawTensors",
+    "Recording",
     "Reorder",
     "Resize",
     "ResizeAttr",
     "Result",
     "ResultBatch",
+    "SegmentSink",
     "SourceNotFoundError",
     "SourceTimeoutError",
     "Split",
     "StreamInfo",
+    "StreamSink",
     "Synthetic",
     "TensorBatch",
     "Tile",

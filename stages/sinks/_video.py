@@ -1,6 +1,7 @@
 """Frames as a video."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Mapping
 from fractions import Fraction
@@ -13,6 +14,8 @@ from stages.items._frame_batch import FrameBatch, frames_of
 from stages.sinks._encoding import CLOCK, FrameClock, Pictures, checked_options
 from stages.sinks._partial_file import PartialFile, checked_path
 from streamkit import ArgumentError, InputError, Sink, StageContext
+
+_log = logging.getLogger("streamkit")
 
 # The seconds that one step may take before a stopped run takes it for stuck. An encoder only
 # computes, but VP9's may work through all the frames that it holds before it gives a packet.
@@ -65,7 +68,12 @@ class VideoSink(Sink[Frame | FrameBatch]):
         context.queue.defer(writer.give_up)
         await context.queue.run(file.open)
         await context.map(writer.append)
-        await context.queue.run(writer.finish)
+        if context.draining and not writer.has_frames:
+            message = f"no frame came before the drain, so {str(self._path)!r} is not written"
+            _log.warning("%s: %s", context.name, message)
+            context.report("nothing_written", message)
+        else:
+            await context.queue.run(writer.finish)
 
 
 class _Output:
@@ -112,6 +120,10 @@ class _Writer:
         self._container: Any = None
         self._stream: Any = None
         self._clock = FrameClock()
+
+    @property
+    def has_frames(self) -> bool:
+        return self._container is not None
 
     def append(self, item: Frame | FrameBatch) -> Any:
         for frame in frames_of("VideoSink", item):

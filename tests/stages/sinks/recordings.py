@@ -9,7 +9,7 @@ from pathlib import Path
 
 import av
 
-from stages.decode._demux import Demux
+from stages import Demux
 from tests.support.media import ffmpeg
 
 NOON = 1_772_366_400  # 2026-03-01 12:00:00 UTC
@@ -78,7 +78,7 @@ def checksums(*paths):
         command = ["ffmpeg", "-v", "error", "-nostdin", "-xerror", "-i", path, "-map", "0"]
         command += ["-vsync", "0", "-autoscale", "0", "-f", "framecrc", "-"]
         result = subprocess.run(command, capture_output=True, text=True)
-        assert (result.returncode, result.stderr) == (0, "")
+        assert (result.returncode, result.stderr) == (0, ""), result.stderr
         lines = [line.split(",") for line in result.stdout.splitlines() if line.startswith("0,")]
         sums += [line[5].strip() for line in lines]
     return sums

@@ -9,10 +9,8 @@ from dataclasses import replace
 import av
 import pytest
 
-from stages import Decode
-from stages.decode._demux import Demux
+from stages import Decode, Demux, SegmentSink
 from stages.sinks._mp4_file import Mp4File
-from stages.sinks._segments import SegmentSink
 from streamkit import ArgumentError, InputError, JointError, Merge, Source
 from tests.stages.sinks.recordings import (
     checksums,
@@ -113,7 +111,7 @@ def test_every_frame_of_other_codings_is_played_back(tmp_path, name):
 )
 def test_b_frames_at_an_uneven_rate_keep_their_times(tmp_path, times, depth):
     video = write_clip(tmp_path / "in.mkv", times=times, b_strategy="0")
-    given = [replace(p, time=p.pts / 1000) for p in packets_in(video)]
+    given = packets_in(video)
     assert [p.time for p in given] != sorted(p.time for p in given)
     stream = replace(given[0].stream, reorder_depth=depth)  # A camera may not declare them.
     record([replace(p, stream=stream, streams=(stream,)) for p in given], tmp_path / "out")

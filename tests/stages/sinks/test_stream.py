@@ -7,9 +7,8 @@ from dataclasses import replace
 import av
 import pytest
 
-from stages import FrameInfo, OutputExistsError, Resize
+from stages import FrameInfo, OutputExistsError, Resize, StreamSink
 from stages.sinks._hls import HlsOutput
-from stages.sinks._stream import StreamSink
 from stages.sinks._stream_output import OutputError
 from streamkit import ArgumentError, Inlet, InputError, Source
 from tests.stages.sinks.recordings import checksums, data_of, events_of, later, sample, stored

@@ -9,11 +9,7 @@ import anyio
 import pytest
 import trustme
 
-from stages import Decode
-from stages.decode._demux import Demux
-from stages.sinks._clips import ClipSink
-from stages.sinks._segments import SegmentSink
-from stages.sinks._stream import StreamSink
+from stages import ClipSink, Decode, DecodePackets, Demux, SegmentSink, StreamSink
 from streamkit import Map, Tee
 from tests.stages.sinks.recordings import (
     checksums,
@@ -87,15 +83,13 @@ async def test_a_camera_that_comes_back_larger_loses_no_packet(tmp_path, camera)
 
 
 async def test_a_slow_model_costs_the_recording_no_packet(tmp_path, camera):
-    from stages.decode._packets import DecodePackets
-
     saved = []
     recorder = SegmentSink(tmp_path / "all", seconds=1, on_saved=saved.append)
     source = Demux(camera.url(), name="door", backlog=0.5)
     async with (source | Tee(recorder) | DecodePackets()).open() as run:  # Nobody takes a frame.
         await until(lambda: len(saved) >= 2)
         await until(lambda: len(saved) >= 4)
-    assert run.stats()["door"].dropped == 0
+    assert run.stats()["Demux(door)"].dropped == 0
     assert run.stats()["DecodePackets"].dropped > 0
     assert_is_a_stretch_of(checksums(*(s.path for s in saved[:4])), checksums(camera.clip))
 
@@ -112,7 +106,8 @@ def watched(url):
 @pytest.mark.parametrize(("name", "sound"), [("a.ts", "aac"), ("a.mkv", "pcm_alaw")])
 def test_packets_are_published_unchanged_with_their_sound(tmp_path, camera, name, sound):
     video = quick_clip(tmp_path / name, sound=sound)
-    source, got = Demux(video, live=True, loop=True), tmp_path / "got.nut"
+    source = Demux(video, live=True, loop=True)
+    seen, heard = tmp_path / "got.h264", tmp_path / "got.sound"
     with (source | StreamSink(camera.url("out"))).open_blocking() as run:
         while not run.stats()["StreamSink"].consumed:
             time.sleep(0.02)
@@ -125,14 +120,17 @@ def test_packets_are_published_unchanged_with_their_sound(tmp_path, camera, name
             "tcp",
             "-analyzeduration",
         ]
-        command += ["1000000", "-i", camera.url("out"), "-t", "1.5", "-c", "copy", got]
+        command += ["1000000", "-i", camera.url("out"), "-c", "copy", "-frames:v", "15", seen]
+        command += ["-map", "0:a", "-c", "copy", "-t", "1", "-f", "data", heard]
         result = subprocess.run(command, timeout=60, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    sums = checksums(got)
-    assert len(sums) >= 5
+    sums = checksums(seen)
+    assert len(sums) == 15
     assert_is_a_stretch_of(sums[:-2], checksums(video))
-    heard = stored([got], "audio")
-    assert heard[2][:64] in b"".join(stored([video], "audio"))
+    start = 7 if sound == "aac" else 0  # MPEG-TS has a header before each packet.
+    sent = b"".join(data[start:] for data in stored([video], "audio"))
+    assert heard.stat().st_size > 1000
+    assert heard.read_bytes() in sent
 
 
 async def test_frames_are_published_again_after_the_server_restarts(tmp_path, camera, caplog):
@@ -179,8 +177,8 @@ async def test_a_wrong_password_and_an_unknown_certificate_are_reported(tmp_path
 
 RECORDER = """
 import anyio, sys
-from stages.sinks._clips import ClipSink
-from stages.sinks._segments import SegmentSink
+from stages import ClipSink
+from stages import SegmentSink
 from streamkit import Source, Tee
 from tests.stages.sinks.recordings import packets_in
 from tests.support.parts import then_silent, until
@@ -217,8 +215,8 @@ def test_a_kill_costs_only_the_last_gop(tmp_path):
 
 LIMITED = """
 import anyio, resource, sys
-from stages.decode._demux import Demux
-from stages.sinks._segments import SegmentSink
+from stages import Demux
+from stages import SegmentSink
 
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[3]),) * 2)
 stats = anyio.run((Demux(sys.argv[1]) | SegmentSink(sys.argv[2])).run)["SegmentSink"]
