@@ -85,7 +85,7 @@ async def test_a_camera_that_comes_back_larger_loses_no_packet(tmp_path, camera)
 async def test_a_slow_model_costs_the_recording_no_packet(tmp_path, camera):
     saved = []
     recorder = SegmentSink(tmp_path / "all", seconds=1, on_saved=saved.append)
-    source = Demux(camera.url(), name="door", backlog=0.5)
+    source = Demux(camera.url(), name="door")
     async with (source | Tee(recorder) | DecodePackets()).open() as run:  # Nobody takes a frame.
         await until(lambda: len(saved) >= 2)
         await until(lambda: len(saved) >= 4)
@@ -120,7 +120,8 @@ def test_packets_are_published_unchanged_with_their_sound(tmp_path, camera, name
             "tcp",
             "-analyzeduration",
         ]
-        command += ["1000000", "-i", camera.url("out"), "-c", "copy", "-frames:v", "15", seen]
+        command += ["1000000", "-i", camera.url("out"), "-c", "copy", "-frames:v", "15"]
+        command += ["-bsf:v", "dump_extra", seen]
         command += ["-map", "0:a", "-c", "copy", "-t", "1", "-f", "data", heard]
         result = subprocess.run(command, timeout=60, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
