@@ -3,9 +3,9 @@ import time
 import anyio
 import pytest
 
-from streamkit import ArgumentError, Source, Stage, Take
-from tests.flow.cameras import Diary, camera
-from tests.support.clocks import virtual
+from streamkit import ArgumentError, Merge, Sink, Source, Stage, Take, Tee
+from tests.flow.cameras import Diary, camera, named
+from tests.support.clocks import settle, virtual
 from tests.support.parts import assert_balanced, delay, then_silent
 
 
@@ -33,6 +33,26 @@ async def test_a_drain_that_ends_in_time_is_an_ordinary_one():
             await run.drain(-1)
         assert await run.drain(timeout=2) is True
     assert lines[3:] == ["door ended", "closed"]
+
+
+@virtual
+async def test_a_sink_can_tell_a_drain_or_a_removal_from_an_empty_input():
+    seen = {}
+
+    class Asks(Sink):
+        async def work(self, context):
+            async for _ in context:
+                pass
+            seen[context.name] = context.draining
+
+    inputs = {"empty": [], "removed": then_silent([]), "drained": then_silent([])}
+    tees = (named(name, items) | Tee(Asks().configure(name=name)) for name, items in inputs.items())
+    async with Merge(*tees).open() as run:
+        await settle()
+        await run.remove_source("removed")
+        await settle()
+        await run.drain()
+    assert seen == {"empty": False, "removed": True, "drained": True}
 
 
 @virtual

@@ -182,3 +182,5 @@ def drain(nodes: Iterable[Node]) -> None:
             node.stop(draining=True)
         elif isinstance(node, MergeNode):
             node.seal()
+        elif node.stage is not None and not (node.outputs or node.stopping):
+            node.draining = True  # A sink can then tell a drain from an input that was empty.

@@ -56,7 +56,8 @@ class Node:
         source: Set on the nodes that items start at.
         error_is_handled: The node's error does not fail the run, because a `Merge` skips it or
             because the rest of the node's output was not needed.
-        draining: The node is a source that was told to stop, and passes on what it has read.
+        draining: The node is a source that was told to stop, and passes on what it has read;
+            or it is a sink after such a source.
         waiting_on: The links that the node waits for, while nothing else could wake it.
         running_calls: How many calls of a mapped function are under way.
         starved: The node is idle and waiting for input. This is kept only if the graph
