@@ -76,23 +76,25 @@ class Archive:
         """Create a file named after this Unix time, or the first later one that is free."""
         folder = self.folder / folder_name(source)
         folder.mkdir(parents=True, exist_ok=True)
-        with self._lock:
-            while True:
-                moment = _EPOCH + timedelta(milliseconds=milliseconds)
-                name = f"{moment:%Y-%m-%dT%H-%M-%S}.{milliseconds % 1000:03d}Z{self._suffix}"
-                try:
-                    file = io.FileIO(path := str(folder / name), "x")
-                except FileExistsError:
-                    milliseconds += 1
-                else:
-                    self._set_size(path, 0)
-                    return file, milliseconds
+        while True:
+            moment = _EPOCH + timedelta(milliseconds=milliseconds)
+            name = f"{moment:%Y-%m-%dT%H-%M-%S}.{milliseconds % 1000:03d}Z{self._suffix}"
+            try:
+                return io.FileIO(str(folder / name), "x"), milliseconds
+            except FileExistsError:
+                milliseconds += 1
 
     def note_size(self, path: Path, size: int, *, is_finished: bool = False) -> None:
         with self._lock:
             self._set_size(str(path), size)
             if is_finished and self._deletes:
                 heapq.heappush(self._finished, (time.time(), str(path)))
+
+    def delete(self, path: Path) -> None:
+        """Delete a file that was never finished."""
+        with self._lock:
+            self._total -= self._sizes.pop(str(path), 0)
+        path.unlink()
 
     def is_due(self) -> bool:
         """Whether `delete_old` has anything to do. This alone does not block."""

@@ -132,6 +132,11 @@ class ClipCutter:
             )
             if window.end < self._forgotten:
                 return
+        if self._open is not None and self._starts_sooner(window):
+            # A file cannot grow at its start, so the clip is written again from the ring.
+            self._waiting = with_window(self._waiting, self._open)
+            self._recorder.take_back()
+            self._close_clip()
         self._waiting = with_window(self._waiting, window)
         self._advance()
 
@@ -160,6 +165,12 @@ class ClipCutter:
         return (
             clip is not None and clip.start <= window.end and window.start <= clip.end + _TIME_SLACK
         )
+
+    def _starts_sooner(self, window: Window) -> bool:
+        """Whether `window` overlaps the open clip, and needs an earlier GOP that the ring has."""
+        if self._open is None or not self._extends_open_clip(window):
+            return False
+        return any(window.start < g.end - _TIME_SLACK <= self._open.start for g in self._ring)
 
     def _advance(self) -> None:
         """Write all that the windows cover and the ring holds."""

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, ClassVar, Never, final
 
-from stages._arguments import integer, is_number
+from stages._arguments import integer, is_number, positive
 from stages.items._packet import Packet
 from stages.sinks._archive import Archive
 from stages.sinks._clip_cutter import ClipCutter, ClipSettings, Window, with_window
@@ -33,6 +33,7 @@ class ClipSink(Sink[Packet]):
         lag: How many seconds after its packet a frame's trigger may come. A clip is finished
             `before + lag` seconds after its end, when no trigger can extend it any more.
         ring_bytes: The most memory for one source's ring, which holds `before + lag` seconds.
+        max_seconds: A clip that lasts longer goes on in a new file, at the next keyframe.
         keep: Delete a clip this many seconds after it was written.
         max_bytes: Delete the oldest clips while all together are larger than this.
         on_saved: Is called with a `Recording` for each finished file. An `async def` runs on the
@@ -49,6 +50,7 @@ class ClipSink(Sink[Packet]):
         after: float = 5.0,
         lag: float = 5.0,
         ring_bytes: int = 64 << 20,
+        max_seconds: float = 600.0,
         keep: float | None = None,
         max_bytes: int | None = None,
         on_saved: Callable[[Recording], object] | None = None,
@@ -61,6 +63,7 @@ class ClipSink(Sink[Packet]):
                 )
         ring_bytes = integer("ClipSink", "ring_bytes", ring_bytes)
         self._settings = ClipSettings(before, after, lag, ring_bytes)
+        self._max_seconds = positive("ClipSink", "max_seconds", max_seconds)
         self._on_saved = checked_on_saved("ClipSink", on_saved)
         self._runs: list[_Run] = []  # The copies that `configure` makes share this list.
 
@@ -100,7 +103,7 @@ class _Run(RecordingRun[ClipCutter]):
 
     def __init__(self, sink: ClipSink, context: StageContext[Packet, Never]) -> None:
         super().__init__(context, sink._archive, sink._on_saved, "clip_saved")
-        self._settings = sink._settings
+        self._settings, self._max_seconds = sink._settings, sink._max_seconds
         self._triggers: deque[tuple[str, float]] = deque()
         # For each source that has not begun: when its first trigger came, and what is asked for.
         self._early: dict[str, tuple[float, list[Window]]] = {}
@@ -116,7 +119,8 @@ class _Run(RecordingRun[ClipCutter]):
         return True
 
     def new_writer(self, source: str) -> ClipCutter:
-        cutter = ClipCutter(source, self._settings, self.new_recorder(source), self.outbox)
+        recorder = self.new_recorder(source, self._max_seconds, joins_connections=True)
+        cutter = ClipCutter(source, self._settings, recorder, self.outbox)
         for window in self._early.pop(source, (0, []))[1]:
             cutter.ask_for(window)
         return cutter

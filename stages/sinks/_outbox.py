@@ -42,6 +42,7 @@ class Outbox:
     def publish(self) -> None:
         while self._outcomes:
             outcome, frames = self._outcomes.popleft()
+            frames = min(frames, self._held)  # An encoder may make two packets of one frame.
             self._held -= frames
             self._context.settle(outcome, frames)
 

@@ -18,8 +18,8 @@ from stages.sinks._muxer import all_code_alike, starts_gop
 from stages.sinks._outbox import Outbox
 
 _TIME_SLACK = 0.002  # Containers round times to milliseconds.
-# Sound that waits for a file is kept up to this many packets. Unless it is the last file that
-# could not take it, it may begin only this many seconds before the picture.
+# Up to this many packets of sound wait for a file. Sound that came while no file was open is kept
+# only from this many seconds before the picture.
 _EARLY_PACKETS, _EARLY_SECONDS = 2048, 1.0
 
 
@@ -47,7 +47,8 @@ class Recorder:
 
     Args:
         on_saved: Is given each finished file.
-        seconds: For segments. A file also ends once it is this long, and at a reconnection.
+        seconds: A file also ends once it is this long.
+        joins_connections: A file goes on across a reconnection.
     """
 
     def __init__(
@@ -56,13 +57,15 @@ class Recorder:
         archive: Archive,
         outbox: Outbox,
         on_saved: Callable[[Recording], None],
-        seconds: float | None = None,
+        seconds: float,
+        joins_connections: bool,
     ) -> None:
         self._source = source
         self._archive = archive
         self._outbox = outbox
         self._on_saved = on_saved
         self._seconds = seconds
+        self._joins_connections = joins_connections
         self._file: Mp4File | None = None
         self._early_sound: deque[tuple[Packet, bool]] = deque()
         self._latest_keyframe = -math.inf
@@ -94,14 +97,24 @@ class Recorder:
         self._close_file()
         while self._early_sound:
             self._pass_over(self._early_sound.popleft()[1])
-        if self._seconds is None:
-            self._latest_name = 0  # A late trigger may ask for a clip from before this one.
+        self._latest_name = 0  # A late trigger may ask for a clip from before this one.
+
+    def take_back(self) -> None:
+        """Delete the open file, because its packets are about to be added again."""
+        file, self._file = self._file, None
+        if file is not None:
+            self._outbox.count("consumed", file.unstored)
+            with contextlib.suppress(OSError, av.FFmpegError):
+                file.abandon()
+                if file.path is not None:
+                    self._archive.delete(file.path)
+        self.finish()
 
     def _cut_if_due(self, keyframe: Packet) -> None:
-        earliest_sound = keyframe.time - _EARLY_SECONDS
+        earliest_sound = keyframe.time - (0 if self._is_failing else _EARLY_SECONDS)
         if (file := self._file) is not None:
             length = keyframe.time - file.keyframe.time + _TIME_SLACK
-            is_long = self._seconds is not None and length >= self._seconds
+            is_long = length >= self._seconds
             if self._needs_new_file(file, keyframe) or keyframe.time < self._latest_keyframe:
                 self._close_file()
             elif is_long or self._early_sound:
@@ -119,7 +132,7 @@ class Recorder:
                     self._pass_over(is_counted)
 
     def _needs_new_file(self, file: Mp4File, packet: Packet) -> bool:
-        if self._seconds is not None and packet.connection != file.keyframe.connection:
+        if not self._joins_connections and packet.connection != file.keyframe.connection:
             return True
         return not all_code_alike(file.keyframe.streams, packet.streams)
 

@@ -82,8 +82,9 @@ class RecordingRun(Generic[W]):
         if self._archive.is_due():
             self._archive.delete_old(self._keep_alive)
 
-    def new_recorder(self, source: str, seconds: float | None = None) -> Recorder:
-        return Recorder(source, self._archive, self.outbox, self._saved.append, seconds)
+    def new_recorder(self, source: str, seconds: float, *, joins_connections: bool) -> Recorder:
+        on_saved = self._saved.append
+        return Recorder(source, self._archive, self.outbox, on_saved, seconds, joins_connections)
 
     def finish(self, source: str) -> None:
         self._keep_alive()

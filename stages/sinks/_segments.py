@@ -53,4 +53,4 @@ class _Run(RecordingRun[Recorder]):
         self._seconds = sink._seconds
 
     def new_writer(self, source: str) -> Recorder:
-        return self.new_recorder(source, self._seconds)
+        return self.new_recorder(source, self._seconds, joins_connections=False)

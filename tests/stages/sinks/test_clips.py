@@ -98,17 +98,28 @@ async def test_a_clip_runs_from_the_keyframe_before_to_the_frame_after(player, p
         ({50: [5], 60: [6], 70: [7]}, [(3, 8.1)]),
         ({50: [5], 95: [8]}, [(3, 9.1)]),
         ({50: [5], 90: [9]}, [(3, 6.1), (7, 10.1)]),
+        ({80: [8], 85: [6.9]}, [(4, 9.1)]),
         ({50: [5, 11, 8]}, [(3, 12.1)]),
         ({0: [0.5]}, [(0, 1.7)]),
         ({200: [19.9]}, [(17, 20)]),
         ({}, []),
     ],
-    ids=["overlap", "late overlap", "apart", "ahead", "at the start", "at the end", "none"],
+    ids=[
+        "overlap",
+        "late overlap",
+        "apart",
+        "earlier",
+        "ahead",
+        "at the start",
+        "at the end",
+        "none",
+    ],
 )
-async def test_triggers_make_one_clip_if_they_overlap(player, packets, triggers, spans):
+async def test_triggers_make_one_clip_if_they_overlap(player, packets, tmp_path, triggers, spans):
     play = player()
     stats = await play.play(packets, triggers)
     assert play.spans() == spans
+    assert files_in(tmp_path) == [recording.path for recording in play.saved]
     assert stats.consumed == round(10 * sum(end - start for start, end in spans))
     assert stats.consumed + stats.filtered == 200
 
@@ -155,6 +166,13 @@ async def test_a_clip_may_be_longer_than_the_ring(player, packets):
     stats = await play.play(packets, {25: [3]})
     assert play.spans() == [(3, 11.1)]
     assert (stats.consumed, stats.filtered) == (81, 119)
+
+
+async def test_an_endless_event_goes_on_in_new_files(player, packets):
+    play = player(max_seconds=8)
+    await play.play(packets, {10 * n + 1: [n] for n in range(20)})
+    assert play.spans() == [(0, 8), (8, 16), (16, 20)]
+    assert stored(recording.path for recording in play.saved) == data_of(packets)
 
 
 async def test_a_trigger_that_is_too_late_saves_what_is_left_and_says_so(player, packets, caplog):
@@ -220,6 +238,18 @@ async def test_the_app_triggers_one_of_several_sources_by_name_from_a_thread(tmp
     assert stored([file]) == data_of(door[start:])
     assert stored([file], "audio")[:12] == data_of(door[start:], "audio")[:12]
     assert not sink.trigger("door")
+
+
+async def test_a_full_disk_costs_a_clip_and_not_the_next(player, packets, disk):
+    play = player()
+    async with (Inlet() | play.sink).open() as run:
+        for half, disk.is_full in ((packets[:100], True), (packets[100:], False)):
+            await play.send(run, half[:50])
+            play.sink.trigger(at(half[40].time))
+            await play.send(run, half[50:])
+        await run.drain()
+    stats = run.stats()["ClipSink"]
+    assert (play.spans(), stats.consumed, stats.dropped) == ([(12, 15.1)], 31, 31)
 
 
 async def test_old_clips_are_deleted_by_total_size(player, packets, tmp_path):

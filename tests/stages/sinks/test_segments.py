@@ -118,6 +118,14 @@ def test_b_frames_at_an_uneven_rate_keep_their_times(tmp_path, times, depth):
     assert shown(*files_in(tmp_path / "out")) == shown(video)
 
 
+def test_b_frames_that_start_unannounced_are_soon_timed_rightly(tmp_path, silent):
+    stream = replace(silent[0].stream, reorder_depth=0)
+    given = [silent[0], *silent[10:]]
+    record([replace(p, stream=stream, streams=(stream,)) for p in given], tmp_path)
+    times = [time for time, _ in shown(*files_in(tmp_path))]
+    assert (len(times), times[11:]) == (31, [n / 10 for n in range(20, 40)])
+
+
 def test_open_gops_lose_no_packet_and_show_no_broken_frame(tmp_path):
     more = ["-x264-params", "open-gop=1:keyint=11"]
     given = packets_in(video := write_video(tmp_path / "in.mp4", 3, sound=None, more=more))
@@ -248,21 +256,6 @@ def test_an_open_file_never_lacks_more_than_the_last_gop(tmp_path, packets, monk
     monkeypatch.setattr(Mp4File, "add", add_and_look)
     record(packets, tmp_path, seconds=2)
     assert 10 <= max(lacking) <= 11  # The next keyframe waits for the packet after it.
-
-
-@pytest.fixture
-def disk(monkeypatch):
-    """While `disk.is_full`, a write stores half of its bytes and fails."""
-    write_at = Mp4File._write_at
-
-    def write(file, offset, data):
-        write_at(file, offset, data[: len(data) // 2] if write.is_full else data)
-        if write.is_full:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    write.is_full = False
-    monkeypatch.setattr(Mp4File, "_write_at", write)
-    return write
 
 
 async def test_a_full_disk_drops_and_counts_whole_gops_until_there_is_room(tmp_path, silent, disk):
