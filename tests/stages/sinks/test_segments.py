@@ -156,6 +156,8 @@ def test_sound_that_lags_or_starts_late_is_all_kept(tmp_path, packets):
         assert record(given, tmp_path / name, seconds=2).consumed == len(given)
         for kind in ("video", "audio"):
             assert stored(files_in(tmp_path / name), kind) == data_of(given, kind)
+        with av.open(str(files_in(tmp_path / name)[1])) as container:
+            assert next(container.demux(audio=0)).pts >= 0  # A player would skip an earlier one.
 
 
 def test_g711_is_left_out_counted_and_warned_of_once(tmp_path, caplog):
@@ -245,7 +247,9 @@ async def test_an_error_arrives_as_itself_and_the_file_is_finished(tmp_path, sil
         await (Source(silent) | SegmentSink(tmp_path / "b", seconds=1, on_saved=fail)).run()
 
 
-def test_an_open_file_never_lacks_more_than_the_last_gop(tmp_path, packets, monkeypatch):
+@pytest.mark.parametrize("sound_ends", [9, 0.5])
+def test_an_open_file_lacks_at_most_the_last_gop(tmp_path, packets, monkeypatch, sound_ends):
+    packets = [packet for packet in packets if packet.kind == "video" or packet.time < sound_ends]
     add, given, lacking = Mp4File.add, [], []
 
     def add_and_look(file, packet, is_counted):

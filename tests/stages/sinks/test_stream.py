@@ -133,6 +133,18 @@ async def test_after_a_failure_the_stream_starts_again_at_a_keyframe(tmp_path, o
     )
 
 
+async def test_what_waited_during_a_failure_is_not_sent_late(tmp_path, output):
+    packets, output.failing = sample(20, sound=None)[:51], [0]
+    sink = StreamSink(tmp_path / "a.m3u8", backoff=(0.001, 1))
+    async with (Source(then_silent(packets)) | sink).open() as run:
+        await until(lambda: run.stats()["Source"].emitted == 51)
+        await until(lambda: output.waiting and not run.stats()["StreamSink"].queue_depth)
+        output.go.set()
+        await until(lambda: output.times)
+        await run.drain()
+    assert (output.times, run.stats()["StreamSink"].dropped) == ([5], 50)
+
+
 @pytest.mark.slow
 async def test_a_silent_server_stops_neither_the_program_nor_its_end(caplog):
     with socket.create_server(("127.0.0.1", 0)) as server:
