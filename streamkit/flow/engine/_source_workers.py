@@ -150,6 +150,7 @@ class SourceWorkers:
         )
         lane.worker, lane.job = worker, lane.queue._submit(worker.run, ())
         lane.queue._executor.watch(lane.job, wake)
+        node.open_sources[source] = None
         self._wake(source)
         return lane
 
@@ -182,7 +183,7 @@ class SourceWorkers:
                 return
             await self._finish(lane)
         if lane.has_ended:
-            del self._lanes[source]
+            del self._lanes[source], self._node.open_sources[source]
             self._ready.pop(source, None)
             if lane.mark is not None:
                 output.push_mark(lane.mark)
