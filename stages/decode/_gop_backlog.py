@@ -1,6 +1,8 @@
 """Packets on their way from one thread to another, of which only whole GOPs are ever dropped."""
 
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,8 +11,8 @@ from stages.items._packet import Packet
 
 # These hold however long a GOP is, and whatever the timestamps say.
 MOST_PACKETS, MOST_BYTES = 16_384, 64_000_000
-# A reader is woken for this many packets, even if it needs none of them yet.
-_MOST_UNNOTICED = 64
+# A reader notices this many packets, or any after this many seconds, even if it needs none yet.
+_MOST_UNNOTICED, _LONGEST_UNNOTICED = 64, 2.5
 
 
 class IdleSources(set[str]):
@@ -73,11 +75,18 @@ class GopBacklog:
             self.nbytes -= len(packet.data)
             return packet
 
-    def wait(self) -> bool:
-        """Block until a packet is waiting. Return False if none is, and it has been closed."""
+    def wait(self, timeout: float = math.inf) -> bool:
+        """Block until a packet is waiting. Return False if none is, and it has been closed.
+
+        Raises:
+            TimeoutError: None has come for this many seconds.
+        """
+        deadline = time.monotonic() + timeout
         with self._changed:
             while not (self._count or self._is_closed):
-                self._changed.wait()
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError
+                self._changed.wait(min(left, _LONGEST_UNNOTICED))
             return bool(self._count)
 
     def close(self) -> None:

@@ -120,7 +120,7 @@ class IdleDecoding:
         self._on_wake()
 
     def _keep_to_next_entry(self) -> int | None:
-        """Return its place, or None if the stream ends or too much has to be kept first."""
+        """Return its place, or None if the stream ends, stalls or has too long a GOP."""
         at, nbytes = 1, 0
         self._on_idle(True)
         try:
@@ -128,6 +128,8 @@ class IdleDecoding:
                 if self._ahead[at].entry is not None:
                     return at
                 at, nbytes = at + 1, nbytes + self._ahead[at].packet.size
+            return None
+        except TimeoutError:  # What made the camera fall silent may be in the packets in hand.
             return None
         finally:
             self._on_idle(False)

@@ -36,6 +36,8 @@ Outcome = Literal["consumed", "filtered", "dropped", "failed", "discarded"]
 
 # A decoder that is this many seconds behind its camera passes over whole GOPs.
 _MOST_LAG = 4.0
+# An idle camera that is silent for this many seconds may never send the next keyframe.
+_LONGEST_SILENCE = 3.0
 # This much of a recording waits for the decoder.
 _MOST_PACKETS, _MOST_BYTES = 64, 4_000_000
 # A live decoder holds no more packets than this. Any others without an outcome showed no frame.
@@ -69,6 +71,7 @@ class SourceDecoder:
         self._settings = settings
         self._detector = detector
         self._idle = idle
+        self._source = ""
         self._fusion = fusion
         self._positions = itertools.count()
         self._context = context
@@ -94,7 +97,7 @@ class SourceDecoder:
     def put(self, packet: Packet) -> None:
         if not isinstance(packet, Packet) or packet._opening is None:
             raise InputError(f"DecodePackets: needs packets from Demux, not {packet!r:.80}")
-        self.is_live, packets = packet._opening.is_live, self._packets
+        self.is_live, self._source, packets = packet._opening.is_live, packet.source, self._packets
         with self._counting:
             self._unsettled += 1
         if packet.kind != "video":
@@ -247,12 +250,16 @@ class SourceDecoder:
         }
 
     def _next_packet(self) -> Packet | None:
+        """An idle source's silence is a `TimeoutError`, for `IdleDecoding` to catch."""
         packets = self._packets
         if not len(packets):
             self._frames.catch_up(False)
             self._note_waiting(True)
-            packets.wait()
-            self._note_waiting(False)
+            try:
+                is_idle = self.is_live and self._source in self._idle
+                packets.wait(_LONGEST_SILENCE if is_idle else math.inf)
+            finally:
+                self._note_waiting(False)
         if self._is_halted:
             raise Interrupted
         was_full, packet = self.is_full, packets.take()

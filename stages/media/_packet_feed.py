@@ -46,7 +46,7 @@ class PacketFeed(Demuxer):
     def new_template(self, *, deblock: bool) -> CodecTemplate:
         return _Template(self._first, deblock=deblock)
 
-    def read(self) -> _demuxer.Packet | None:
+    def read(self, *, or_sound: bool = False) -> _demuxer.Packet | None:
         latest = packet = self.latest
         if self.position:
             found = None if self.ended or latest._ending else self._next_packet()

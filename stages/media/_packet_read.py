@@ -22,6 +22,8 @@ from stages.media.io._access import Access
 
 # This many packets after a keyframe include the frame that is shown next.
 _NEXT_SHOWN_WITHIN = 5
+# Sound may go on long after the video, so no more packets than this are read ahead.
+_MOST_AHEAD = 1024
 # These serve only the container that the packet came in.
 _CONTAINERS_OWN = ("prft", "rtcp_sr", "mpegts_stream_id")
 
@@ -93,8 +95,9 @@ class PacketRead:
             settings=describer.settings,
         )
         # A recording is read one frame ahead, so that its last packet can say how it ends.
-        ahead = 1 if demuxer.input.is_camera else 2
-        while self._read_until(ahead) or waiting:
+        while waiting or demuxer.read(or_sound=True) is not None:
+            if not opening.is_camera:
+                self._read_until(2)
             packet, ending = waiting.popleft(), None
             pts, dts, duration = packet.pts, packet.dts, packet.duration or 0
             if is_video := packet.stream_index == index:
@@ -158,9 +161,9 @@ class PacketRead:
         self._videos_waiting += packet.stream_index == self.demuxer.stream.index
 
     def _read_until(self, videos: int) -> bool:
-        """Read until this many video packets are waiting. Return False if the source ends first."""
+        """Read until this many video packets are waiting. Return False if they are not in reach."""
         while self._videos_waiting < videos:
-            if self.demuxer.read() is None:
+            if len(self._waiting) > _MOST_AHEAD or self.demuxer.read(or_sound=True) is None:
                 return False
         return True
 

@@ -118,9 +118,12 @@ class Demuxer:
         self.tap: Callable[[Packet], None] | None = None
         self.sender_clock: tuple[int, float] | None = None
         self._keyframe: Packet | None = None
+        self._awaited_since = 0.0
         self.input = open_input(access, header_only=header_only)
         self.raw = RawBytes(access if self.input.can_seek else None)
         self.is_remote = access.is_remote
+        is_live = self.input.is_camera and access.options.live is not False
+        self._is_awaited = is_live and self.is_remote  # Nothing but the camera delays a read.
         self._packets: Iterator[Packet] | None = None
         self._reached = -math.inf  # where the latest packet of any stream ends, in seconds
         self._others_seen: set[int] = set()
@@ -136,8 +139,8 @@ class Demuxer:
     def reorder_depth(self) -> int:
         return self.stream.codec_context.reorder_depth
 
-    def read(self) -> Packet | None:
-        """Return the next packet, or None at the end."""
+    def read(self, *, or_sound: bool = False) -> Packet | None:
+        """Return the next packet of the video, or None at the end."""
         if self.stopping():
             raise Interrupted
         if (keyframe := self._keyframe) is not None:
@@ -149,14 +152,27 @@ class Demuxer:
             self._packets = packets_of(self.input.container.demux(*self._watched))
             if self.pid_changes is not None:
                 self._packets = self.pid_changes.in_order(self._packets)
-        started = time.monotonic() if self.is_remote else 0.0
+        # A camera whose sound goes on must still time out if its video does not.
+        started = self._awaited_since or (time.monotonic() if self.is_remote else 0.0)
+        self._awaited_since = 0.0
         error = None
         try:
             for packet in self._packets:
                 if self._declared_end and (pts := packet.pts) is not None:
                     tick = self._ticks[packet.stream_index]
                     self._reached = max(self._reached, (pts + (packet.duration or 0)) * tick)
-                if packet.stream_index != self._index:
+                if self.sound is not None and packet.stream_index == self.sound.index:
+                    if self.stopping():
+                        break
+                    if self._is_awaited and (late := self.input.lateness(started)) is not None:
+                        self.ended, self.failure = True, late
+                        return None
+                    if packet.size and self.tap is not None:
+                        self.tap(packet)
+                        if or_sound:
+                            self._awaited_since = started if self._is_awaited else 0.0
+                            return packet
+                elif packet.stream_index != self._index:
                     self._note_other(packet)
                 elif not packet.size:  # This is a repeated frame, or PyAV's sign of the end.
                     self.position += packet.dts is not None
@@ -315,10 +331,6 @@ class Demuxer:
         return packet
 
     def _note_other(self, packet: Packet) -> None:
-        if self.sound is not None and packet.stream_index == self.sound.index:
-            if packet.size and self.tap is not None:
-                self.tap(packet)
-            return
         is_new = packet.size and packet.stream_index not in self._others_seen
         if is_new and self.quirks.video_may_move:
             self._others_seen.add(packet.stream_index)

@@ -105,6 +105,13 @@ class Input:
         is_late = time.monotonic() - started >= target.phase.timeout
         return self._access.is_remote and ffmpeg_waits and is_late
 
+    def lateness(self, started: float) -> Exception | None:
+        """Return the error for a packet that has been awaited since `started`, if it is overdue."""
+        phase = self._target.phase
+        if time.monotonic() - started < phase.timeout:
+            return None
+        return phase.timeout_error(None).for_user(phase.action, self._access.shown)
+
     def read_failure(self, error: av.FFmpegError | None, started: float) -> Exception | None:
         """Return why the read that began at `started` gave no packet, or None at a good end."""
         # With no length to go by, a server ends by closing, which FFmpeg calls an I/O error.

@@ -1,22 +1,36 @@
 """Packets of live sources: real cameras on loopback, and files that are played as cameras."""
 
+import contextlib
 import itertools
 import time
 
 import anyio
 import pytest
 
-from stages import CallbackSink, Decode, DecodePackets, Demux, Motion, Resize, is_moving
+from stages import (
+    CallbackSink,
+    Decode,
+    DecodePackets,
+    Demux,
+    FrameInfo,
+    Motion,
+    Resize,
+    SourceTimeoutError,
+    is_moving,
+)
+from stages.decode import _source_decoder
+from stages.decode._frame_backlog import FrameBacklog
 from stages.decode._gop_backlog import GopBacklog
+from stages.media.codec._codec import Codec
 from stages.media.demux import _clocks
-from streamkit import Map, Merge, PerSource, Take, Tee
+from streamkit import Map, Merge, PerSource, Source, Take, Tee
 from tests.stages.decode.test_cameras import QUICK, assert_in_order, take, wait_for
 from tests.stages.media.io.support import write_hls
 from tests.support.clips import digest, read_plainly, write_moving
-from tests.support.media import ffmpeg
-from tests.support.parts import assert_balanced, until
+from tests.support.media import ffmpeg, flat_frame
+from tests.support.parts import Gate, assert_balanced, then_silent, until
 from tests.support.scenes import write_scene
-from tests.support.servers import CameraServer, file_server, free_port, web_server
+from tests.support.servers import CameraServer, Handler, file_server, free_port, web_server
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +125,7 @@ async def test_a_slow_consumer_still_gets_the_start_of_an_event(tmp_path):
 
 async def test_an_idle_cameras_packets_wake_no_thread(tmp_path, monkeypatch):
     waits, wait = [], GopBacklog.wait
-    monkeypatch.setattr(GopBacklog, "wait", lambda backlog: waits.append(None) or wait(backlog))
+    monkeypatch.setattr(GopBacklog, "wait", lambda *given: waits.append(None) or wait(*given))
     path = write_scene(tmp_path / "no-b.mp4", 240, [], (32, 32), rate=400)
     frames = await (Demux(path, live=True) | DecodePackets(motion=Motion(), backlog=99)).collect()
     assert frames[-1].info.index == 239
@@ -152,6 +166,62 @@ async def test_a_camera_that_is_added_again_follows_its_old_frames(fast_clip):
         times = [frame.info.time async for frame in run]
     assert [b for a, b in itertools.pairwise(times) if b < a] == [0]
     assert_balanced(run.stats(), "Demux")
+
+
+async def test_the_last_moments_of_an_idle_camera_that_falls_silent_are_seen(tmp_path, monkeypatch):
+    monkeypatch.setattr(_source_decoder, "_LONGEST_SILENCE", 0.01)
+    path = write_scene(tmp_path / "no-b.mp4", 48, [range(40, 48)], (32, 32), rate=1000)
+    packets = await Demux(path, live=True).collect()
+    camera = Source(then_silent(packets[:44])).configure(name=packets[0].source)
+    async with (camera | DecodePackets(motion=Motion(), backlog=99)).open() as run:
+        assert [f.info.index for f in await take(run, 4, is_moving)] == [40, 41, 42, 43]
+
+
+async def test_a_decoder_that_is_too_slow_passes_over_whole_gops(fast_clip, monkeypatch):
+    gate, decode, packets = Gate(), Codec.decode, []
+    monkeypatch.setattr(Codec, "decode", lambda *given: gate() or decode(*given))
+    monkeypatch.setattr(_source_decoder, "_MOST_LAG", 0.05)
+    camera = Demux(fast_clip, name="a", live=True, loop=True) | tapped(packets)
+    async with (camera | DecodePackets(backlog=999)).open() as run:
+        await until(lambda: run.stats()["DecodePackets"].dropped >= 24)
+        gate.opened.set()
+        frames = await take(run, 36)
+    sent, numbers = read_plainly(fast_clip), [round(f.info.time * 500) for f in frames]
+    assert list(map(digest, frames)) == [sent[n % 48].digest for n in numbers]
+    assert [n % 12 for n in numbers] == list(range(12)) * 3
+    assert numbers[-1] >= 35 + 24
+    assert [p.number for p in packets] == [n % 48 for n in range(len(packets))]
+    assert_balanced(run.stats(), "Demux")
+
+
+def test_while_catching_up_a_camera_waits_for_room():
+    def frame(time):
+        return flat_frame(2, 2, 0, info=FrameInfo(source="a", time=time, width=2, height=2))
+
+    taken = []
+    backlog = FrameBacklog(1, lambda is_waiting: is_waiting and taken.append(backlog.take()))
+    backlog.catch_up(True)
+    assert [backlog.put_live(frame(n * 999), starts_event=False) for n in range(3)] == [0, 0, 0]
+    backlog.catch_up(False)
+    assert backlog.put_live(frame(9999), starts_event=False) == 1
+    assert [each.info.time for each in taken] == [0, 999]
+
+
+async def test_a_camera_whose_video_stops_times_out_though_its_sound_goes_on(tmp_path):
+    video, path = write_moving(tmp_path / "no-b.mp4", 24), tmp_path / "both.ts"
+    ffmpeg("-i", video, "-f", "lavfi", "-i", "sine=d=8", "-c:v", "copy", path)
+
+    class Trickling(Handler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            with path.open("rb") as file, contextlib.suppress(ConnectionError):
+                self.wfile.write(file.read(80_000))
+                while not self.server.closing.wait(0.02) and (data := file.read(940)):
+                    self.wfile.write(data)
+
+    with web_server(tmp_path, Trickling) as server, pytest.raises(SourceTimeoutError):
+        await Demux(server.url, live=True, read_timeout=0.3, reconnect=False).run()
 
 
 async def test_a_camera_that_gave_nothing_drains_quietly():

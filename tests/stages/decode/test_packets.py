@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from stages import Decode, DecodeError, DecodePackets, Demux, Format, Resize, TruncatedError
+from stages.media import _packet_read
 from streamkit import ArgumentError, Filter, InputError, Map, Merge, Source, Take
 from tests.support import oddities
 from tests.support.clips import (
@@ -190,6 +191,23 @@ async def test_new_headers_beside_a_keyframe_give_a_new_description(tmp_path, su
 async def test_b_frames_keep_their_times_at_an_uneven_rate(tmp_path):
     path = write_moving(tmp_path / "h264.mkv", times=[0, 500, 2500, 2600, 9000])
     assert sorted(packet.time for packet in await Demux(path).collect()) == [0, 0.5, 2.5, 2.6, 9]
+
+
+async def test_sound_that_outlasts_the_video_is_not_all_read_ahead(clip, tmp_path, monkeypatch):
+    monkeypatch.setattr(_packet_read, "_MOST_AHEAD", 8)
+    held, hold = [], _packet_read.PacketRead._hold
+    monkeypatch.setattr(
+        _packet_read.PacketRead,
+        "_hold",
+        lambda read, p: held.append(len(read._waiting)) or hold(read, p),
+    )
+    path = tmp_path / "long.mkv"
+    ffmpeg(
+        "-i", clip("no-b.mp4"), "-f", "lavfi", "-i", "sine=d=9", "-c:v", "copy", "-c:a", "mp2", path
+    )
+    frames = await (Demux(path) | DecodePackets()).collect()
+    assert [frame.info.index for frame in frames] == list(range(40))
+    assert (len(held) > 300, max(held)) == (True, 8)
 
 
 async def test_any_kind_of_source_is_read(clip):
