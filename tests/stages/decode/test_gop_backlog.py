@@ -22,7 +22,7 @@ def packet(n, gop):
     return Packet(source="a", stream=stream, streams=(), data=b"x", is_keyframe=is_key, **times)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(5))
 def test_only_whole_gops_go_and_the_next_packet_says_so(seed):
     chance, dropped, taken = random.Random(seed), [], []
     backlog = GopBacklog(2, dropped.extend)

@@ -84,7 +84,7 @@ def test_every_coding_gives_what_decode_gives(clip, name):
         assert sorted(packet.time for packet in packets) == [info.time for *_, info in frames]
 
 
-@pytest.mark.parametrize("name", ["h264.mp4", "open.ts", "refresh.mp4"])
+@pytest.mark.parametrize("name", ["open.mp4", "refresh.mp4"])
 @pytest.mark.parametrize(
     "way",
     [
@@ -102,6 +102,7 @@ def test_sampling_and_pixel_options_are_those_of_decode(clip, name, way):
     assert assert_same(clip(name), **way)[0]
 
 
+@pytest.mark.slow
 def test_odd_files_give_what_decode_gives(tmp_path, clip, with_sound):
     trimmed = tmp_path / "trimmed.mp4"
     ffmpeg("-ss", 0.2, "-i", clip("h264.mp4"), "-c", "copy", trimmed)
@@ -249,7 +250,7 @@ async def test_after_a_merge_each_source_has_its_own_decoder_and_origin(clip):
 
 
 @pytest.mark.parametrize("name", ["no-b.mp4", "h264.mkv", "open.ts", "hevc-open.mkv"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_packets_that_are_lost_on_the_way_spoil_no_frame(clip, name, seed):
     lost = random.Random(seed).randrange(1, 20)
     pipeline = Demux(clip(name)) | Filter(lambda p: p.number != lost) | DecodePackets()

@@ -112,7 +112,16 @@ async def idly(path, **way):
 
 
 @pytest.mark.parametrize(
-    "name", ["no-b.mp4", "h264.mkv", "open.ts", "hevc-open.mkv", "hevc-radl.mp4", "vp9.webm"]
+    "name",
+    [
+        "no-b.mp4",
+        "h264.mkv",
+        "open.ts",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("hevc-open.mkv", "hevc-radl.mp4", "vp9.webm")
+        ),
+    ],
 )
 def test_idle_decoding_finds_the_same_events_in_fewer_packets(tmp_path, decoded, name):
     path = write_scene(tmp_path / name, 240, [range(53, 66), range(167, 175)], (64, 48))
