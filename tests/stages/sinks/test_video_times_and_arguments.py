@@ -5,7 +5,17 @@ from pathlib import Path
 import av
 import pytest
 
-from stages import Decode, FrameInfo, ImageSink, JsonLinesSink, NpySink, VideoSink
+from stages import (
+    ClipSink,
+    Decode,
+    FrameInfo,
+    ImageSink,
+    JsonLinesSink,
+    NpySink,
+    SegmentSink,
+    StreamSink,
+    VideoSink,
+)
 from streamkit import ArgumentError, Merge, Source
 from tests.support.media import flat_frame, write_clip
 from tests.support.parts import then_silent, until
@@ -64,3 +74,16 @@ async def test_an_unknown_option_warns_and_the_video_is_still_written(tmp_path):
     assert caught[0].filename == __file__
     await (Source([flat_frame(16, 16, 90)]) | sink).run()
     assert shown_times(tmp_path / "a.mp4") == [0]
+
+
+@pytest.mark.parametrize(
+    ("sink", "name"),
+    [(VideoSink, "a.mp4"), (SegmentSink, ""), (ClipSink, ""), (StreamSink, "a.m3u8")],
+)
+async def test_a_drain_before_any_frame_writes_nothing_and_is_no_error(
+    tmp_path, sink, name, caplog
+):
+    async with (Source(then_silent([])) | sink(tmp_path / name)).open() as run:
+        await run.drain()
+    assert list(tmp_path.iterdir()) == []
+    assert ("no frame came before the drain" in caplog.text) == (sink is VideoSink)
