@@ -46,7 +46,7 @@ def annotated(image, boxes, labels):
     line = max(2, image.height // 300)
     image = sv.BoxAnnotator(sv.Color.from_hex("#00ff00"), line).annotate(image, boxes)
     writer = sv.LabelAnnotator(
-        sv.Color.BLACK, text_scale=line / 5, text_padding=line, smart_position=True
+        sv.Color.BLACK, text_scale=line / 3, text_padding=line, smart_position=True
     )
     return writer.annotate(image, boxes, labels)
 

@@ -1,15 +1,12 @@
-"""A web app with a pipeline in its lifespan: cameras, live results, statistics and uploads.
+"""A web app with a pipeline in its lifespan: cameras, boxes, counts, clips and uploads.
 
 It listens on loopback, and opens only the sources on its command line. Files are played at their
-own pace, again and again. With none, it generates four. Browsers fetch the latest state, so a slow
-one holds nothing up.
+own pace, again and again. With none, it draws its own. A detector needs the extra "track"; with a
+classifier, the app shows labels. Browsers fetch the latest state, so a slow one holds nothing up.
 """
 
 import argparse
-import asyncio
 import contextlib
-import dataclasses
-import io
 import json
 import tempfile
 from pathlib import Path
@@ -17,117 +14,46 @@ from pathlib import Path
 import anyio
 import prometheus_client
 import uvicorn
-from classify_video import classifier
 from export_model import model_folder, plain_errors
 from fastapi import FastAPI, HTTPException, Response
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import FileResponse
-from PIL import Image
-from video_to_tensors import generate
+from fastapi.staticfiles import StaticFiles
+from web.cameras import Cameras
+from web.sightings import sightings
+from web.stand_ins import write_stand_ins
+from web.upload import MOST_UPLOAD_BYTES, MOST_UPLOADS, Upload
 
-from stages import CallbackSink, Decode
-from streamkit import Merge, StreamkitError
+from streamkit import ClosedError
 from streamkit.prometheus import Collector
 
-MOST_UPLOADS, MOST_UPLOAD_BYTES, PATIENCE = 2, 500_000_000, 30
+STATIC = Path(__file__).parent / "web" / "static"
 
 
-class Upload(Response):
-    """Stores the request's video, then sends a line of JSON for each result, until the client goes.
-
-    A browser reads no answer while it is sending, which is why the video is stored first.
-    """
-
-    def __init__(self, stages, slots):
-        super().__init__()
-        self.stages, self.slots = stages, slots
-
-    async def __call__(self, scope, receive, send):
-        async def send_line(record, more=True):
-            with anyio.fail_after(PATIENCE):  # a client that stops reading gives up its slot
-                line = f"{json.dumps(record)}\n".encode()
-                await send({"type": "http.response.body", "body": line, "more_body": more})
-
-        async def answer(file):
-            headers = [(b"content-type", b"application/x-ndjson")]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            with contextlib.suppress(TimeoutError):
-                try:
-                    async with (Decode(file, name="upload", fps=1) | self.stages).open() as run:
-                        async for rows in run:
-                            for row in rows:
-                                await send_line(
-                                    {"time": row["frame"].time, "labels": row["labels"]}
-                                )
-                    await send_line({"done": True}, more=False)
-                except StreamkitError as error:
-                    await send_line({"error": str(error)}, more=False)
-            tasks.cancel_scope.cancel()
-
-        async with self.slots:
-            with tempfile.TemporaryFile() as file:
-                if await self.store(file, receive):
-                    async with anyio.create_task_group() as tasks:
-                        tasks.start_soon(answer, file)
-                        await receive()  # nothing more can come, but that the client has gone
-                        tasks.cancel_scope.cancel()
-                else:
-                    await Response("the upload is too large or too slow", 413)(scope, receive, send)
-
-    async def store(self, file, receive):
-        with contextlib.suppress(TimeoutError):
-            while file.tell() <= MOST_UPLOAD_BYTES:
-                with anyio.fail_after(PATIENCE):
-                    message = await receive()
-                await anyio.to_thread.run_sync(file.write, message.get("body", b""))
-                if not message.get("more_body"):
-                    file.seek(0)
-                    return message["type"] == "http.request"
-        return False
-
-
-def jpeg(frame):
-    image, data = Image.fromarray(frame.to_rgb()), io.BytesIO()
-    image.reduce(max(1, frame.width // 384)).save(data, "JPEG")
-    return data.getvalue()
-
-
-def make_app(sources, folder, fps):
-    cameras = [
-        Decode(
-            source, fps=fps, keep_frame=True, live=True, loop=Path(source).is_file(), reconnect=True
-        )
-        for source in sources
-    ]
-    stages = classifier(folder, batch_size=4, batch_timeout=0.02)
-    running, latest, problems, runs = {}, {}, {}, {}  # by a camera's number, and by its run's name
-    slots, changing = anyio.Semaphore(MOST_UPLOADS), anyio.Lock()
+def make_app(sources, folder, fps, clips="clips", size=(640, 360), threshold=0.8):
+    stages = sightings(folder, size, threshold)
+    cameras, slots = Cameras(sources, stages, fps, clips), anyio.Semaphore(MOST_UPLOADS)
     registry = prometheus_client.CollectorRegistry()
-
-    async def keep(rows):
-        latest.update((r["frame"].source, r) for r in rows if r["frame"].source in running.values())
-
-    async def watch(run):
-        async for event in run.events():
-            if event.kind in ("connected", "disconnected", "failed"):
-                problems[event.source] = None if event.kind == "connected" else event.message
 
     @contextlib.asynccontextmanager
     async def lifespan(app):
-        async with (Merge(on_error="skip") | stages | CallbackSink(keep)).open() as run:
-            runs["cameras"] = run
-            registry.register(Collector(runs))
-            watcher = asyncio.create_task(watch(run))
+        async with cameras.running():
+            registry.register(Collector({"cameras": cameras.run}))
             yield
-        await watcher
+
+    def camera(number):
+        if not 0 <= number < len(cameras.all):
+            raise HTTPException(404, "The operator has allowed no such camera.")
+        return cameras.all[number]
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     # With this, and with changes only by PUT and DELETE, no other site's page can drive it.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
+    app.mount("/static", StaticFiles(directory=STATIC))
 
     @app.get("/")
     async def page():
-        return FileResponse(Path(__file__).with_suffix(".html"))
+        return FileResponse(STATIC / "page.html")
 
     @app.get("/health")
     async def health():
@@ -139,49 +65,43 @@ def make_app(sources, folder, fps):
 
     @app.get("/state")
     async def state():
-        stats, rows = runs["cameras"].stats(), []
-        for number, camera in enumerate(cameras):
-            name = running.get(number)
-            row = {"name": camera.name, "running": name is not None, "problem": problems.get(name)}
-            if result := latest.get(name):
-                row |= {"time": result["frame"].time, "labels": result["labels"]}
-            rows.append(row)
-        now = stats.stages[-len(running) - 6 :]  # sources that have left come before these
-        body = {
-            "cameras": rows,
-            "stages": list(map(dataclasses.asdict, now)),
-            "bottleneck": stats.bottleneck,
-        }
+        body = cameras.as_json() | {"upload_limit": MOST_UPLOAD_BYTES}
         return Response(json.dumps(body), media_type="application/json")
 
     @app.put("/cameras/{number}", status_code=204)
-    async def add(number: int):
-        if not 0 <= number < len(cameras):
-            raise HTTPException(404, "the operator has allowed no such source")
-        async with changing:
-            if number not in running:
-                running[number] = await runs["cameras"].add_source(cameras[number])
+    async def start(number: int):
+        try:
+            await cameras.start(camera(number))
+        except ClosedError:
+            raise HTTPException(409, "The pipeline has stopped.") from None
 
     @app.delete("/cameras/{number}", status_code=204)
-    async def remove(number: int):
-        async with changing:
-            if (name := running.pop(number, None)) is not None:
-                latest.pop(name, None)
-                problems.pop(name, None)
-                with contextlib.suppress(ValueError):  # it has failed, and left by itself
-                    await runs["cameras"].remove_source(name)
+    async def stop(number: int):
+        await cameras.stop(camera(number))
 
     @app.get("/cameras/{number}/picture")
     async def picture(number: int):
-        if (result := latest.get(running.get(number))) is None:
-            raise HTTPException(404, "it has given no frame")
-        data = await anyio.to_thread.run_sync(jpeg, result["frame"].frame)
+        if (sighting := camera(number).latest) is None:
+            raise HTTPException(404, "The camera has given no frame.")
+        data = await anyio.to_thread.run_sync(sighting.as_jpeg)
         return Response(data, media_type="image/jpeg", headers={"cache-control": "no-store"})
+
+    @app.put("/cameras/{number}/clip", status_code=202)
+    async def save_clip(number: int):
+        if not cameras.save_clip(camera(number)):
+            raise HTTPException(409, "The camera has given nothing to save.")
+
+    @app.get("/clips/{number}")
+    async def clip(number: int):
+        saved = cameras.clips.get(number)
+        if saved is None or not await anyio.Path(saved.path).exists():
+            return Response("This clip is no longer kept.", 404, media_type="text/plain")
+        return FileResponse(saved.path, headers={"cache-control": "no-store"})
 
     @app.put("/upload")
     async def upload():
         if not slots.value:
-            raise HTTPException(503, "other uploads are being read; try again")
+            raise HTTPException(503, "Other uploads are being read. Try again in a moment.")
         return Upload(stages, slots)
 
     return app
@@ -190,14 +110,18 @@ def make_app(sources, folder, fps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", nargs="*", metavar="SOURCE", help="a file or a camera's URL")
-    parser.add_argument("--model", default="microsoft/resnet-50", help="a name or a folder")
-    parser.add_argument("--fps", type=float, default=4, help="what to take of each camera")
+    parser.add_argument("--model", default="facebook/detr-resnet-50", help="a name or a folder")
+    parser.add_argument("--fps", type=float, default=4, help="the most to take of each camera")
+    parser.add_argument("--size", type=int, nargs=2, default=(640, 360), metavar=("W", "H"))
+    parser.add_argument("--threshold", type=float, default=0.8)
+    parser.add_argument("--clips", help="a folder to keep clips in; otherwise they go at the end")
     parser.add_argument("--port", type=int, default=8000)
     args = parser.parse_args()
 
-    with plain_errors(), tempfile.TemporaryDirectory() as clips:
-        sources = args.sources or [generate(Path(clips, f"{n}.mp4"), 64 * n) for n in range(4)]
-        app = make_app(sources, model_folder(args.model), args.fps)
+    with plain_errors(), tempfile.TemporaryDirectory() as scratch:
+        sources = args.sources or write_stand_ins(Path(scratch))
+        clips, folder = args.clips or Path(scratch, "clips"), model_folder(args.model)
+        app = make_app(sources, folder, args.fps, clips, args.size, args.threshold)
         print(f"http://127.0.0.1:{args.port}", flush=True)
         uvicorn.run(
             app, host="127.0.0.1", port=args.port, log_level="warning", timeout_graceful_shutdown=1

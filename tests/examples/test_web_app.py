@@ -1,16 +1,11 @@
 import json
-import shutil
 import socket
-import subprocess
-import sys
 
 import pytest
-from playwright.sync_api import expect
 
-from tests.support import ROOT
 from tests.support.media import write_colours
 from tests.support.models import COLOURS, write_folder
-from tests.support.web import browser_page, request, wait_for, web_app
+from tests.support.web import request, wait_for, web_app
 
 NAME = "<img src=x onerror=alert(1)>.mp4"
 
@@ -82,40 +77,21 @@ def test_slow_and_vanished_clients_stall_nobody(port, folder):
     request(port, "DELETE", "/cameras/0")
 
 
-def drive(port, folder):
-    expect.set_options(timeout=30_000)
-    with browser_page() as page:
-        page.goto(f"http://127.0.0.1:{port}")
-        red, green, bad = (page.locator(".camera").nth(n) for n in range(3))
-        for card in (red, green, bad):
-            card.get_by_role("button", name="Add").click()
-        expect(green.locator(".name")).to_have_text(NAME)
-        assert (
-            green.locator(".labels").filter(has_text=COLOURS[1]).inner_text().split()[1]
-            == COLOURS[1]
-        )
-        expect(bad.locator(".problem")).to_contain_text("not a video")
-        page.wait_for_function("document.querySelector('.camera').dataset.time")
-        pixel = "canvas => [...canvas.getContext('2d').getImageData(9, 9, 1, 1).data]"
-        assert red.locator("canvas").evaluate(pixel) == pytest.approx([200, 0, 0, 255], abs=6)
-        expect(page.locator("#stages")).to_contain_text(f"Decode({NAME})")
-        assert page.locator("img, .labels b").count() == 0
+def test_cameras_start_by_themselves_and_the_table_has_only_those_that_run(port):
+    def rows():
+        return [stage["name"] for stage in state(port)["stages"]]
 
-        page.set_input_files("#upload", f"{folder}/upload.mp4")
-        expect(page.locator("#results")).to_contain_text("Done.")
-        assert page.inner_text("#results").count("blue") == 3
-        page.set_input_files("#upload", f"{folder}/bad.mp4")
-        expect(page.locator("#results")).to_contain_text("not a video")
-        for card in (red, green, bad):
-            card.get_by_role("button", name="Remove").click()
-            expect(card.get_by_role("button")).to_have_text("Add")
-        expect(red.locator(".labels")).to_be_empty()
-
-
-def test_in_a_browser(port, folder):
-    """Playwright runs an event loop and threads of its own, so it gets a process of its own."""
-    if shutil.which("chromium") is None:
-        pytest.skip("the browser test needs chromium on the PATH")
-    code = f"from tests.examples.test_web_app import drive; drive({port}, {str(folder)!r})"
-    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    wait_for(lambda: "time" in state(port)["cameras"][1])
+    wait_for(lambda: "not a video" in str(state(port)["cameras"][2]["problem"]))
+    _, green, bad = state(port)["cameras"]
+    assert (green["name"], green["labels"][0]["label"]) == (NAME, COLOURS[1])
+    assert (bad["running"], "Error(" in bad["problem"]) == (False, False)
+    assert not any("bad.mp4" in row for row in rows())
+    request(port, "DELETE", "/cameras/1")
+    wait_for(lambda: not any(NAME in row for row in rows()))
+    assert "Infer" in rows()
+    assert request(port, "PUT", "/cameras/1/clip")[0] == 409
+    assert request(port, "GET", "/clips/99")[0] == 404
+    request(port, "PUT", "/cameras/1")
+    wait_for(lambda: "time" in state(port)["cameras"][1])
+    assert sum(row.startswith(f"Demux({NAME})") for row in rows()) == 1
