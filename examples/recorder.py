@@ -2,9 +2,8 @@
 
 import argparse
 import asyncio
+import re
 import signal
-from pathlib import Path
-from urllib.parse import quote
 
 from detect_objects import detector, new_tracker
 from export_model import model_folder, plain_errors
@@ -34,13 +33,13 @@ def new_objects(camera, clips):
 
 
 def camera_system(camera, model, folder, restream, days):
-    clips = stages.ClipSink(folder / "clips", before=5, after=5, keep=days * 86400)
+    clips = stages.ClipSink(f"{folder}/clips", before=5, after=5, keep=days * 86400)
     live = f"{restream}/{{}}" if restream else f"{folder}/live/{{}}.m3u8"
     inputs = [
         stages.Demux(url, name=name, reconnect=True)  # This is the camera's only connection.
-        | Tee(stages.SegmentSink(folder / "recordings", seconds=60, keep=days * 86400))
+        | Tee(stages.SegmentSink(f"{folder}/recordings", seconds=60, keep=days * 86400))
         | Tee(clips)
-        | Tee(stages.StreamSink(live.replace("{}", quote(name, safe=""))))
+        | Tee(stages.StreamSink(live.replace("{}", re.sub(r"[^\w-]", "_", name))))
         | stages.DecodePackets(fps=5, motion=stages.Motion())
         for name, url in camera
     ]
@@ -48,7 +47,7 @@ def camera_system(camera, model, folder, restream, days):
         Merge(*inputs, latest=True, on_error="skip")
         | When(stages.is_moving, detector(model_folder(model), size=(640, 360), threshold=0.8))
         | PerSource(lambda name: new_objects(name, clips))
-        | stages.JsonLinesSink(folder / "events.jsonl", append=True)
+        | stages.JsonLinesSink(f"{folder}/events.jsonl", append=True)
     )
 
 
@@ -64,16 +63,17 @@ async def serve(pipeline):
         await asyncio.wait([printing, stopping], return_when=asyncio.FIRST_COMPLETED)
         await run.drain(timeout=8)  # The sinks finish their files.
     await printing
+    return None if stopping.cancelled() else "error: no camera is left"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--camera", nargs=2, action="append", required=True, help="NAME URL")
     parser.add_argument("--model", default="facebook/detr-resnet-50", help="a name or a folder")
-    parser.add_argument("--folder", type=Path, default=Path("out"))
+    parser.add_argument("--folder", default="out")
     parser.add_argument("--restream", help="an RTSP server's URL; by default, HLS in the folder")
     parser.add_argument("--days", type=float, default=7, help="delete older video")
     with plain_errors():
         pipeline = camera_system(**vars(parser.parse_args()))
         new_tracker()  # The slow import, or the lack of the extra "track", comes before the run.
-        asyncio.run(serve(pipeline))
+        raise SystemExit(asyncio.run(serve(pipeline)))

@@ -113,3 +113,13 @@ def test_it_records_gates_tracks_and_restreams_until_sigterm(tmp_path):
         saved = picture_hashes(path)
         assert len(saved) == int(streams[0]["nb_read_frames"]) >= 5
         assert " ".join(saved) in " ".join(picture_hashes(tmp_path / name / "clip.mp4"))
+
+
+@pytest.mark.slow
+def test_it_fails_when_no_camera_is_left(tmp_path):
+    require("trackers")
+    model = write_folder(tmp_path / "m", detects=True)
+    command = [sys.executable, RECORDER, "--model", model, "--camera", "front door", "no.mp4"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, "no such file" in result.stdout) == (1, True)
+    assert result.stderr.endswith("error: no camera is left\n")
