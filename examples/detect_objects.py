@@ -44,11 +44,11 @@ def annotated(image, boxes, labels):
     import supervision as sv  # Importing it takes seconds, which --help need not wait for.
 
     line = max(2, image.height // 300)
-    image = sv.BoxAnnotator(sv.Color.from_hex("#00ff00"), line).annotate(image, boxes)
     writer = sv.LabelAnnotator(
         sv.Color.BLACK, text_scale=line / 3, text_padding=line, smart_position=True
     )
-    return writer.annotate(image, boxes, labels)
+    image = writer.annotate(image, boxes, labels)  # Labels go first, so that they hide no box.
+    return sv.BoxAnnotator(sv.Color.from_hex("#00ff00"), line).annotate(image, boxes)
 
 
 def draw(found):
