@@ -1,11 +1,22 @@
-"""Counts the sources that are decoding on each device, since they share its thread budget."""
+"""How the sources on one device share its thread budget."""
 
 import os
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
-from streamkit import Device
+import anyio
+from anyio.lowlevel import RunVar
+
+from stages.decode._background import background
+from streamkit import Device, DeviceQueue
+
+T = TypeVar("T")
+
+# An opening that takes longer than this many seconds is waiting for something, as on a pipe.
+_LONGEST_TURN = 0.05
+_turns = RunVar[anyio.Semaphore]("streamkit openings")
 
 # These are lists because appending and popping are safe from the loops of several threads.
 _sources: weakref.WeakKeyDictionary[Device, list[None]] = weakref.WeakKeyDictionary()
@@ -25,3 +36,23 @@ def decoding_on(device: Device) -> Iterator[None]:
 
 def sources_on(device: Device) -> int:
     return len(_sources.get(device, ()))
+
+
+async def run_in_turn(queue: DeviceQueue, open: Callable[[], T]) -> T:
+    """Open a local source. Only a few on each event loop do so at once, since each takes a thread.
+
+    The thread budget cannot do this, since an opening that hangs would keep its share for ever.
+    """
+    if (turns := _turns.get(None)) is None:
+        _turns.set(turns := anyio.Semaphore(queue.device.threads, fast_acquire=True))
+    await turns.acquire()
+    with ExitStack() as turn:
+        turn.callback(turns.release)
+
+        async def end_turn_early() -> None:
+            await anyio.sleep(_LONGEST_TURN)
+            turn.close()
+
+        async with background() as start:
+            start(end_turn_early)
+            return await queue.run(open)

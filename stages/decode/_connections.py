@@ -11,9 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Never, Protocol, TypeVar
 
-import anyio.lowlevel
-
 from stages._errors import DecodeError
+from stages.decode._budget import run_in_turn
 from stages.decode._settings import LiveOptions
 from stages.media.demux._clocks import WallClock
 from stages.media.demux._demuxer import Demuxer, Interrupted
@@ -76,8 +75,10 @@ class Connections(Generic[Read]):
 
     async def open_first(self) -> tuple[Read | None, str | None]:
         """Return the open source, or why it failed, where that does not end it with an error."""
-        await anyio.lowlevel.checkpoint()  # Later stages make their offers of fusion meanwhile.
-        return await self._context.queue.run(self._try_first)
+        queue = self._context.queue
+        if self._access.may_be_slow:
+            return await queue.run(self._try_first)
+        return await run_in_turn(queue, self._try_first)
 
     def _try_first(self) -> tuple[Read | None, str | None]:
         try:

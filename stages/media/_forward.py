@@ -89,10 +89,13 @@ class ForwardRead:
             timeline = Timeline(demuxer.facts) if timeline_for is None else timeline_for(demuxer)
             self.scanner = Scanner(demuxer, timeline)
             sampling, source = sampler.sampling, demuxer.input
-            # A scan reads a GOP ahead. That holds back frames that trickle in, for no gain unless
-            # some are not wanted.
-            trickles = not (source.is_local or source.can_seek)
-            if not (source.is_camera or demuxer.is_paced or (trickles and sampling == Sampling())):
+            # A scan reads a GOP ahead. That holds back frames that trickle in, so unless some are
+            # not wanted, a stream is scanned only for as long as its sender is ahead.
+            trickles = sampling == Sampling() and not (source.is_local or source.can_seek)
+            if trickles and isinstance(setup.access, Access) and (upload := setup.access.upload):
+                self.scanner.may_read_ahead = upload.is_ahead
+                trickles = setup.access.options.live or not upload.is_ahead()
+            if not (source.is_camera or demuxer.is_paced or trickles):
                 self.scanner.find_start(template.count_pictures)
             self._cleanup = stack.pop_all()
         sampler.slack = demuxer.facts.slack

@@ -247,15 +247,13 @@ class RunContextManager(Generic[T_co]):
         self._keep_on_device = keep_on_device
         self._trace = trace
         self._pipeline = pipeline
-        self._device = device
+        self._device = device or default_device()
         self._run: Run[T_co] | None = None
 
     async def __aenter__(self) -> Run[T_co]:
         if self._run is not None:
             raise UsageError("open: call it again for each run")
-        self._run = Run(
-            self._pipeline, self._device or default_device(), self._keep_on_device, self._trace
-        )
+        self._run = Run(self._pipeline, self._device, self._keep_on_device, self._trace)
         return self._run
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

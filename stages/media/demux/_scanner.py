@@ -43,7 +43,10 @@ class Scanner:
         is_regular: The next packet is an entry point, so a GOP may start there.
         first_packet: The stream's first entry point.
         lost: The frames at the start that cannot be decoded, since the stream was joined late.
+        may_read_ahead: Is asked before each packet of a GOP. If it says no, the rest is a tail.
     """
+
+    may_read_ahead: Callable[[], bool] | None = None
 
     def __init__(self, demuxer: Demuxer, timeline: Timeline) -> None:
         self.demuxer = demuxer
@@ -249,6 +252,8 @@ class Scanner:
                 self._pts_reorder = reorders
             at, nbytes = at + 1, nbytes + packet.size
             if at > _MOST_PACKETS or nbytes > _MOST_BYTES or inspector.may_be_empty(packet):
+                return None
+            if self.may_read_ahead is not None and not self.may_read_ahead():
                 return None
         return (at, 0) if inspector.predictable else None
 

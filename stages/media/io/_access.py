@@ -54,6 +54,7 @@ class Access:
         shown: The source's name, as messages give it.
         upload: Where the bytes of an async source must be put.
         is_remote: It is a URL or a camera, to which the timeouts apply.
+        may_be_slow: Opening it may have to wait for a network or a sender.
     """
 
     def __init__(self, source: Source, options: OpenOptions, stopping: Callable[[], bool]) -> None:
@@ -72,6 +73,8 @@ class Access:
             self._location = scheme + location[len(scheme) :]
         self._is_http = scheme in PORTS and is_off(options.options.get("listen", "0"))
         self.is_remote = bool(self._scheme) and not self._is_stored
+        is_stream = location is None and source.start is None
+        self.may_be_slow = self.is_remote or self._is_stored or is_stream
 
         self._lock = threading.Lock()
         self._files = ExitStack()

@@ -5,6 +5,8 @@ import threading
 from collections import deque
 
 _AHEAD = 1 << 20
+# A sender is ahead of the reader if this many bytes are waiting, or come within these seconds.
+_PLENTY, _PATIENCE = 1 << 17, 0.02
 
 
 class Upload:
@@ -37,6 +39,11 @@ class Upload:
         if error is not None:
             raise error
         return b""
+
+    def is_ahead(self) -> bool:
+        """Whether the next packets can be read without waiting for the sender."""
+        with self._changed:
+            return self._changed.wait_for(lambda: self._held >= _PLENTY or self._ended, _PATIENCE)
 
     def put(self, chunk: bytes) -> bool:
         """Add a chunk without waiting. Return whether there is room for more."""

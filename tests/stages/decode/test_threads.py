@@ -1,11 +1,15 @@
 """How many decoders and threads a run uses, and how much it holds."""
 
+import io
+import threading
+
 import anyio
 import pytest
 
 from stages import Decode, Resize
 from stages.media.codec._codec import CodecTemplate
-from streamkit import Device, Merge
+from stages.media.codec._decoder import Decoder
+from streamkit import Device, Merge, Source, Stage
 from tests.support.clips import digest, read_plainly, write_moving
 from tests.support.media import write_clip
 from tests.support.parts import until
@@ -68,3 +72,81 @@ def test_no_deblocking_is_close_and_not_exact(tmp_path):
     path = write_moving(tmp_path / "h264.mp4", frames=20)
     exact, rough = (anyio.run(Decode(path, deblock=on).collect)[-1].y for on in (True, False))
     assert 30 < psnr(exact, rough) < 70
+
+
+async def test_a_hundred_pipelines_share_the_default_device(tmp_path):
+    path = write_moving(tmp_path / "h264.mp4", frames=20, size=(32, 32))
+    devices, threads = set(), []
+
+    class Watch(Stage):
+        async def work(self, context):
+            devices.add(context.device)
+            async for _ in context:
+                threads.append(threading.active_count())
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(100):
+            tasks.start_soon((Decode(path) | Resize(8, 8, batch_size=10) | Watch()).run)
+    assert (len(devices), len(threads)) == (1, 200)
+    assert max(threads) < 40 + 4 * devices.pop().threads
+
+
+async def test_an_opening_that_hangs_does_not_hold_up_the_others(tmp_path):
+    path = write_moving(tmp_path / "h264.mp4", frames=5, size=(32, 32))
+    release, device = threading.Event(), Device(threads=1)
+
+    class Hanging(io.BytesIO):
+        def read(self, size=-1):
+            release.wait()
+            return super().read(size)
+
+    async with Decode(Hanging(path.read_bytes())).open(device) as hanging:
+        try:
+            assert len(await Decode(path).collect(device)) == 5
+        finally:
+            release.set()
+        assert len([frame async for frame in hanging]) == 5
+
+
+def test_a_run_inside_a_kernel_has_a_budget_of_its_own():
+    class Nesting(Stage):
+        input_memory = "device"
+
+        async def work(self, context):
+            def inner(depth):
+                if not depth:
+                    return "end"
+                with (Source([depth - 1]) | Nesting()).open_blocking() as run:
+                    return next(run)
+
+            async def hold_every_core(depth):
+                return await context.queue.run(inner, depth, threads=context.device.threads)
+
+            await context.map(hold_every_core)
+
+    assert anyio.run((Source([2]) | Nesting()).collect) == ["end"]
+
+
+async def test_an_upload_is_planned_only_while_its_sender_is_ahead(tmp_path, monkeypatch):
+    options = {"x264-params": "keyint=100:scenecut=0", "qp": "0"}
+    data = write_moving(
+        tmp_path / "h264.ts", coding="h264.mp4", frames=300, size=(160, 120), options=options
+    ).read_bytes()
+    assert len(data) > 1 << 19
+    tasks, decode, go_on = [], Decoder.decode, anyio.Event()
+    monkeypatch.setattr(Decoder, "decode", lambda *a: tasks.append(1) or decode(*a))
+    expected = [(f.info.index, f.y.tobytes()) for f in await Decode(data).collect()]
+    tasks.clear()
+
+    async def stalling():
+        yield data[:-20_000]
+        await go_on.wait()
+        yield data[-20_000:]
+
+    frames = []
+    async with Decode(stalling(), format="mpegts", options={"analyzeduration": 1}).open() as run:
+        async for frame in run:
+            frames.append((frame.info.index, frame.y.tobytes()))
+            if len(frames) == 250:  # A scan would wait for the rest of the last GOP.
+                go_on.set()
+    assert (frames, bool(tasks)) == (expected, True)
