@@ -7,7 +7,7 @@ NELUX ?= $(CURDIR)/build/nelux
 PY := $(VENV)/bin/python
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard stages/kernels/c/*.[ch])
 
-.PHONY: run test test-slow test-models lint asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race race-reading clean
+.PHONY: run test test-slow test-torch test-models lint asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race race-reading race-training race-prompting bench-idle clean
 .PRECIOUS: $(VENV)/.has-%
 
 run: $(VENV)/.has-examples
@@ -18,8 +18,13 @@ test: $(VENV)/.has-test
 	$(PYTEST) -m "not slow"
 
 # Clusters, browsers, cameras and whole examples.
-test-slow: $(VENV)/.has-test
+test-slow: $(VENV)/.has-test $(VENV)/.has-track
 	$(PYTEST) -m slow
+
+test-torch: $(VENV)/.has-test-torch
+	$(PYTEST) tests/examples/test_train_clips.py tests/stages/corpus/test_clip_dataset.py \
+		tests/stages/prompting/test_against_transformers.py \
+		tests/stages/resize/test_following_sizes.py tests/stages/transform/test_augment.py
 
 # Fetches real models from Hugging Face, and exports them once.
 test-models: $(VENV)/.has-test $(VENV)/.has-export
@@ -82,10 +87,20 @@ race: $(VENV)/.has-bench $(PEERS)/.complete $(TORCHCODEC)/.complete $(NELUX)/.co
 race-reading: $(VENV)/.has-bench $(TORCHCODEC)/.complete
 	$(PY) benchmarks/race/reading.py "$${VIDEO:?give a 1080p H.264 file as VIDEO=...}" --peers $(TORCHCODEC)
 
+race-training: $(VENV)/.has-bench $(VENV)/.has-torch $(PEERS)/.complete $(TORCHCODEC)/.complete
+	$(PY) benchmarks/race/training.py "$${VIDEO:?give a 1080p H.264 file as VIDEO=...}" \
+		--torchcodec $(TORCHCODEC) --decord $(PEERS) --clips build/clips
+
+race-prompting: $(VENV)/.has-bench $(TORCHCODEC)/.complete
+	$(PY) benchmarks/race/prompting.py $${VIDEOS:?give MP4 files as VIDEOS=...} --peers $(TORCHCODEC)
+
+bench-idle: $(VENV)/.has-test
+	PYTHONPATH=. $(PY) benchmarks/idle_cameras.py
+
 # torchcodec 1.0 is only on PyPI, and needs FFmpeg's shared libraries beside it.
 $(TORCHCODEC)/.complete:
 	micromamba create -q -y -p $(TORCHCODEC) -c conda-forge python=3.11 ffmpeg pip
-	$(TORCHCODEC)/bin/pip install --quiet numpy torch 'torchcodec>=1.0'
+	$(TORCHCODEC)/bin/pip install --quiet numpy torch torchvision 'torchcodec>=1.0' 'transformers>=5.27'
 	touch $@
 
 # nelux needs Python 3.13 and torch. It is under the AGPL, so it stays out of our own environment.
@@ -96,7 +111,7 @@ $(NELUX)/.complete:
 
 # SPDL needs FFmpeg's shared libraries, and the ffmpeg program is a peer itself.
 $(PEERS)/.complete:
-	micromamba create -q -y -p $(PEERS) -c conda-forge python=3.11 ffmpeg pip
+	micromamba create -q -y -p $(PEERS) -c conda-forge python=3.11 'pytorch=*=cpu*' ffmpeg pip
 	$(PEERS)/bin/pip install --quiet av opencv-python-headless decord spdl
 	touch $@
 

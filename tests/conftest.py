@@ -1,9 +1,14 @@
 import functools
 import inspect
+import os
 import platform
 from pathlib import Path
 
 import pytest
+
+# OpenBLAS ends its threads at a fork, and starts them again in whichever test next multiplies
+# matrices. The leak check would blame that test.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 from stages import kernels
 from stages.kernels import _library

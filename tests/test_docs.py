@@ -12,7 +12,8 @@ from tests.support.extras import require
 
 
 def case(block, name):
-    return pytest.param(block, id=name, marks=[pytest.mark.slow] * ("supervision" in block))
+    is_slow = "supervision" in block or "stages.ray" in block
+    return pytest.param(block, id=name, marks=[pytest.mark.slow] * is_slow)
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,8 @@ class StageContext(Generic[In, Out]):
     def draining(self) -> bool:
         """Whether this source is being stopped by a drain, so that what it has read still counts.
 
-        Its clean-up can then pass those items on with `emit_nowait`.
+        Its clean-up can then pass those items on with `emit_nowait`. In a sink, this tells that a
+        drain is why the input has ended.
         """
         return self._node.draining
 
@@ -107,10 +108,11 @@ class StageContext(Generic[In, Out]):
         return why_work_stays(self._node) is None
 
     def take_offer(self, kind: type[T]) -> T | None:
-        """Return what the next stage has offered, if it is a `kind`. Call this after an `await`.
+        """Return what the next stage has offered, if it is a `kind`.
 
-        It looks past any `Merge` or `Buffer`. If anything else stands before a stage with such an
-        offer, the result is None, and that stage's statistics say so.
+        A source may call this at any time, and a stage once it has had an item. It looks past any
+        `Merge` or `Buffer`. If anything else stands before a stage with such an offer, the result
+        is None, and that stage's statistics say so.
         """
         return take_offer(self._node, kind)
 

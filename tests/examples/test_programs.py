@@ -12,6 +12,8 @@ from tests.support.extras import require
 from tests.support.media import write_clip, write_colours
 from tests.support.models import COLOURS, write_folder
 
+pytestmark = pytest.mark.slow
+
 
 def example(name, *arguments, cwd):
     command = [sys.executable, ROOT / "examples" / name, *map(str, arguments)]
@@ -71,7 +73,6 @@ def test_classify_video(tmp_path):
     assert ("no such file" in result.stderr, "Traceback" in result.stderr) == (True, False)
 
 
-@pytest.mark.slow
 def test_detect_objects_draws_on_the_original_frames(tmp_path):
     require("supervision")
     write_colours(tmp_path / "a.mp4", [BLUE] * 3, size=(400, 200))

@@ -111,7 +111,7 @@ def half(number: float) -> float:
         (lambda: Resize(2, 2) | Resize(2, 2), "Resize takes Frame, but Resize gives FrameBatch"),
         (
             lambda: Decode("a") | (Buffer(2) | NpySink("a")),
-            "NpySink takes TensorBatch or ResultBatch or ndarray, but Buffer gives Frame",
+            "NpySink takes TensorBatch or .*ndarray, but Buffer gives Frame",
         ),
         (
             lambda: Zip(Decode("a"), Decode("a") | Format()) | Concat(),

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.media import write_clip
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import anyio, asyncio, itertools, sys, threading
 from stages import Decode, Format, Resize

@@ -19,7 +19,10 @@ from tests.support.corpus import PREPARE, local_summary, summary, write_corpus
 from tests.support.models import means
 from tests.support.servers import s3_server, web_server
 
-pytestmark = pytest.mark.filterwarnings("ignore:::ray", "ignore::ResourceWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:::ray", "ignore::ResourceWarning"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,8 @@ from tests.support.clips import digest, read_plainly, write_moving
 from tests.support.parts import assert_balanced, until
 from tests.support.servers import PASSWORD, CameraServer, free_port, web_server
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"backoff": (0.05, 0.2)}
 
 
