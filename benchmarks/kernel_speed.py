@@ -17,8 +17,9 @@ from stages.kernels._concat import concat_channels
 from stages.kernels._format import FormatJob, format_planes
 from stages.kernels._resize import resize_planes
 from stages.transform._formatting import colour_table
+from stages.transform._renderer import Renderer
 from stages.transform._resizing import prepare_batch
-from stages.transform._specs import FormatSpec, ResizeSpec
+from stages.transform._specs import FormatSpec, ResizeSpec, Transform
 from streamkit import Source, Take
 
 BATCH = 8
@@ -63,7 +64,15 @@ def our_format(y, uv, layout, dtype, full_chroma=False):
 def report_resize(video, rounds):
     frames = asyncio.run((Decode(video) | Take(BATCH)).collect())
     pictures = pictures_of(video, BATCH)
-    contestants = {"streamkit": our_resize(frames)[0]}
+    renderer = Renderer(Transform(ResizeSpec(224, 224), None))
+    info = renderer.resize(frames[0]).info
+
+    def as_a_decoder_does():
+        resized = [renderer.resize_alike(picture.planes, info) for picture in pictures]
+        renderer.finish()
+        assert all(resized)
+
+    contestants = {"streamkit": as_a_decoder_does}
     contestants |= {
         f"libswscale to {name}": swscale(pictures, name) for name in ("nv12", "yuv420p")
     }

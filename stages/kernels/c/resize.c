@@ -221,6 +221,8 @@ SK_INLINE void sum_by_bytes(const uint8_t *upper, int64_t stride, int64_t last, 
         for (int k = 0; k < 2; k++) {
             coarse[k] = _mm256_add_epi16(coarse[k], _mm256_maddubs_epi16(both[k], w->coarse[t]));
             fine[k] = _mm256_add_epi16(fine[k], _mm256_maddubs_epi16(both[k], w->fine[t]));
+            /* Otherwise gcc reorders the sums, and runs out of registers. */
+            __asm__("" : "+x"(coarse[k]), "+x"(fine[k]));
         }
     }
     for (int k = 0; k < 2; k++)
@@ -249,21 +251,22 @@ SK_INLINE void down_blocks(const uint8_t *top, int64_t stride, const int16_t *we
     /* The rows that the next call adds are fetched meanwhile, in address order: the processor's
      * own prefetcher loses track of ten short rows read side by side. */
     const int64_t fresh = advance < taps ? advance : taps;
-    const int64_t each = (fresh + 1) / 2;
+    const int64_t lines = (pairs + 1) / 2, step = (fresh > 0 ? fresh : 0) * 32;
     uintptr_t ahead = (uintptr_t)top + (uintptr_t)((advance + taps - fresh) * stride);
     const int64_t last = taps % 2 ? 0 : stride; /* an odd tap's partner has the weight 0 */
 
     for (int64_t left = 0; left < width; left += 32) {
         if (left > width - 32) left = width - 32; /* the last block overlaps, and reads no more */
-        for (int64_t n = 0; n < each; n++, ahead += 64) __builtin_prefetch((void *)ahead, 0, 2);
+        for (int64_t n = 0; n < lines; n++) __builtin_prefetch((void *)(ahead + 64 * n), 0, 2);
+        ahead += (uintptr_t)step;
         __m256i words[2];
         if (split)
             sum_by_bytes(top + left, stride, last, pairs, split, words);
         else
             sum_by_words(top + left, stride, last, pairs, weights, words);
-        __m128i *out = (__m128i *)(row + left);
-        _mm256_storeu2_m128i(out + 2, out, words[0]);
-        _mm256_storeu2_m128i(out + 3, out + 1, words[1]);
+        __m256i *out = (__m256i *)(row + left);
+        _mm256_storeu_si256(out, _mm256_permute2x128_si256(words[0], words[1], 0x20));
+        _mm256_storeu_si256(out + 1, _mm256_permute2x128_si256(words[0], words[1], 0x31));
     }
 }
 
