@@ -1,5 +1,6 @@
 """A source's packets as a source."""
 
+import math
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
@@ -110,8 +111,13 @@ class _Run:
             return
 
         def live(read: PacketRead) -> Iterator[Packet]:
+            latest = -math.inf
+
             def arrive(packet_time: float, is_video: bool) -> float:
-                if is_video:
+                nonlocal latest
+                # A B-frame is stored after a frame that is shown later, so it is never late.
+                if is_video and packet_time > latest:
+                    latest = packet_time
                     connections.arrive(packet_time)
                 return connections.clock.wall_time(packet_time)
 

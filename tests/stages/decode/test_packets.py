@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import itertools
 import pickle
 import random
 
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 from stages import Decode, DecodeError, DecodePackets, Demux, Format, Resize, TruncatedError
+from stages.decode._connections import Connections
 from stages.media import _packet_read
 from streamkit import ArgumentError, Filter, InputError, Map, Merge, Source, Take
 from tests.support import oddities
@@ -309,3 +311,13 @@ async def test_bad_input_is_named(tmp_path):
     ]:
         with pytest.raises(ArgumentError, match=message):
             make()
+
+
+async def test_b_frames_do_not_slow_a_live_file(tmp_path, monkeypatch):
+    """A packet that seemed late would make the pace start anew from it."""
+    options = {"x264-params": "bframes=3:b-adapt=0"}
+    path, paced = write_moving(tmp_path / "h264.mp4", frames=17, options=options), []
+    monkeypatch.setattr(Connections, "arrive", lambda _, time: paced.append(time))
+    times = [packet.time for packet in await Demux(path, live=True).collect()]
+    assert times != sorted(times)
+    assert paced == sorted(set(itertools.accumulate(times, max)))
