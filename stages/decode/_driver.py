@@ -60,7 +60,8 @@ class Driver:
             async with self._cleanup:
                 try:
                     async with background() as start:
-                        start(self._prefetch)
+                        if not self._prefetcher.is_local:
+                            start(self._prefetch)
                         self._add_lane(start)
                         await context.emit_from(self._in_order())
                 except BaseException as ending:
@@ -84,7 +85,7 @@ class Driver:
                     self._policy.apply(item)
                     self._wake_lanes()
                     continue
-                if len(head.items) % 4 == 0 or is_large(item.nbytes):
+                if self._resting and (len(head.items) % 4 == 0 or is_large(item.nbytes)):
                     self._wake_lanes()
                 ready = [item]
                 del item  # While the output is full, nothing here may keep the frame alive.
@@ -144,7 +145,8 @@ class Driver:
             await turns.popleft()
             while schedule.needs_another_lane:
                 self._add_lane(start)
-            self._frames_came.set()
+            if schedule.has_news:
+                self._frames_came.set()
             self._work_went.set()
             self._wake_lanes()
 

@@ -37,14 +37,14 @@ class Prefetcher:
         self._tail: SequentialTail | None = None
         self._packets: deque[CodedFrame | Exception | None] = deque()
         self._bytes_in = self._bytes_out = 0
-        self._is_local = read.demuxer.input.is_local
+        self.is_local = read.demuxer.input.is_local
         # A read past the last wanted frame of a pipe might never return.
         self._is_on_demand = not read.demuxer.input.can_seek and read.sampler.sampling.may_end_early
 
     @property
     def has_work(self) -> bool:
         """Whether `peek` may have something, with no waiting."""
-        return bool(self.work) or (self._is_local and not self.planned_all)
+        return bool(self.work) or (self.is_local and not self.planned_all)
 
     @property
     def has_packets(self) -> bool:
@@ -67,7 +67,7 @@ class Prefetcher:
 
     def has_room(self, level: float) -> bool:
         """Whether `fill` has more to read, and less than the share `level` of its room is taken."""
-        if self._is_local or self.halted or (self.planned_all and self._tail is None):
+        if self.is_local or self.halted or (self.planned_all and self._tail is None):
             return False
         if self._tail is None:
             tasks = self._tasks()
@@ -93,7 +93,7 @@ class Prefetcher:
     def packets(self) -> Iterator[CodedFrame | None]:
         """Give the packets of the tail, and None whenever the next has not been read yet."""
         while True:
-            if self._is_local and self._tail is not None:
+            if self.is_local and self._tail is not None:
                 self._read_packet(self._tail)
             self.is_starved = not self._packets
             if self.is_starved:

@@ -4,6 +4,7 @@ A decoder works in turns of some milliseconds, so that it shares the thread budg
 stages. The rules for cores and memory are the pure functions of `stages.media.plan._cores`.
 """
 
+import math
 import threading
 import time
 from collections import deque
@@ -17,25 +18,29 @@ from stages.items._resized_frame import ResizedFrame
 from stages.media._forward import ForwardRead, Work
 from stages.media.codec._damage import Damage
 from stages.media.codec._decoder import Decoder
-from stages.media.codec._planned import Decoded
+from stages.media.codec._planned import Decoded, Run
 from stages.media.plan import _cores
 from stages.media.plan._tasks import DecodeTask
 
 # A decoder works until its room is full, and starts again only once half of that is free.
 FULL, LOW_WATER = 1.0, 0.5
-# The first turns are short, so that the first frames come soon. Each is twice as long as the last.
-_FIRST_TURN = 0.002
+# A decoder whose frames must wait for earlier ones takes turns of this many seconds.
+_WAITING_TURN = 0.05
 
 Item = Frame | ResizedFrame | Damage
 
 
 class Output:
-    """What came of one piece of work. Its lane appends, and the event loop takes."""
+    """What came of one piece of work. Its lane appends, and the event loop takes.
+
+    Attributes:
+        added: How many items have been appended so far. `frames` leaves out the damage.
+    """
 
     def __init__(self, packets: int) -> None:
         self.items: deque[Item] = deque()
         self.packets_left = packets
-        self.frames = self.bytes_in = self.bytes_out = 0
+        self.added = self.frames = self.bytes_in = self.bytes_out = 0
         self.done = False
         self.error: Exception | None = None
 
@@ -59,7 +64,7 @@ class Lane:
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
         self.output: Output | None = None
-        self.steps: Iterator[Decoded] = iter(())
+        self.steps: Iterator[Decoded | Run] = iter(())
         self.is_on_tail = False
         self.cores = 1
 
@@ -85,10 +90,11 @@ class Schedule:
         self._lock = threading.Lock()  # It keeps `outputs` in the order of the work.
         self._division = _cores.Division(decoders=1, cores=1, spare_bytes=0)
         self._pace = _cores.pace_for(1, 1)
-        self._turn_seconds = _FIRST_TURN
         self._halted = self._has_failed = False
         self._frames_before_head = 0
         self._fusion = session.fusion
+        # The turn that makes this many frames ends at once, so that the first result comes soon.
+        self._first_batch = 1 if self._fusion is None else self._fusion.batch_size
         # Once a frame has been made, its own size takes the place of this guess.
         self._frame_bytes = max(1, read.coding.facts.pixels * 3 // 2)
         if self._fusion is not None and not session.settings.keep_frame:
@@ -100,13 +106,20 @@ class Schedule:
         return self._prefetcher.planned_all and not self._prefetcher.work and not self.outputs
 
     @property
+    def has_news(self) -> bool:
+        """Whether there is anything for the event loop to emit, or to conclude."""
+        return not self.outputs or bool(self.outputs[0].items) or self.outputs[0].done
+
+    @property
     def needs_another_lane(self) -> bool:
         has_more = self._prefetcher.work or not self._prefetcher.planned_all
         return len(self._lanes) < self._division.decoders and bool(has_more) and not self._halted
 
     def add_lane(self) -> Lane:
         now = self._context.device.now
-        self._lanes.append(Lane(self._session.new_decoder(self._read, lambda _: now())))
+        self._lanes.append(
+            Lane(self._session.new_decoder(self._read, lambda _: now(), in_runs=True))
+        )
         return self._lanes[-1]
 
     def has_work(self, lane: Lane, *, below: float) -> bool:
@@ -116,18 +129,16 @@ class Schedule:
     def turn(self, lane: Lane) -> None:
         """Decode until the lane has no room or no work, or its time is up."""
         device = self._context.device
-        self._pace = pace = _cores.pace_for(device.threads, sources_on(device))
-        seconds = min(self._turn_seconds, pace.seconds)
-        until = time.monotonic() + seconds
-        while (room := self._room_for(lane, FULL)) > 0 and time.monotonic() < until:
-            if lane.output is not None:
-                self._decode(lane, lane.output, room, until)
-                self._turn_seconds = min(2 * seconds, pace.seconds)
-                continue
-            cores = lane.cores
-            self._begin(lane)
-            if lane.cores > cores or self.needs_another_lane or self._prefetcher.has_run_low:
-                return  # The event loop has to act on that.
+        self._pace = _cores.pace_for(device.threads, sources_on(device))
+        started = time.monotonic()
+        while (room := self._room_for(lane, FULL)) > 0:
+            if (output := lane.output) is None:
+                cores = lane.cores
+                self._begin(lane)
+                if lane.cores > cores or self.needs_another_lane or self._prefetcher.has_run_low:
+                    return  # The event loop has to act on that.
+            elif self._decode(lane, output, room, started):
+                return
 
     def remove_head(self) -> None:
         """Go on to the next output, once the first is done and empty. Raise any error of that."""
@@ -147,7 +158,7 @@ class Schedule:
     def finish(self, lane: Lane) -> None:
         """Decode the rest of the lane's work, for as long as the run is being drained."""
         while lane.output is not None and self._context.draining:
-            self._decode(lane, lane.output, 1, 0)
+            self._decode(lane, lane.output, 1, -math.inf)
 
     def discard(self) -> int:
         """Drop all that is waiting, and return how many frames that was."""
@@ -167,18 +178,17 @@ class Schedule:
                 return 0
             if sum([not each.done for each in outputs]) >= division.decoders:
                 return 0
-            if outputs and len(outputs[0].items) >= self._pace.frames_ahead * level:
-                return 0  # The consumer is behind, so further work would only take memory.
+            if outputs and _cores.is_behind(self._pace, len(outputs[0].items), level):
+                return 0  # Further work would only take memory.
         elif lane.is_on_tail and prefetcher.is_starved and not prefetcher.has_packets:
             return 0
-        spare = division.spare_bytes - sum([each.bytes_in - each.bytes_out for each in outputs])
-        if spare > 0:
+        held = [each.bytes_in - each.bytes_out for each in outputs]
+        if (spare := division.spare_bytes - sum(held)) > 0:
             return spare / self._frame_bytes / division.decoders
         if outputs[:1] == (output,):  # All the others are waiting for this one.
-            outputs = outputs[:1]
+            outputs, held = outputs[:1], held[:1]
         frames = sum([len(each.items) for each in outputs])
-        nbytes = sum([each.bytes_in - each.bytes_out for each in outputs])
-        return _cores.read_ahead_room(self._pace, frames, nbytes, self._frame_bytes, level)
+        return _cores.read_ahead_room(self._pace, frames, sum(held), self._frame_bytes, level)
 
     def _begin(self, lane: Lane) -> None:
         prefetcher = self._prefetcher
@@ -208,32 +218,57 @@ class Schedule:
         others = begun + self._prefetcher.packets_left - packets
         return _cores.divide(cores, packets, nbytes, others, len(self._lanes))
 
-    def _decode(self, lane: Lane, output: Output, room: float, until: float) -> None:
-        """Take at least one step of the lane's work."""
-        prefetcher, fusion, outputs = self._prefetcher, self._fusion, self.outputs
+    def _decode(self, lane: Lane, output: Output, room: float, started: float) -> bool:
+        """Take at least one step of the lane's work. Return whether the turn is over."""
         try:
             for step in lane.steps:
-                output.packets_left -= 1
-                if step is None:
-                    if lane.is_on_tail and prefetcher.is_starved:
-                        return
-                elif isinstance(step, Damage):
-                    output.items.append(step)
-                    room -= 1
-                    if step.kind == "broken" and self._session.policy.raises:
-                        self._has_failed = True
-                        break
-                else:
-                    self._frame_bytes = nbytes = step.nbytes
-                    if fusion is not None and type(step) is ResizedFrame and outputs[0] is output:
-                        fusion.add(step, self._frames_before_head + output.frames)
-                    output.frames += 1
-                    output.bytes_in += nbytes
-                    output.items.append(step)
-                    room -= 1
+                if step is None and lane.is_on_tail and self._prefetcher.is_starved:
+                    return False
+                before = output.added
+                goes_on = self._add(output, step if isinstance(step, list) else [step])
                 del step
-                if room <= 0 or self._halted or time.monotonic() >= until:
-                    return
+                if not goes_on:
+                    break
+                room -= output.added - before
+                if self._halted or self._is_time_up(output, started):
+                    return True
+                if room <= 0:
+                    return False
         except Exception as error:
             output.error, self._has_failed = error, True
+        is_over = self._is_time_up(output, started)
         lane.output, lane.steps, output.done = None, iter(()), True
+        return is_over or self._is_head(output)
+
+    def _add(self, output: Output, steps: Run) -> bool:
+        """Put steps into `output`. Return False at damage that ends the read."""
+        fusion = self._fusion if self._is_head(output) else None
+        output.packets_left -= len(steps)
+        for step in steps:
+            output.added += step is not None
+            if isinstance(step, Damage):
+                output.items.append(step)
+                if step.kind == "broken" and self._session.policy.raises:
+                    self._has_failed = True
+                    return False
+            elif step is not None:
+                if fusion is not None and type(step) is ResizedFrame:
+                    fusion.add(step, self._frames_before_head + output.frames)
+                self._frame_bytes = step.nbytes
+                output.frames += 1
+                output.bytes_in += step.nbytes
+                output.items.append(step)
+        return True
+
+    def _is_head(self, output: Output) -> bool:
+        return next(iter(self.outputs.copy()), None) is output
+
+    def _is_time_up(self, output: Output, started: float) -> bool:
+        """A turn's end wakes the event loop, which only the head's frames are any use to."""
+        seconds = self._pace.seconds
+        if not self._is_head(output):
+            seconds = max(seconds, _WAITING_TURN)
+        elif self._first_batch and self._frames_before_head + output.frames >= self._first_batch:
+            self._first_batch = 0
+            return True
+        return time.monotonic() >= started + seconds

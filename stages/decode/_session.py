@@ -70,6 +70,8 @@ class Session:
         read: ForwardRead,
         arrive: Callable[[float], float],
         stamp: Callable[[float], dict[str, Any]] | None = None,
+        *,
+        in_runs: bool = False,
     ) -> Decoder:
         options = FrameOptions(
             source=self.context.source,
@@ -77,6 +79,7 @@ class Session:
             arrive=arrive,
             stamp=stamp,
             keep_frame=self.settings.keep_frame,
+            in_runs=in_runs,
             resize=None if self.fusion is None else self.fusion.resize,
         )
         return Decoder(read.coding, options, stops_at_damage=self.policy.raises)

@@ -1,6 +1,7 @@
 """Pictures of equal size."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self, final
 
@@ -96,7 +97,8 @@ class FrameBatch(Copyable):
     def nbytes(self) -> int:
         """The size of the planes, and of any source frames that the infos keep."""
         if rows := self._resized:
-            return len(rows) * rows[0].memory.size + kept_bytes(self.infos)
+            one = self.width * self.height + math.prod(rows[0].layout.chroma_shape)
+            return len(rows) * one + kept_bytes(self.infos)
         return sum([plane.nbytes for plane in self._planes]) + kept_bytes(self.infos)
 
     def _shared(self) -> Self | None:

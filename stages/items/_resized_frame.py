@@ -1,5 +1,6 @@
 """A frame that was resized before its batch was complete."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -16,8 +17,8 @@ from stages.kernels._checks import Plane, chroma_shape
 class ResizedLayout:
     """How resized frames lie in their memory: dense luma, and interleaved chroma right after it.
 
-    A letterbox's rows above `top`, and from `bottom` on, are never written or read. The system
-    therefore gives them no memory, and `Format` fills them in with no arithmetic.
+    A letterbox's rows above `top`, and from `bottom` on, are not stored. `Format` fills them in
+    with no arithmetic.
 
     Attributes:
         padding_lines: See `lines_beside_picture`. Rows are counted from the top of the target.
@@ -40,11 +41,16 @@ class ResizedLayout:
     def chroma_shape(self) -> tuple[int, int]:
         return chroma_shape(self.height, self.width, self.full_chroma)
 
+    @property
+    def nbytes(self) -> int:
+        rows = self.bottom - self.top
+        return rows * self.width + math.prod(chroma_shape(rows, self.width, self.full_chroma))
+
     def planes(self, memory: Plane) -> tuple[Plane, Plane]:
-        """Return Y and UV at their full size, with the rows that are not stored."""
-        luma_bytes = self.width * self.height
-        y, uv = memory[:luma_bytes], memory[luma_bytes:]
-        return y.reshape(self.height, self.width), uv.reshape(self.chroma_shape)
+        """Return the rows of Y and of UV that `memory` stores."""
+        rows = self.bottom - self.top
+        y, uv = memory[: rows * self.width], memory[rows * self.width :]
+        return y.reshape(rows, self.width), uv.reshape(-1, self.chroma_shape[1])
 
     def stored_rows(self, y: Plane, uv: Plane) -> tuple[Plane, Plane]:
         """Cut planes of the full size to the rows that are stored."""
@@ -91,9 +97,7 @@ class ResizedFrame:
         return self.planes()[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        memory = np.empty_like(self.memory)
-        self.copy_to(*self.layout.planes(memory))
-        return ResizedFrame, (for_pickling(frozen(memory)), self.layout, self.info, self.nbytes)
+        return ResizedFrame, (for_pickling(self.memory), self.layout, self.info, self.nbytes)
 
     def __copy__(self) -> "ResizedFrame":
         return ResizedFrame(self.memory, self.layout, self.info, self.nbytes)
@@ -102,7 +106,8 @@ class ResizedFrame:
         """Return read-only Y and UV. They are views, unless black rows have to be added."""
         if self.layout.is_whole:
             return self.layout.planes(self.memory)
-        y, uv = self.layout.planes(np.empty_like(self.memory))
+        y = np.empty((self.layout.height, self.layout.width), np.uint8)
+        uv = np.empty(self.layout.chroma_shape, np.uint8)
         self.copy_to(y, uv)
         return frozen(y), frozen(uv)
 
@@ -110,6 +115,6 @@ class ResizedFrame:
         layout = self.layout
         if not layout.is_whole:
             y[:], uv[:] = BLACK[layout.color_range], 128
-        stored = layout.stored_rows(*layout.planes(self.memory))
+        stored = layout.planes(self.memory)
         for target, source in zip(layout.stored_rows(y, uv), stored, strict=True):
             target[:] = source

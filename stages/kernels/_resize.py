@@ -1,6 +1,6 @@
 """Resamples 8-bit planes."""
 
-import ctypes
+import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -50,31 +50,34 @@ class PreparedResize:
         first, second = (_fields(job, _check(job)) for job in (luma, chroma))
         self._kernel = kernel
         self._taps = luma.x, luma.y, chroma.x, chroma.y  # The fields point into these.
-        self._fields = (ctypes.c_int64 * (2 * len(first)))(*first, *second)
-        self._address = ctypes.addressof(self._fields)
-        self._source_places = _SOURCE, len(first) + _SOURCE, len(first) + _SECOND_SOURCE
-        self._target_offsets = (
-            (_TARGET, first[_TARGET] - target),
-            (len(first) + _TARGET, second[_TARGET] - target),
-        )
+        self._one_frame = array.array("q", first + second)
+        self._fields = array.array("q")
+        self._chroma_at = len(first)
+        self._target_offsets = first[_TARGET] - target, second[_TARGET] - target
 
     @classmethod
     def of(cls, luma: PlaneJob, chroma: PlaneJob, target: int) -> "PreparedResize | None":
         """Return None if numpy does the work. Both jobs write to the buffer at `target`."""
         return None if (kernel := native("resize")) is None else cls(kernel, luma, chroma, target)
 
-    def run(self, sources: Sequence[int], target: int) -> None:
-        """Resize into the buffer at the address `target`, which has the first one's layout.
+    def add(self, sources: Sequence[int], target: int) -> None:
+        """Note a frame for `run` to resize into the buffer at `target`, which is like the first.
 
         `sources` are addresses too. The caller must see that each of those planes has the shape,
-        strides and dtype of the jobs'.
+        strides and dtype of the jobs', and that all the memory stays alive until then.
         """
-        fields = self._fields
-        for place, source in zip(self._source_places, sources, strict=False):
-            fields[place] = source
-        for place, offset in self._target_offsets:
-            fields[place] = target + offset
-        self._kernel.run(self._address, 2)
+        fields, chroma = self._one_frame, self._chroma_at
+        fields[_SOURCE], fields[chroma + _SOURCE] = sources[0], sources[1]
+        fields[chroma + _SECOND_SOURCE] = sources[-1]
+        fields[_TARGET] = target + self._target_offsets[0]
+        fields[chroma + _TARGET] = target + self._target_offsets[1]
+        self._fields += fields
+
+    def run(self) -> None:
+        """Resize the frames that have been added, in one call."""
+        if fields := self._fields:
+            self._fields = array.array("q")
+            self._kernel.run(fields.buffer_info()[0], len(fields) // self._chroma_at)
 
 
 def _check(job: PlaneJob) -> int:

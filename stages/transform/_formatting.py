@@ -1,7 +1,6 @@
 """Carries out a `FormatSpec`: colour conversion, normalisation and quantisation."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,7 +84,7 @@ def resized_job(
     spec: FormatSpec, layout: ResizedLayout, memory: Plane, row: NDArray[Any]
 ) -> FormatJob:
     """Return the job that formats the one resized frame in `memory`."""
-    y, uv = layout.stored_rows(*layout.planes(memory))
+    y, uv = layout.planes(memory)
     colours = colour_table(spec, layout.color_matrix, layout.color_range)
     above, below = layout.top, layout.height - layout.bottom
     return FormatJob([y], [uv], [colours], row[None], layout.full_chroma, above, below)
@@ -95,7 +94,7 @@ def blacken_resized(
     spec: FormatSpec, layout: ResizedLayout, memory: Plane, row: NDArray[Any]
 ) -> None:
     """Do `blacken_padding` for a resized frame, which stores only some of its rows."""
-    y, _ = layout.stored_rows(*layout.planes(memory))
+    y, _ = layout.planes(memory)
     lines = [(axis, line if axis else line - layout.top) for axis, line in layout.padding_lines]
     colours, planar = (
         colour_table(spec, layout.color_matrix, layout.color_range),
@@ -118,7 +117,7 @@ def check_target(
 @functools.lru_cache(maxsize=64)
 def _packed_format(spec: FormatSpec, layout: ResizedLayout) -> tuple[PackedFormat, tuple[int, ...]]:
     """Check the call for such frames once, on memory that is never touched."""
-    memory = np.empty(layout.width * layout.height + math.prod(layout.chroma_shape), np.uint8)
+    memory = np.empty(layout.nbytes, np.uint8)
     row = np.empty(spec.row_shape(layout.width, layout.height), spec.storage)
     job = resized_job(spec, layout, memory, row)
     return PackedFormat(job, memory, planar=spec.layout == "nchw"), row.shape

@@ -52,7 +52,7 @@ class Fusion:
 
     def __init__(self, offer: ResizeOffer) -> None:
         self.resize = offer.spec
-        self._batch_size = offer.batch_size
+        self.batch_size = offer.batch_size
         self._format = offer.take_format()
         if self._format is not None:
             self._format.batch_size = offer.batch_size
@@ -68,7 +68,7 @@ class Fusion:
         Args:
             position: How many frames the source emits before this one.
         """
-        offer, size, batch = self._format, self._batch_size, self._batch
+        offer, size, batch = self._format, self.batch_size, self._batch
         if offer is None or not offer.blanks:
             batch.clear()
             return

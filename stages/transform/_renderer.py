@@ -60,6 +60,7 @@ class Renderer:
         self._resize: _CompiledResize | None = None
         self._format: _CompiledFormat | None = None
         self._pool = FramePool(0)
+        self._unfinished: list[object] = []  # This keeps alive what the prepared call points to.
 
     def render(self, frame: Frame, row: NDArray[Any]) -> FrameInfo:
         """Write the frame's tensor into `row`, and return its info with the new geometry.
@@ -81,8 +82,8 @@ class Renderer:
         planes, resize = self._accept(frame), self._resize
         if resize is None:
             raise UsageError("this transform has no resize")
-        if self._pool.nbytes != resize.spec.frame_bytes:
-            self._pool = FramePool(resize.spec.frame_bytes)
+        if self._pool.nbytes != resize.stored_bytes:
+            self._pool = FramePool(resize.stored_bytes)
         buffer = self._pool.take()
         info = resize.run(frame, planes, buffer)
         nbytes = resize.stored_bytes + kept_bytes((info,))
@@ -93,6 +94,7 @@ class Renderer:
 
         That halves the Python for each picture. The caller answers for the format: `planes` must
         have the sizes of the last frame's. Return None if the picture has to go through `resize`.
+        The result has no pixels until `finish` is called, so that one call can do several.
 
         Args:
             info: For the result, with the geometry that the last result had.
@@ -105,14 +107,25 @@ class Renderer:
         buffer = pool.take()
         if buffer.padded_for is not resize.token:
             resize.pad(buffer)
-        resize.call.run([plane.buffer_ptr for plane in planes], buffer.address)
-        return ResizedFrame(pool.lend(buffer), resize.layout, info, resize.stored_bytes)
+        memory = pool.lend(buffer)
+        self._unfinished.append((planes, memory))
+        resize.call.add([plane.buffer_ptr for plane in planes], buffer.address)
+        return ResizedFrame(memory, resize.layout, info, resize.stored_bytes)
+
+    def finish(self) -> None:
+        """Write the pixels of what `resize_alike` has returned."""
+        if self._unfinished and self._resize is not None and self._resize.call is not None:
+            try:
+                self._resize.call.run()
+            finally:
+                self._unfinished.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Renderer, (self._transform,)
 
     def _accept(self, frame: Frame) -> tuple[Plane, ...]:
         """Return the frame's planes, and discard what was compiled for another input format."""
+        self.finish()
         planes, info = (frame._y, *frame._chroma), frame.info
         # The prepared calls check nothing, so this must hold all that they depend on.
         input_format = (
@@ -145,12 +158,11 @@ class _CompiledResize:
         self.spec = spec
         self.step = resize_step(spec, frame)
         self.layout = layout = _layout_for(spec, frame, moved(frame.info, self.step))
-        self.scratch = FrameBuffer(spec.frame_bytes)
+        self.scratch = FrameBuffer(layout.nbytes)
         y, uv = layout.planes(self.scratch.memory)
-        luma, chroma = frame_jobs(spec, frame, y, uv)
+        luma, chroma = frame_jobs(spec, frame, y, uv, layout.top)
         # Another thread that reads `frame.uv` changes the frame's planes from three to two.
         chroma = chroma._replace(sources=planes[1:])
-        y, uv = layout.stored_rows(y, uv)
         self.stored_bytes = y.size + uv.size
         self._has_padding = luma.target.size < y.size
         self.call = PreparedResize.of(luma, chroma, self.scratch.address)
@@ -162,16 +174,18 @@ class _CompiledResize:
         if buffer.padded_for is not self.token:
             self.pad(buffer)
         if self.call is None:
-            resize_planes(frame_jobs(self.spec, frame, *self.layout.planes(buffer.memory)))
+            y, uv = self.layout.planes(buffer.memory)
+            resize_planes(frame_jobs(self.spec, frame, y, uv, self.layout.top))
         else:
-            self.call.run([address(plane) for plane in planes], buffer.address)
+            self.call.add([address(plane) for plane in planes], buffer.address)
+            self.call.run()
         return moved(frame.info, self.step)
 
     def pad(self, buffer: FrameBuffer) -> None:
         """Fill in any letterbox padding among the stored rows. It stays for later frames."""
         if self._has_padding:
             layout = self.layout
-            fill_black(*layout.stored_rows(*layout.planes(buffer.memory)), layout.color_range)
+            fill_black(*layout.planes(buffer.memory), layout.color_range)
         buffer.padded_for = self.token
 
 

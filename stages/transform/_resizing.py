@@ -40,12 +40,20 @@ def resized_info(spec: ResizeSpec, frame: Frame | ResizedFrame) -> FrameInfo:
     return moved(frame.info, resize_step(spec, frame))
 
 
-def frame_jobs(spec: ResizeSpec, frame: Frame, y: Plane, uv: Plane) -> tuple[PlaneJob, PlaneJob]:
-    """Return the jobs that put the picture into `y` and `uv`. They write no padding."""
+def frame_jobs(
+    spec: ResizeSpec, frame: Frame, y: Plane, uv: Plane, top: int = 0
+) -> tuple[PlaneJob, PlaneJob]:
+    """Return the jobs that put the picture into `y` and `uv`. They write no padding.
+
+    Args:
+        top: The row of the target that the planes begin at.
+    """
     across, down = _filters(spec, frame.width, frame.height, pixel_aspect_of(frame.info))
     if (down.luma.count, across.luma.count) != y.shape:
         pairs = slice(2 * across.chroma_range.start, 2 * across.chroma_range.stop)
-        y, uv = y[down.luma_range, across.luma_range], uv[down.chroma_range, pairs]
+        first_chroma = down.chroma_range.start - (top if spec.full_chroma else top // 2)
+        y = y[down.luma_range.start - top :, across.luma_range][: down.luma.count]
+        uv = uv[first_chroma:, pairs][: down.chroma.count]
     return (
         PlaneJob([frame.y], y, across.luma, down.luma, pairs=False),
         PlaneJob(frame._chroma, uv, across.chroma, down.chroma, pairs=True),

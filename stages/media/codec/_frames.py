@@ -28,6 +28,10 @@ _TRANSFERS, _PRIMARIES = (
     for tags in (ColorTrc, ColorPrimaries)
 )
 
+# Decoding a picture drives the interpreter out of the processor's caches, and Python then runs at a
+# third of its speed. So small pictures are decoded, described and resized in runs of this size.
+_RUN_FRAMES, _RUN_BYTES = 8, 4_200_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class FrameOptions:
@@ -39,6 +43,7 @@ class FrameOptions:
         stamp: Is given a live frame's time, after `arrive`, and returns more fields for its info.
         keep_frame: Put each frame into its own `info.frame`.
         resize: Make a `ResizedFrame` of each picture at once, while it is still in the cache.
+        in_runs: With `resize`, a task's small frames come several at a time, as a list.
     """
 
     source: str
@@ -47,6 +52,7 @@ class FrameOptions:
     stamp: Callable[[float], dict[str, Any]] | None = None
     keep_frame: bool = False
     resize: ResizeSpec | None = None
+    in_runs: bool = False
 
 
 class FrameMaker:
@@ -54,6 +60,10 @@ class FrameMaker:
 
     The display matrix and the aspect ratio are slow to read, so they are cached until the next
     keyframe, or until the pictures' format changes.
+
+    Attributes:
+        run_length: How many pictures it pays to decode before any of them is made into a frame.
+        gives_runs: The frames of such a run are resized in one call, and given as one list.
     """
 
     _spec: PictureSpec
@@ -71,6 +81,9 @@ class FrameMaker:
         resize = options.resize
         self._renderer = None if resize is None else Renderer(Transform(resize, None))
         self._resized_fields: dict[str, Any] | None = None  # set while pictures are like the last
+        picture_bytes = facts.pixels * 3 // 2 or _RUN_BYTES
+        self.run_length = max(1, min(_RUN_FRAMES, _RUN_BYTES // picture_bytes))
+        self.gives_runs = options.in_runs and resize is not None and not options.keep_frame
 
     def note_keyframe(self, picture: av.VideoFrame | None) -> None:
         """Call this for every keyframe, wanted or not, and with None when the decoder restarts.
@@ -81,6 +94,16 @@ class FrameMaker:
         self._format = ()
 
     def make(self, picture: av.VideoFrame, index: int | None, time: float) -> Frame | ResizedFrame:
+        frame = self.begin(picture, index, time)
+        self.finish()
+        return frame
+
+    def finish(self) -> None:
+        if self._renderer is not None:
+            self._renderer.finish()
+
+    def begin(self, picture: av.VideoFrame, index: int | None, time: float) -> Frame | ResizedFrame:
+        """Like `make`, but the frame may have no pixels until `finish` is called."""
         fields, renderer = self.describe(picture), self._renderer
         arrived = self._options.arrive(time)
         stamps = {} if (stamp := self._options.stamp) is None else stamp(time)

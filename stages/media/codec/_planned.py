@@ -1,10 +1,12 @@
 """Decodes a task, whose wanted frames were chosen beforehand."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import cast
 
 import av
 
+from stages._errors import DecodeError
 from stages.items._frame import Frame
 from stages.items._resized_frame import ResizedFrame
 from stages.media.codec._codec import Codec
@@ -15,6 +17,10 @@ from stages.media.plan._tasks import DecodeTask, WantedFrame
 
 Decoded = Frame | ResizedFrame | Damage | None
 """None comes between the others, at least once a packet, so that the caller can stop anywhere."""
+Run = list[Decoded]
+"""Where `FrameOptions.in_runs` asks for it, the steps of a task may come several at a time."""
+
+_Make = Callable[[av.VideoFrame, int | None, float], Frame | ResizedFrame]
 
 NO_PICTURE: tuple[av.VideoFrame | None, ...] = (None,)
 
@@ -65,6 +71,30 @@ class PlannedDecoding:
 
     def frames(self, wanted: deque[WantedFrame]) -> Iterator[Decoded]:
         """Give the `wanted` frames, and take each off as it is made or found damaged."""
+        if not self._maker.gives_runs:
+            return self._steps(wanted, self._maker.make)
+        # Only the caller that asks for runs gets them, so the others need not expect a list.
+        return cast(Iterator[Decoded], self._in_runs(self._steps(wanted, self._maker.begin)))
+
+    def _in_runs(self, steps: Iterator[Decoded]) -> Iterator[Run]:
+        """Give the steps as lists, one for each run of pictures that was decoded at a stretch."""
+        run: Run = []
+        try:
+            for step in steps:
+                run.append(step)
+                del step
+                if not self._ready:
+                    self._maker.finish()
+                    done, run = [run], []
+                    yield done.pop()
+        except DecodeError:
+            self._maker.finish()
+            yield run
+            raise
+        self._maker.finish()
+        yield run
+
+    def _steps(self, wanted: deque[WantedFrame], make: _Make) -> Iterator[Decoded]:
         for picture in self._pictures(wanted):
             if self._cut is not None:
                 yield self._cut
@@ -81,7 +111,7 @@ class PlannedDecoding:
                     return
                 yield from self._with_damage(picture, label, wanted)
             elif wanted[0].position == self.position:
-                yield self._maker.make(picture, *wanted.popleft()[1:])
+                yield make(picture, *wanted.popleft()[1:])
             else:
                 yield None
             if not wanted:
@@ -129,8 +159,19 @@ class PlannedDecoding:
                 self._is_flushed = True
                 ready += self._codec.flush() or ()
                 continue
-            position = task.positions[self._sent]
-            if not self._send(0 <= position < skips_before and position not in needed):
+            length = 1 if self._may_go_on else self._maker.run_length
+            length = min(length, wanted[-1].position - self.position)
+            while True:
+                position = task.positions[self._sent]
+                is_sent = self._send(0 <= position < skips_before and position not in needed)
+                if not is_sent or length <= max(1, len(ready)) or self._sent >= end:
+                    break
+                # The codec tells only the latest aspect ratio, which may change at a keyframe.
+                if task.packets[self._sent].is_keyframe:
+                    break
+            if not is_sent:
+                while ready:  # These came before the failure.
+                    yield ready.popleft()
                 self.is_sound = False
                 if self._threaded:
                     return

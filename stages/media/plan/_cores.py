@@ -98,6 +98,14 @@ def read_ahead_room(pace: Pace, frames: int, nbytes: int, frame_bytes: int, leve
     )
 
 
+def is_behind(pace: Pace, frames: int, level: float) -> bool:
+    """Whether the consumer is too slow, by the frames that are next in line.
+
+    Those of a GOP that waited its turn come all at once, so it takes more than a read-ahead.
+    """
+    return frames >= 3 * pace.frames_ahead * level
+
+
 def is_large(frame_bytes: int) -> bool:
     """Whether the limit in bytes is reached before the limit in frames."""
     return frame_bytes > _READ_AHEAD_BYTES / _READ_AHEAD_FRAMES

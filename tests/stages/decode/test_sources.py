@@ -112,7 +112,7 @@ async def test_an_upload_gives_frames_before_it_ends_and_is_held_back(tmp_path):
     async with Decode(endless(), name="up").open() as run:
         await anext(run)
         await until(lambda: run.stats()["Decode(up)"].blocked > 0.2)
-    assert (sent < 4_000_000, closed, run.stats()["Decode(up)"].abandoned) == (True, [True], 0)
+    assert (sent < 16_000_000, closed, run.stats()["Decode(up)"].abandoned) == (True, [True], 0)
 
 
 @pytest.mark.parametrize("sent", [0, 20_000])

@@ -107,7 +107,7 @@ def test_resized_frames_equal_those_of_the_stage(implementation, frames, resize_
         for resized, batch in kept[-4:]:
             assert np.array_equal(resized.y, batch.y[0])
             assert np.array_equal(resized.uv, batch.uv[0])
-            assert (resized.info, resized.memory.size) == (batch.infos[0], batch.nbytes)
+            assert (resized.info, resized.nbytes <= batch.nbytes) == (batch.infos[0], True)
             assert resized.y.flags.writeable is resized.uv.flags.writeable is False
         if not keep:
             del kept[:], resized
