@@ -119,7 +119,8 @@ def main():
         for video in args.videos:
             with Worker("streamkit") as ours:  # A new process has no peak from the last video.
                 times.append(report(video, ours, theirs, args.rounds))
-    print(f"our lead over all the clips: {ratio(*np.sum(times, axis=0))[1]}")
+    mean = statistics.geometric_mean(ratio(*each)[0] for each in times)
+    print(f"the geometric mean of our leads: {mean:.2f}; {verdict(mean >= LEAST_LEAD)}")
     return None
 
 
