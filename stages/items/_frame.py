@@ -136,10 +136,9 @@ class Frame:
         info = moved(self.info, Geometry(offset_x=-left, offset_y=-top), (x0, y0, x1, y1))
         return Frame._from_planes(planes, self.color_matrix, self.color_range, info)
 
-    @property
-    def _is_read_only(self) -> bool:
-        """Separate U and V planes come only from a decoder. A `Fork` shares those as they are."""
-        return len(self._chroma) == 2
+    def _read_only_twin(self) -> "Frame | None":
+        """Return a twin for a `Fork`, if `map_arrays` would have to interleave U and V."""
+        return self.__copy__() if len(self._chroma) == 2 else None
 
     def map_arrays(self, fn: Callable[[Plane], Plane]) -> "Frame":
         """Return a copy that holds `fn(y)` and `fn(uv)`. A run moves frames to a device by this."""

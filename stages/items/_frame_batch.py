@@ -101,7 +101,7 @@ class FrameBatch(Copyable):
             return len(rows) * one + kept_bytes(self.infos)
         return sum([plane.nbytes for plane in self._planes]) + kept_bytes(self.infos)
 
-    def _shared(self) -> Self | None:
+    def _read_only_twin(self) -> Self | None:
         """Return a read-only twin for a `Fork`, if `map_arrays` would have to copy the planes."""
         if not (twin := copy.copy(self))._resized:
             return None

@@ -3,7 +3,6 @@
 A batch has a length, takes slices and has `infos`. A tuple of equally long batches is one too.
 """
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -68,8 +67,6 @@ def slice_rows(item: Any, start: int, stop: int) -> Any:
 def read_only(item: Any) -> Any:
     """Return `item` with its arrays as read-only views, and plain containers copied."""
     # For a frame that a decoder has just made, `map_arrays` would rearrange its pixels.
-    if getattr(item, "_is_read_only", False) is True:
-        return copy.copy(item)
-    if hasattr(type(item), "_shared") and hasattr(item, "infos") and (twin := item._shared()):
+    if hasattr(type(item), "_read_only_twin") and (twin := item._read_only_twin()) is not None:
         return twin
     return map_arrays(item, frozen)

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 import anyio
 
-from streamkit._errors import ArgumentError
+from streamkit._errors import ArgumentError, UsageError
 from streamkit.device._loop import from_any_thread
 from streamkit.device._queue import DeviceQueue, take_result
 from streamkit.flow.engine._merge_node import MergeNode
@@ -143,6 +143,11 @@ class SourceWorkers:
 
     def _add_lane(self, origin: Origin) -> _Lane:
         node, source = self._node, origin.source
+        if origin.fork_numbers:
+            raise UsageError(
+                f"{node.name}: its results belong to no single item, so it cannot stand in a When "
+                "or a joined Fork"
+            )
         wake = from_any_thread(partial(self._wake, source))
         worker = self._start(source.name, wake)
         lane = self._lanes[source] = _Lane(

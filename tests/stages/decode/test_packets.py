@@ -15,7 +15,18 @@ import pytest
 from stages import Decode, DecodeError, DecodePackets, Demux, Format, Resize, TruncatedError
 from stages.decode._connections import Connections
 from stages.media import _packet_read
-from streamkit import ArgumentError, Filter, InputError, Map, Merge, Source, Take
+from streamkit import (
+    ArgumentError,
+    Filter,
+    Fork,
+    InputError,
+    Map,
+    Merge,
+    Source,
+    Take,
+    UsageError,
+    When,
+)
 from tests.support import oddities
 from tests.support.clips import (
     CODINGS,
@@ -321,3 +332,10 @@ async def test_b_frames_do_not_slow_a_live_file(tmp_path, monkeypatch):
     times = [packet.time for packet in await Demux(path, live=True).collect()]
     assert times != sorted(times)
     assert paced == sorted(set(itertools.accumulate(times, max)))
+
+
+async def test_frames_cannot_be_paired_with_packets(tmp_path):
+    packets = Demux(write_moving(tmp_path / "h264.mp4", frames=5))
+    for stage in (When(bool, DecodePackets()), Fork(DecodePackets(), Map(id))):
+        with pytest.raises(UsageError, match="cannot stand in a When or a joined Fork"):
+            await (packets | stage).run()

@@ -2,11 +2,13 @@
 
 import io
 import threading
+import time
 
 import anyio
 import pytest
 
 from stages import Decode, Resize
+from stages.decode._session import Session
 from stages.media.codec._codec import CodecTemplate
 from stages.media.codec._decoder import Decoder
 from streamkit import Device, Merge, Source, Stage
@@ -89,6 +91,23 @@ async def test_a_hundred_pipelines_share_the_default_device(tmp_path):
             tasks.start_soon((Decode(path) | Resize(8, 8, batch_size=10) | Watch()).run)
     assert (len(devices), len(threads)) == (1, 200)
     assert max(threads) < 40 + 4 * devices.pop().threads
+
+
+async def test_local_sources_are_opened_a_few_at_a_time(tmp_path, monkeypatch):
+    path = write_moving(tmp_path / "h264.mp4", frames=1, size=(32, 32))
+    opening, most, original = [], [], Session.open
+
+    def slowly(session, *arguments):
+        opening.append(session)
+        time.sleep(0.005)
+        most.append(len(opening))
+        opening.pop()
+        return original(session, *arguments)
+
+    monkeypatch.setattr(Session, "open", slowly)
+    monkeypatch.setattr("stages.decode._budget._LONGEST_TURN", 60)
+    await Merge(*[Decode(path)] * 20, concurrency=20).run(Device(threads=2))
+    assert (len(most), max(most) <= 2) == (20, True)
 
 
 async def test_an_opening_that_hangs_does_not_hold_up_the_others(tmp_path):
