@@ -98,9 +98,8 @@ def nelux(clip, size, wanted, threads, **settings):
     import torch  # noqa: F401, I001  It must be loaded first.
     import nelux
 
-    reader = nelux.VideoReader(
-        clip["path"], threads, resize=size, seek_mode="approximate", **settings
-    )
+    seek_mode = "approximate" if wanted is None else "exact"  # The first fails on some indices.
+    reader = nelux.VideoReader(clip["path"], threads, resize=size, seek_mode=seek_mode, **settings)
     for picture in reader if wanted is None else reader.get_batch(wanted):
         yield picture.numpy().transpose(2, 0, 1)
 

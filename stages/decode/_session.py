@@ -80,7 +80,7 @@ class Session:
             stamp=stamp,
             keep_frame=self.settings.keep_frame,
             in_runs=in_runs,
-            resize=None if self.fusion is None else self.fusion.resize,
+            fusion=self.fusion,
         )
         return Decoder(read.coding, options, stops_at_damage=self.policy.raises)
 

@@ -172,7 +172,7 @@ class SourceDecoder:
             arrive=lambda _: context.device.now(),
             stamp=partial(self._stamp, feed) if opening.is_live else None,
             keep_frame=settings.keep_frame,
-            resize=None if self._fusion is None else self._fusion.resize,
+            fusion=self._fusion,
         )
         with (
             closing(ForwardRead(setup, self._sampler, lambda _: timeline)) as read,

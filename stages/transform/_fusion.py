@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from stages.items._frame_batch import FrameBatch
 from stages.items._resized_frame import ResizedFrame
 from stages.transform._formatting import format_resized
+from stages.transform._pool import FramePool
 from stages.transform._specs import FormatSpec, ResizeSpec
 
 # The link between the two stages holds no more batches than this.
@@ -52,6 +53,8 @@ class Fusion:
 
     def __init__(self, offer: ResizeOffer) -> None:
         self.resize = offer.spec
+        # The decoders take turns at having frames that wait, so they need only one stock.
+        self.pool = FramePool()
         self.batch_size = offer.batch_size
         self._format = offer.take_format()
         if self._format is not None:

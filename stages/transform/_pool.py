@@ -25,16 +25,21 @@ class FrameBuffer:
 
 
 class FramePool:
-    """One thread takes and lends buffers. Each comes back on the thread that drops its views."""
+    """Any thread may take and lend buffers. Each comes back on the thread that drops its views."""
 
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
+    def __init__(self) -> None:
         self._spare: deque[FrameBuffer] = deque()
         # A weak reference calls back only while something keeps it alive.
         self._loans: dict[FrameBuffer, object] = {}
 
-    def take(self) -> FrameBuffer:
-        return self._spare.pop() if self._spare else FrameBuffer(self.nbytes)
+    def take(self, nbytes: int) -> FrameBuffer:
+        """Return a buffer of this size. Spare ones of another size are let go on the way."""
+        try:
+            while (buffer := self._spare.pop()).memory.size != nbytes:
+                del self._loans[buffer]
+        except IndexError:
+            return FrameBuffer(nbytes)
+        return buffer
 
     def lend(self, buffer: FrameBuffer) -> Plane:
         """Return the memory, read-only. The buffer is spare again when all its views are gone."""

@@ -52,14 +52,17 @@ class Renderer:
 
     The values are those of the `Resize` and `Format` stages, bit for bit. A renderer serves one
     thread at a time. Copying or pickling it gives a new one, with nothing compiled.
+
+    Args:
+        pool: The memory for resized frames, if other renderers are to share it.
     """
 
-    def __init__(self, transform: Transform) -> None:
+    def __init__(self, transform: Transform, pool: FramePool | None = None) -> None:
         self._transform = transform
         self._input_format: object = None
         self._resize: _CompiledResize | None = None
         self._format: _CompiledFormat | None = None
-        self._pool = FramePool(0)
+        self._pool = pool or FramePool()
         self._unfinished: list[object] = []  # This keeps alive what the prepared call points to.
 
     def render(self, frame: Frame, row: NDArray[Any]) -> FrameInfo:
@@ -82,9 +85,7 @@ class Renderer:
         planes, resize = self._accept(frame), self._resize
         if resize is None:
             raise UsageError("this transform has no resize")
-        if self._pool.nbytes != resize.stored_bytes:
-            self._pool = FramePool(resize.stored_bytes)
-        buffer = self._pool.take()
+        buffer = self._pool.take(resize.stored_bytes)
         info = resize.run(frame, planes, buffer)
         nbytes = resize.stored_bytes + kept_bytes((info,))
         return ResizedFrame(self._pool.lend(buffer), resize.layout, info, nbytes)
@@ -104,7 +105,7 @@ class Renderer:
             return None
         if [plane.line_size for plane in planes] != resize.strides:
             return None
-        buffer = pool.take()
+        buffer = pool.take(resize.stored_bytes)
         if buffer.padded_for is not resize.token:
             resize.pad(buffer)
         memory = pool.lend(buffer)

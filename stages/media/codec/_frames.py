@@ -20,8 +20,9 @@ from stages.media.codec._pictures import (
     orientation_of,
 )
 from stages.media.demux._streams import StreamFacts, ratio
+from stages.transform._fusion import Fusion
 from stages.transform._renderer import Renderer
-from stages.transform._specs import ResizeSpec, Transform
+from stages.transform._specs import Transform
 
 _TRANSFERS, _PRIMARIES = (
     {tag.value: tag.name.lower() for tag in tags if tag.name != "UNSPECIFIED"}
@@ -42,8 +43,8 @@ class FrameOptions:
         arrive: Is given a frame's time, and returns its `info.arrived`. It may wait first.
         stamp: Is given a live frame's time, after `arrive`, and returns more fields for its info.
         keep_frame: Put each frame into its own `info.frame`.
-        resize: Make a `ResizedFrame` of each picture at once, while it is still in the cache.
-        in_runs: With `resize`, a task's small frames come several at a time, as a list.
+        fusion: Make a `ResizedFrame` of each picture at once, while it is still in the cache.
+        in_runs: With `fusion`, a task's small frames come several at a time, as a list.
     """
 
     source: str
@@ -51,7 +52,7 @@ class FrameOptions:
     arrive: Callable[[float], float]
     stamp: Callable[[float], dict[str, Any]] | None = None
     keep_frame: bool = False
-    resize: ResizeSpec | None = None
+    fusion: Fusion | None = None
     in_runs: bool = False
 
 
@@ -78,12 +79,14 @@ class FrameMaker:
         self._format: tuple[object, ...] = ()
         self._kind: object = None
         self._fields: dict[str, Any] = {}
-        resize = options.resize
-        self._renderer = None if resize is None else Renderer(Transform(resize, None))
+        fusion = options.fusion
+        self._renderer: Renderer | None = None
+        if fusion is not None:
+            self._renderer = Renderer(Transform(fusion.resize, None), fusion.pool)
         self._resized_fields: dict[str, Any] | None = None  # set while pictures are like the last
         picture_bytes = facts.pixels * 3 // 2 or _RUN_BYTES
         self.run_length = max(1, min(_RUN_FRAMES, _RUN_BYTES // picture_bytes))
-        self.gives_runs = options.in_runs and resize is not None and not options.keep_frame
+        self.gives_runs = options.in_runs and fusion is not None and not options.keep_frame
 
     def note_keyframe(self, picture: av.VideoFrame | None) -> None:
         """Call this for every keyframe, wanted or not, and with None when the decoder restarts.
