@@ -178,7 +178,8 @@ class Schedule:
                 return 0
             if sum([not each.done for each in outputs]) >= division.decoders:
                 return 0
-            if outputs and _cores.is_behind(self._pace, len(outputs[0].items), level):
+            ready = len(outputs[0].items) if outputs else 0
+            if _cores.is_behind(self._pace, ready, ready * self._frame_bytes, level):
                 return 0  # Further work would only take memory.
         elif lane.is_on_tail and prefetcher.is_starved and not prefetcher.has_packets:
             return 0

@@ -64,7 +64,6 @@ class FrameMaker:
 
     Attributes:
         run_length: How many pictures it pays to decode before any of them is made into a frame.
-        gives_runs: The frames of such a run are resized in one call, and given as one list.
     """
 
     _spec: PictureSpec
@@ -84,9 +83,9 @@ class FrameMaker:
         if fusion is not None:
             self._renderer = Renderer(Transform(fusion.resize, None), fusion.pool)
         self._resized_fields: dict[str, Any] | None = None  # set while pictures are like the last
-        picture_bytes = facts.pixels * 3 // 2 or _RUN_BYTES
-        self.run_length = max(1, min(_RUN_FRAMES, _RUN_BYTES // picture_bytes))
-        self.gives_runs = options.in_runs and fusion is not None and not options.keep_frame
+        self.run_length = 1
+        if options.in_runs and fusion is not None and not options.keep_frame and facts.pixels:
+            self.run_length = max(1, min(_RUN_FRAMES, _RUN_BYTES // (facts.pixels * 3 // 2)))
 
     def note_keyframe(self, picture: av.VideoFrame | None) -> None:
         """Call this for every keyframe, wanted or not, and with None when the decoder restarts.

@@ -71,7 +71,7 @@ class PlannedDecoding:
 
     def frames(self, wanted: deque[WantedFrame]) -> Iterator[Decoded]:
         """Give the `wanted` frames, and take each off as it is made or found damaged."""
-        if not self._maker.gives_runs:
+        if self._maker.run_length == 1:
             return self._steps(wanted, self._maker.make)
         # Only the caller that asks for runs gets them, so the others need not expect a list.
         return cast(Iterator[Decoded], self._in_runs(self._steps(wanted, self._maker.begin)))
@@ -159,8 +159,7 @@ class PlannedDecoding:
                 self._is_flushed = True
                 ready += self._codec.flush() or ()
                 continue
-            length = 1 if self._may_go_on else self._maker.run_length
-            length = min(length, wanted[-1].position - self.position)
+            length = min(self._maker.run_length, wanted[-1].position - self.position)
             while True:
                 position = task.positions[self._sent]
                 is_sent = self._send(0 <= position < skips_before and position not in needed)

@@ -98,12 +98,13 @@ def read_ahead_room(pace: Pace, frames: int, nbytes: int, frame_bytes: int, leve
     )
 
 
-def is_behind(pace: Pace, frames: int, level: float) -> bool:
+def is_behind(pace: Pace, frames: int, nbytes: int, level: float) -> bool:
     """Whether the consumer is too slow, by the frames that are next in line.
 
-    Those of a GOP that waited its turn come all at once, so it takes more than a read-ahead.
+    Those of a GOP that waited its turn come all at once, so it takes more if they are small.
     """
-    return frames >= 3 * pace.frames_ahead * level
+    read_aheads = 1 if nbytes >= _READ_AHEAD_BYTES * level else 3
+    return frames >= read_aheads * pace.frames_ahead * level
 
 
 def is_large(frame_bytes: int) -> bool:
