@@ -17,14 +17,17 @@ async def background() -> AsyncIterator[Start]:
     """
     scopes: list[anyio.CancelScope] = []
     errors: list[BaseException] = []
+    has_ended = False
 
     async def in_scope(scope: anyio.CancelScope, main: Callable[[], Awaitable[None]]) -> None:
         with scope:
             await main()
 
     def start(main: Callable[[], Awaitable[None]]) -> None:
-        scopes.append(anyio.CancelScope())
-        tasks.start_soon(in_scope, scopes[-1], main)
+        # A task that had been woken already takes one more step after the end, and may call this.
+        if not has_ended:
+            scopes.append(anyio.CancelScope())
+            tasks.start_soon(in_scope, scopes[-1], main)
 
     try:
         async with anyio.create_task_group() as tasks:
@@ -34,6 +37,7 @@ async def background() -> AsyncIterator[Start]:
                 raise
             except BaseException as error:
                 errors.append(error)
+            has_ended = True
             for scope in scopes:
                 scope.cancel()
     except BaseExceptionGroup as group:

@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from stages import Decode, Resize, kernels
+from stages.decode._background import background
 from stages.media._forward import ForwardRead
 from stages.media.codec._frames import FrameMaker
 from stages.transform._pool import FramePool
@@ -183,3 +184,17 @@ async def test_only_the_first_picture_of_a_format_is_made_into_a_frame(clip, mon
     monkeypatch.setattr(Renderer, "resize", lambda s, frame: whole.append(1) or resize(s, frame))
     await (Decode(clip, end=20) | Resize(8, 8, batch_size=16)).run(Device(threads=1))
     assert len(whole) == (500 if [*kernels.available()] == ["numpy"] else 1)
+
+
+async def test_a_task_that_is_started_as_the_block_ends_does_not_outlive_it():
+    async def late():
+        try:
+            await anyio.sleep_forever()
+        finally:
+            start(anyio.sleep_forever)
+
+    with anyio.fail_after(20):
+        async with background() as start:
+            start(late)
+            await anyio.wait_all_tasks_blocked()
+    assert [task for task in anyio.get_running_tasks() if "in_scope" in task.name] == []
