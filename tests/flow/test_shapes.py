@@ -102,7 +102,7 @@ async def test_throttle_spaces_items_and_saves_up_no_burst():
 
 @virtual
 async def test_merge_is_fair_and_a_silent_source_holds_up_no_other():
-    merged = Merge(Source("a" * 300), Source(then_silent([])), Source("b" * 300)) | delay(1)
+    merged = Merge(Source(["a"] * 300), Source(then_silent([])), Source(["b"] * 300)) | delay(1)
     text = "".join(await (merged | Take(400)).collect())
     assert abs(text.count("a") - text.count("b")) <= 16
     assert text[100:110] in ("ababababab", "bababababa")

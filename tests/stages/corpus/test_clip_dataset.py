@@ -309,7 +309,8 @@ def test_two_ranks_of_accelerate_share_the_clips(videos):
         [2, [[item["label"], item["times"].tolist()] for item in items_in(clips, epoch)]]
         for epoch in (4, 5)
     ]
-    assert list(map(json.loads, printed.splitlines())) == expected
+    lines = [line for line in printed.splitlines() if not line.startswith(b"[Gloo]")]
+    assert list(map(json.loads, lines)) == expected
 
 
 def test_a_million_paths_are_neither_opened_nor_looked_at(videos, work):  # noqa: F811
