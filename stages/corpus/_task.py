@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+import time
 import uuid
 from collections import OrderedDict
 from collections.abc import Generator, Iterator
@@ -27,6 +28,8 @@ _jobs: OrderedDict[str, "Job"] = OrderedDict()
 _MOST_JOBS = 2
 # One death is usual: machines are taken away, and memory runs short.
 _SUSPICIOUS_DEATHS = 2
+# Ray starts a task again at once, while the memory may still be short.
+_FIRST_WAIT, _LONGEST_WAIT = 0.25, 8.0
 
 
 @dataclass
@@ -67,7 +70,10 @@ def run_task(shared: "ray.ObjectRef[Job]", videos: list[Decode]) -> Iterator[Any
     errors: list[tuple[str, str]] = []
     schema = None
     with ExitStack() as stack:
-        if stack.enter_context(counting_deaths(marker)) >= _SUSPICIOUS_DEATHS:
+        deaths = stack.enter_context(counting_deaths(marker))
+        if deaths:
+            time.sleep(min(_FIRST_WAIT * 2 ** (deaths - 1), _LONGEST_WAIT))
+        if deaths >= _SUSPICIOUS_DEATHS:
             quarantine = Quarantine(functools.partial(replace(job).read, threads))
             read = stack.enter_context(closing(quarantine)).read
         for video in videos:

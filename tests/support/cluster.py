@@ -22,6 +22,9 @@ def private_environment():
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
             "RAY_USAGE_STATS_ENABLED": "0",
             "AWS_EC2_METADATA_DISABLED": "true",
+            # Ray would take 20 seconds to notice that a node is gone.
+            "RAY_health_check_initial_delay_ms": "0",
+            "RAY_health_check_period_ms": "300",
         }
         with mock.patch.dict(os.environ, variables):
             yield
@@ -43,3 +46,31 @@ def local_cluster(cpus, memory=2**30):
             yield ray
         finally:
             ray.shutdown()
+
+
+@contextlib.contextmanager
+def second_node(ray, cpus):
+    """Add a node to a `local_cluster`. Give its id, and a function that kills it at once."""
+    if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0":
+        raise RuntimeError("a node is kept to loopback only inside `local_cluster`")
+    settings = ray._private.parameter.RayParams(
+        gcs_address=ray.get_runtime_context().gcs_address,
+        node_ip_address="127.0.0.1",
+        num_cpus=cpus,
+        num_gpus=0,
+        object_store_memory=2**28,
+        include_log_monitor=False,
+        node_manager_port=0,
+        min_worker_port=0,
+        max_worker_port=0,
+        dashboard_agent_listen_port=None,
+    )
+    node = ray._private.node.Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
+
+    def kill():
+        node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+
+    try:
+        yield node.node_id, kill
+    finally:
+        kill()

@@ -6,7 +6,10 @@ import shutil
 import signal
 import tempfile
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +17,7 @@ import pytest
 from stages import Clips, Decode, Format, Infer, ModelError, Resize, Tile
 from streamkit import ArgumentError, Map, Reduce, Stage
 from tests.support.clips import write_moving
-from tests.support.cluster import local_cluster
+from tests.support.cluster import local_cluster, second_node
 from tests.support.corpus import PREPARE, local_summary, summary, write_corpus
 from tests.support.models import means
 from tests.support.servers import s3_server, web_server
@@ -56,7 +59,7 @@ def apart(rows):
 
 
 def test_the_cluster_is_on_loopback(ray):
-    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+    assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
 
 
 def test_the_rows_equal_a_local_runs(read_videos, videos, monkeypatch):
@@ -111,6 +114,58 @@ def test_a_worker_that_is_killed_midway_loses_and_repeats_nothing(
     rows = read_videos([video], prepare | Mortal()).take_all()
     assert killed.exists()
     assert summary(rows) == local_summary([video], prepare)
+
+
+def test_a_node_that_is_killed_midway_loses_and_repeats_nothing(ray, read_videos, tmp_path):
+    """The node dies in its second task, and takes the blocks of its first along."""
+    video = write_moving(tmp_path / "h264.mp4", frames=24)
+    sources = [Decode(video, name=f"copy {n}") for n in range(8)]
+    prepare = Resize(128, 128, batch_size=8) | Format()  # Ray keeps large blocks on their node.
+    log, stuck, killed = tmp_path / "log", tmp_path / "stuck", tmp_path / "killed"
+
+    def note(batch):
+        node, first = ray.get_runtime_context().get_node_id(), batch.infos[0]
+        if first.index == 8:
+            with log.open("a") as file:
+                print(node, first.source, file=file)
+            if node == doomed and log.read_text().count(doomed) == 2:
+                stuck.touch()
+                time.sleep(60)
+            # The first node leaves enough for the second, however late that starts.
+            while node != doomed and first.source > "copy 1" and not killed.exists():
+                time.sleep(0.05)
+        return batch
+
+    with second_node(ray, cpus=1) as (doomed, kill), ThreadPoolExecutor(1) as thread:
+        dataset = read_videos(sources, prepare | Map(note), override_num_blocks=len(sources))
+        job = thread.submit(lambda: dataset.materialize().take_all())
+        while not (stuck.exists() or job.done()):
+            time.sleep(0.05)
+        kill()
+        killed.touch()
+        rows = job.result()
+
+    assert summary(rows) == local_summary(sources, prepare)
+    reads = [line.split(" ", 1) for line in log.read_text().splitlines()]
+    lost = {source for node, source in reads if node == doomed}
+    assert len(lost) == 2
+    assert lost <= {source for node, source in reads if node != doomed}
+
+
+def test_a_task_waits_longer_after_each_death(ray):
+    from stages.corpus._task import Job, run_task
+
+    job = Job(b"", None, [])
+
+    def waits_after(deaths):
+        task = ray.get_runtime_context().get_task_id()
+        Path(tempfile.gettempdir(), f"streamkit-{job.key}-{task}").write_bytes(b"." * deaths)
+        with mock.patch("stages.corpus._task.time") as clock:
+            list(run_task(ray.put(job), []))
+        return [call.args[0] for call in clock.sleep.call_args_list]
+
+    waits = ray.get([ray.remote(waits_after).remote(deaths) for deaths in (0, 1, 2, 3, 9)])
+    assert waits == [[], [0.25], [0.5], [1], [8]]
 
 
 def test_a_video_that_kills_every_worker_is_a_failure(read_videos, videos):
