@@ -24,6 +24,8 @@ KINDS = ("one file", "other codecs", "eight files", "sampling", "memory")
 YARDSTICKS = ("decode-only", "limit")
 CODINGS = {
     "HEVC": "-c:v libx265 -preset veryfast -x265-params log-level=none:keyint=30",
+    "10-bit HEVC": "-c:v libx265 -preset veryfast -x265-params log-level=none:keyint=30 "
+    "-pix_fmt yuv420p10le",
     "AV1": "-c:v libsvtav1 -preset 10 -g 30",
 }
 # The number of peers that stay in from each of these rounds on.
