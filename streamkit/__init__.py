@@ -27,6 +27,7 @@ from streamkit.device._errors import (
 from streamkit.device._faults import Faults
 from streamkit.device._profile import Cost, Profile
 from streamkit.device._queue import DeviceEvent, DeviceQueue
+from streamkit.device.backends._protocol import Backend, Launch
 from streamkit.flow._blocking import BlockingRun
 from streamkit.flow._context import StageContext
 from streamkit.flow._pipeline import Pipeline, Producer
@@ -53,6 +54,7 @@ from streamkit.observe._trace import Trace
 
 __all__ = [
     "ArgumentError",
+    "Backend",
     "Batcher",
     "BlockingRun",
     "Buffer",
@@ -77,6 +79,7 @@ __all__ = [
     "Inlet",
     "InputError",
     "JointError",
+    "Launch",
     "Map",
     "Merge",
     "NoResultError",

@@ -14,6 +14,7 @@ from streamkit.device._device import Device, DeviceStats
 from streamkit.device._faults import Faults
 from streamkit.device._profile import Cost, Profile
 from streamkit.device._virtual import VirtualLoop, virtual_device
+from streamkit.device.backends.simulated._simulator import SimulatedBackend
 from streamkit.flow._pipeline import Pipeline
 from streamkit.flow.engine._items import infos_of
 from streamkit.observe._stats import Stats
@@ -95,7 +96,7 @@ async def calibrate(pipeline: Pipeline[Any]) -> Profile:
     idle. So run nothing else meanwhile, and choose a pipeline that goes as fast as it can.
     """
     device = Device(faults=Faults())  # which fails nothing, but sends launches past the meter
-    assert device._simulator is not None
+    assert isinstance(device.backend, SimulatedBackend)
     nbytes: Counter[str] = Counter()
     seconds: defaultdict[str, float] = defaultdict(float)
 
@@ -103,7 +104,7 @@ async def calibrate(pipeline: Pipeline[Any]) -> Profile:
         nbytes[kernel] += size
         seconds[kernel] += spent
 
-    device._simulator.meter = meter
+    device.backend.meter = meter
     started = time.process_time()
     async with pipeline.open(device) as run:
         run._require_no_feeding("calibrate")

@@ -6,17 +6,20 @@ from typing import Any
 import numpy as np
 
 
-def map_arrays(item: Any, fn: Callable[[Any], Any]) -> Any:
+def map_arrays(item: Any, fn: Callable[[Any], Any], also: tuple[type, ...] = ()) -> Any:
     """Return `item` with `fn(array)` for each array in it.
 
     This looks inside tuples, lists and dicts, and asks objects that have `map_arrays`.
+
+    Args:
+        also: Types that count as arrays, besides numpy's.
     """
-    if isinstance(item, np.ndarray):
+    if isinstance(item, np.ndarray) or type(item) in also:
         return fn(item)
     if type(item) in (tuple, list):
-        return type(item)([map_arrays(member, fn) for member in item])
+        return type(item)([map_arrays(member, fn, also) for member in item])
     if type(item) is dict:
-        return {key: map_arrays(value, fn) for key, value in item.items()}
+        return {key: map_arrays(value, fn, also) for key, value in item.items()}
     method = None if isinstance(item, type) else getattr(item, "map_arrays", None)
     return method(fn) if callable(method) else item
 

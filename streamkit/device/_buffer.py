@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from streamkit._errors import ArgumentError, UsageError
-from streamkit.device._host import Bytes
-from streamkit.device.simulated._allocation import Allocation
-from streamkit.device.simulated._array import DeviceArray
-from streamkit.device.simulated._owner import attributed
+from streamkit.device._allocation import Allocation
+from streamkit.device._device_array import DeviceArray
+from streamkit.device._host_pool import Bytes
+from streamkit.device._owner import attributed
 
 
 @final
@@ -51,7 +51,8 @@ class DeviceBuffer:
         allocation.check_live(attributed("the view"))
         if offset % self._alignment:
             rule = f"an offset of {offset}, not a multiple of {self._alignment}"
-            raise allocation.misaligned(attributed("the view"), rule)
+            fix = "Round the offset up with tensor.align_up, or use Device.empty"
+            raise allocation.misaligned(attributed("the view"), rule, fix)
         return cast(NDArray[Any], DeviceArray(allocation, view))
 
     def flush(self) -> None:

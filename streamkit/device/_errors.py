@@ -1,4 +1,4 @@
-"""The errors that a back end reports, and that a simulated card's checks raise."""
+"""The errors that a back end reports, and that the checks on a stage raise."""
 
 import enum
 

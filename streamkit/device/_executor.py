@@ -10,7 +10,7 @@ from typing import Any
 
 from streamkit._errors import ClosedError
 from streamkit.device._after_fork import reset_in_children
-from streamkit.device.simulated._allocation import Op
+from streamkit.device._op import Op
 
 # An idle thread ends after this long, so that a queue that is never closed does not keep it.
 _IDLE_SECONDS = 30.0
@@ -31,8 +31,8 @@ class JobSequence:
     Attributes:
         budgeted: Each job takes one thread of the budget, unless its launch says otherwise.
         concurrency: How many of the jobs may run at once.
-        channel: The simulated card's memory channel that the queue's copies use.
-        last_op: The latest launch or copy, for the simulator's ordering checks.
+        channel: The memory channel that the queue's copies use.
+        last_op: The latest launch or copy, for the checks of order.
     """
 
     def __init__(self, *, budgeted: bool) -> None:
@@ -52,9 +52,9 @@ class QueueJob:
         unfinished: The unfinished jobs of the queue handle that launched this one. The job is
             removed from them when it is done or abandoned.
         after: The jobs that must be done before this one starts.
-        needs: The simulated card's resources that the job holds while it runs.
+        needs: The device's resources that the job holds while it runs.
         threads: The job's share of the thread budget.
-        seconds: The time that the job would take on the simulated card.
+        seconds: The time that the job takes in a plan.
         callbacks: Called, on any thread, when the job is done.
     """
 

@@ -26,13 +26,15 @@ from numpy.typing import NDArray
 from streamkit._arguments import whole
 from streamkit._errors import ArgumentError, ClosedError
 from streamkit.device._arrays import arrays_in, map_arrays
+from streamkit.device._device_array import on_device
 from streamkit.device._executor import Executor, JobSequence, QueueJob, WorkerThread
+from streamkit.device._launching import LaunchSettings
 from streamkit.device._loop import Signal, from_any_thread, wait_until
+from streamkit.device._op import Op
+from streamkit.device._owner import OWNER
 from streamkit.device._profile import Cost
-from streamkit.device.simulated._allocation import Op
-from streamkit.device.simulated._array import on_device
-from streamkit.device.simulated._owner import OWNER
-from streamkit.device.simulated._simulator import Launch, Simulator, Work
+from streamkit.device._stream import Stream
+from streamkit.device._work import Work
 
 if TYPE_CHECKING:
     from streamkit.device._device import Device
@@ -54,6 +56,10 @@ class LaunchOptions(TypedDict, total=False):
     reformats: bool
     threads: int
     background: bool
+    native: bool
+
+
+_OPTIONS = LaunchOptions.__optional_keys__
 
 
 @final
@@ -85,7 +91,8 @@ class DeviceQueue:
     """Runs blocking calls in order, off the event loop. `Device.queue` makes one.
 
     A queue borrows its device's threads, so successive calls may run on different threads, though
-    never at once. The calls see the context variables of whoever launched them.
+    never at once, or all on one if it is pinned. The calls see the context variables of whoever
+    launched them.
     """
 
     def __init__(
@@ -94,11 +101,16 @@ class DeviceQueue:
         sequence: JobSequence,
         name: str,
         depth: int,
-        simulator: Simulator | None,
+        stream: Stream | None,
+        *,
+        kernels: bool,
+        pinned: bool,
     ) -> None:
         self._device = device
         self._executor = device._executor
-        self._simulator = simulator
+        self._driver = device._driver if kernels else None
+        self._stream = stream
+        self._pinned_to = stream if pinned else None
         self._last_op: Op | None = None
         self._sequence = sequence
         self._name = name
@@ -111,6 +123,10 @@ class DeviceQueue:
         self._closed = False
         # No call counts as stuck before this time, which is on the clock of `time.monotonic`.
         self._alive_until = 0.0
+        if stream is not None and stream.needs_closing:
+            stream.retain()
+            self._cleanup.callback(self._run_deferred, stream.release, None)
+            self._has_cleanup = True
 
     def __repr__(self) -> str:
         return f"<DeviceQueue {self._name!r}{' closed' * self._closed}>"
@@ -124,6 +140,11 @@ class DeviceQueue:
     def device(self) -> "Device":
         """The device that the queue belongs to."""
         return self._device
+
+    @property
+    def native(self) -> Any:
+        """The back end's own queue, for use inside a launch with `native=True`, or None."""
+        return None if self._stream is None else self._stream.native
 
     async def launch(
         self,
@@ -139,8 +160,12 @@ class DeviceQueue:
         If cancelled, nothing was queued.
 
         Args:
-            writes: The arguments that `fn` writes. On a simulated card the others are read-only.
-            kernel: The kernel's name in the profile's costs; by default the stage's name.
+            writes: The arguments that `fn` writes. On a device with its own memory, the others are
+                read-only.
+            kernel: The kernel's name. A back end's kernel of this name runs in place of `fn`. The
+                profile's costs go by this name too, or else by the stage's.
+            native: `fn` takes the back end's own arrays, and so needs no copies on the host. The
+                launch is done when `fn` has returned and the back end's queue is idle.
             cores: How many of the device's cores share the work.
             channel: The memory channel that the kernel is pinned to.
             reformats: Whether the kernel can read tensors with any number of channels.
@@ -148,18 +173,20 @@ class DeviceQueue:
                 thread budget. By default a kernel takes one, and any other call none.
             background: Start the call only while the budget has a thread idle, and make no other
                 call wait for it. This is for reading ahead, some milliseconds at a time. Kernels on
-                a simulated card compete for its `cores`, and ignore this and `threads`.
+                a card ignore this and `threads`.
         """
+        if not how.keys() <= _OPTIONS:
+            raise TypeError(f"launch got an unexpected keyword argument {min({*how} - _OPTIONS)!r}")
         threads, background = None, how.pop("background", False)
         if "threads" in how:
             threads = min(whole("launch", "threads", how.pop("threads"), 0), self._device.threads)
-        details = Launch(**cast(Any, how))
-        if details.cores != 1:
-            whole("launch", "cores", details.cores)
+        if (cores := how.get("cores", 1)) != 1:
+            whole("launch", "cores", cores)
         events = await self._make_room(after)
-        if self._simulator is None:
+        if self._driver is None or self._stream is None:
             return self._enqueue(fn, args, events, None, threads, background)
-        work = self._simulator.launch(fn, args, details, self._name, self._earlier(events))
+        settings, earlier = LaunchSettings(**cast(Any, how)), self._earlier(events)
+        work = self._driver.launch(self._stream, fn, args, settings, self._name, earlier)
         return self._enqueue(work.call, (), events, work)
 
     async def run(self, fn: Callable[[*Args], T], *args: *Args, **how: Unpack[LaunchOptions]) -> T:
@@ -181,8 +208,8 @@ class DeviceQueue:
         return await self._copy([(target, source)], after)
 
     async def upload(self, item: T) -> T:
-        """Return `item` with its arrays in device memory, or `item` itself on the host profile."""
-        if self._device.profile.memory is None:
+        """Return `item` with its arrays in device memory. On the host, it is `item` itself."""
+        if self._device.uses_host_memory:
             return item
         sources = [
             array
@@ -218,7 +245,7 @@ class DeviceQueue:
         is the way to close what queued work uses. Deferred calls run last in, first out.
         """
         self._check_open()
-        self._cleanup.callback(self._run_deferred, fn)
+        self._cleanup.callback(self._run_deferred, fn, self._pinned_to)
         self._has_cleanup = True
 
     def share(self) -> "DeviceQueue":
@@ -227,7 +254,9 @@ class DeviceQueue:
         Closing a handle ends only the work that was launched through it.
         """
         self._check_open()
-        return DeviceQueue(self._device, self._sequence, self._name, self._depth, self._simulator)
+        kernels, pinned = self._driver is not None, self._pinned_to is not None
+        shared = (self._device, self._sequence, self._name, self._depth, self._stream)
+        return DeviceQueue(*shared, kernels=kernels, pinned=pinned)
 
     async def aclose(self) -> None:
         """Withdraw waiting work, wait for the running call, run deferred calls, end idle threads.
@@ -271,9 +300,12 @@ class DeviceQueue:
     def _keep_alive(self, seconds: float) -> None:
         self._alive_until = time.monotonic() + seconds
 
-    def _run_deferred(self, fn: Callable[[], object]) -> None:
+    def _run_deferred(self, fn: Callable[[], object], pinned_to: Stream | None) -> None:
         self._keep_alive(_DEFERRED_SECONDS)
-        fn()
+        if pinned_to is None:
+            fn()
+        else:
+            pinned_to.call(fn)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -287,7 +319,7 @@ class DeviceQueue:
         return list(after)
 
     def _earlier(self, events: Sequence[DeviceEvent[Any]]) -> list[Op | None]:
-        """Return the operations that a new one is ordered after, for the simulator's checks."""
+        """Return the operations that a new one is ordered after, for the checks."""
         return [self._sequence.last_op, *(event._job.op for event in events)]
 
     def _enqueue(
@@ -315,7 +347,13 @@ class DeviceQueue:
     ) -> QueueJob:
         self._check_open()
         if (owner := OWNER.get()).spans is not None:
-            fn = _traced(fn, owner.spans, owner.name, self._sequence.number, self._executor.clock)
+            label = getattr(fn, "__name__", "call").strip("_")
+            if work is not None:
+                label = "copy" if work.is_copy else work.name
+            title = (owner.name, self._sequence.number, label)
+            fn = _traced(fn, owner.spans, title, self._executor.clock)
+        if self._pinned_to is not None:
+            fn, args = self._pinned_to.call, (fn, *args)
         job = QueueJob(self._sequence, self._unfinished, fn, args, after)
         job.background = background
         if threads is not None:
@@ -350,9 +388,10 @@ class DeviceQueue:
         self, pairs: Sequence[tuple[Any, Any]], after: Iterable[DeviceEvent[Any]]
     ) -> DeviceEvent[None]:
         events = await self._make_room(after)
-        if (simulator := self._device._simulator) is None:
+        if (driver := self._device._driver) is None or self._stream is None:
             return self._enqueue(np.copyto, pairs[0], events)
-        work = simulator.copy(pairs, self._name, self._sequence.channel, self._earlier(events))
+        channel, earlier = self._sequence.channel, self._earlier(events)
+        work = driver.copy(self._stream, pairs, self._name, channel, earlier)
         return self._enqueue(work.call, (), events, work)
 
     async def _move(self, item: T, targets: list[Any], sources: list[Any]) -> T:
@@ -402,18 +441,15 @@ class DeviceQueue:
 def _traced(
     fn: Callable[..., object],
     spans: deque[Any],
-    stage: str,
-    sequence: int,
+    title: tuple[str, int, str],
     clock: Callable[[], float],
 ) -> Callable[..., object]:
-    label = getattr(fn, "__name__", "call").strip("_")
-
     def call(*args: object) -> object:
         started = clock()
         try:
             return fn(*args)
         finally:
-            spans.append((stage, sequence, label, started, clock()))
+            spans.append((*title, started, clock()))
 
     return call
 

@@ -8,7 +8,7 @@ from streamkit._errors import UsageError
 from streamkit.device._device import Device
 from streamkit.device._executor import Executor, QueueJob, run_callbacks
 from streamkit.device._profile import Profile
-from streamkit.device.simulated._simulator import Simulator
+from streamkit.device.backends.simulated._simulator import SimulatedBackend
 
 
 class _Clock(selectors.SelectSelector):
@@ -55,7 +55,7 @@ class _VirtualExecutor(Executor):
 def virtual_device(profile: Profile) -> Device:
     """Return a device for the running `VirtualLoop`. Its kernels compute no values."""
     clock = asyncio.get_running_loop().time
-    device = Device(profile, clock=clock)
+    real = Device(profile)
+    device = Device(SimulatedBackend(real.profile, dry=True), threads=real.threads, clock=clock)
     device._executor = _VirtualExecutor(device.threads, clock)
-    device._simulator = Simulator(device.profile, None, device._pool, dry=True)
     return device

@@ -86,11 +86,11 @@ class StageContext(Generic[In, Out]):
     def next_stage(self) -> "Stage[Out, Any] | None":
         """The only stage that will see what this one emits, looking past any `Merge` or `Buffer`.
 
-        The value is None on a simulated card, and if the next stage was configured with more than
-        a name. To move work between stages, see `offer`.
+        The value is None on a card, real or simulated, and if the next stage was configured with
+        more than a name. To move work between stages, see `offer`.
         """
         node: Node = self._node
-        while len(node.outputs) == 1 and self.device._simulator is None:
+        while len(node.outputs) == 1 and self.device._driver is None:
             node = node.outputs[0].downstream
             if not node.is_pass_through:
                 return node.stage if node.options == Options(name=node.options.name) else None
@@ -101,7 +101,7 @@ class StageContext(Generic[In, Out]):
 
         Call this before the first `await` in `work`. The object says what to do, to stages that
         know its type. Those may then emit items of their own kind, and this stage must take both
-        those and the usual ones. Return False if nobody can take the offer: on a simulated card, or
+        those and the usual ones. Return False if nobody can take the offer: on a card, or
         with a shared queue.
         """
         self._stage.intake.offer = work

@@ -38,7 +38,7 @@ def doubled():
     return anyio.run(pipeline.collect, device, backend=backend)
 
 def hold_every_lock():
-    memory = device._simulator and device._simulator.memory
+    memory = device._memory
     with device._executor._lock, device._pool._lock, memory._lock if memory else threading.Lock():
         gate()
 

@@ -152,7 +152,7 @@ async def test_planes_take_the_devices_strides_and_alignment(profile, nbytes):
     device = Device(profile)
     planes = await device.empty(((480, 854), "u1"), ((240, 854), "u1"))
     assert device.stats().memory == nbytes
-    assert all(plane.memory.ctypes.data % device.profile.alignment == 0 for plane in planes)
+    assert all(device.native(p).ctypes.data % device.profile.alignment == 0 for p in planes)
 
 
 async def test_copies_of_each_kind_are_queued_and_counted():

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from streamkit.device._arrays import arrays_in
+from streamkit.device._device_array import on_device
 from streamkit.device._errors import DeviceCheckError
-from streamkit.device.simulated._array import on_device
-from streamkit.device.simulated._memory import Memory, Waiter
-from streamkit.device.simulated._owner import Owner
+from streamkit.device._memory import Memory, Waiter
+from streamkit.device._owner import Owner
 
 if TYPE_CHECKING:
     from streamkit.flow.engine._graph import Graph
@@ -80,7 +80,7 @@ def check_for_leaks(graph: "Graph", memory: Memory) -> None:
 
     def leaked() -> list[str]:
         return [
-            f"{lease.name}, from the allocation by {lease.owner.name!r}"
+            f"{lease.name}, from {lease.origin}"
             for lease in memory.leases()
             if lease.owner is not None and lease.owner.run is graph
         ]
@@ -89,7 +89,11 @@ def check_for_leaks(graph: "Graph", memory: Memory) -> None:
         gc.collect()  # Memory that only a reference cycle holds is not a leak.
     if names := leaked():
         more = f", and {len(names) - 3} more" if len(names) > 3 else ""
-        raise DeviceCheckError("leak", f"the close of the run found {'; '.join(names[:3])}{more}")
+        raise DeviceCheckError(
+            "leak",
+            f"the close of the run found {'; '.join(names[:3])}{more}. Drop each reference to the "
+            "buffer and its views before the stage ends, or free it.",
+        )
 
 
 def review_waiters(graph: "Graph", memory: Memory) -> None:

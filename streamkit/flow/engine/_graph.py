@@ -32,7 +32,7 @@ class Graph:
         spans: Where nodes record what they do, if the run is traced.
         outcome: Where errors and the way that the run ended are recorded, if it is traced.
         context: The context variables of the code that opened the run.
-        memory: The simulated card's own memory, if there is one.
+        memory: The device's own memory, if it has one.
         has_callers: The run has an `Inlet`, so rows may have a caller who waits for the result.
         app_awaits_end: The app has called `Run.wait` or `Run.drain`.
         honours_keep_alive: Cleared by a second Ctrl-C, to stop waiting for slow blocking calls.
@@ -53,7 +53,7 @@ class Graph:
         self.nodes: dict[Node, None] = {}
         self.stage_names = Names()
         self.events = EventLog(device.now)
-        self.memory = None if device._simulator is None else device._simulator.memory
+        self.memory = device._memory
         self.watches_waits = self.memory is not None
         self.wait_watchers: dict[Node, Callable[[Node], bool]] = {}
         self.has_callers = self.app_awaits_end = False

@@ -31,7 +31,7 @@ _QUEUE_AHEAD = 0.001
 async def map_items(
     node: StageNode, fn: Callable[[Any], Any], concurrency: int, ordered: bool
 ) -> None:
-    if node.input_memory == "device" and node.graph.device._simulator is not None:
+    if node.input_memory == "device" and node.graph.device._driver is not None:
         fn = _on_the_device(node, fn)
     if not is_async(fn):
         await _BlockingMap(node, fn, concurrency, ordered).run()

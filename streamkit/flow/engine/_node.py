@@ -18,8 +18,8 @@ from streamkit._errors import ArgumentError, ClosedError, UsageError
 from streamkit.device._errors import DeviceCheckError
 from streamkit.device._executor import QueueJob
 from streamkit.device._loop import Signal, from_any_thread, spawn
+from streamkit.device._owner import OWNER
 from streamkit.device._queue import DeviceQueue
-from streamkit.device.simulated._owner import OWNER
 from streamkit.flow.engine._device_memory import NodeAsOwner
 from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._options import Options
@@ -139,7 +139,7 @@ class Node:
             shared = self.options.queue
             if shared is None:
                 self._queue = self.graph.device.queue(self.name, kernels=self.runs_kernels)
-            elif shared.device._simulator is not self.graph.device._simulator:
+            elif shared.device._driver is not self.graph.device._driver:
                 raise ArgumentError(f"{self.name}: its queue is on another device than the run")
             else:
                 self._queue = shared.share()

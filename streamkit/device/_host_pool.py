@@ -1,4 +1,4 @@
-"""Pooled host memory. The host profile uses it directly, and simulated cards are built on it."""
+"""Pooled host memory. A device without memory of its own gives out its buffers from here."""
 
 import contextlib
 import threading

@@ -5,6 +5,7 @@ from collections import deque
 from contextvars import ContextVar
 from typing import Any
 
+from streamkit.device._call_site import call_site
 from streamkit.device._errors import DeviceCheckError
 
 _numbers = itertools.count(1)
@@ -18,7 +19,7 @@ class Owner:
         check_error: The first check that the stage failed. The run raises it even if the stage
             caught it, or never awaited the launch.
         largest: The size of the stage's largest allocation.
-        held: The bytes that the stage holds of a simulated card's own memory.
+        held: The bytes that the stage holds of a device's own memory.
         peak: The most bytes that the stage has held at once.
         spans: Where the calls on the stage's queues are recorded, if the run is traced.
     """
@@ -46,10 +47,14 @@ _NO_STAGE = Owner("code outside any stage", None)
 OWNER: ContextVar[Owner] = ContextVar("streamkit_owner", default=_NO_STAGE)
 
 
-def attributed(action: str) -> str:
-    """Return `action` with the current stage's name added, for a message."""
+def attributed(action: str, fn: object = None) -> str:
+    """Return `action` with the current stage's name and the program's line added, for a message.
+
+    Args:
+        fn: The function whose first line is given if the run is acting by itself.
+    """
     owner = OWNER.get()
-    return f"{action} by {owner.name if owner is _NO_STAGE else repr(owner.name)}"
+    return f"{action} by {owner.name if owner is _NO_STAGE else repr(owner.name)}{call_site(fn)}"
 
 
 def check_failed(check: str, details: str) -> DeviceCheckError:

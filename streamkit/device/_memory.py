@@ -1,18 +1,19 @@
-"""The finite memory of a simulated card. An allocation waits while the memory is full."""
+"""The finite memory of a device. An allocation waits while the memory is full."""
 
 import itertools
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from streamkit.device._after_fork import reset_in_children
+from streamkit.device._allocation import Allocation
 from streamkit.device._errors import DeviceMemoryError
-from streamkit.device._host import HostPool
 from streamkit.device._loop import Signal, from_any_thread
-from streamkit.device._profile import Profile
-from streamkit.device.simulated._allocation import GUARD, Allocation
-from streamkit.device.simulated._owner import OWNER, Owner
+from streamkit.device._owner import OWNER, Owner
+from streamkit.device.backends._protocol import Backend
 from streamkit.tensor import align_up
 
 
@@ -23,6 +24,8 @@ class Lease:
     name: str
     size: int
     owner: Owner | None
+    origin: str = "the allocation"
+    free: Callable[[], None] | None = None
 
 
 class Waiter:
@@ -39,15 +42,14 @@ class Waiter:
 
 
 class Memory:
-    """Tracks a card's memory. Any thread may release an allocation, by freeing or dropping it."""
+    """Tracks a device's memory. Any thread may release an allocation, by freeing or dropping it."""
 
-    def __init__(self, profile: Profile, capacity: int, pool: HostPool, dry: bool) -> None:
+    def __init__(self, backend: Backend, capacity: int) -> None:
         self.capacity = capacity
         self.used = self.peak = 0
         self.waiters: list[Waiter] = []
-        self._profile = profile
-        self._pool = pool
-        self._dry = dry
+        self._backend = backend
+        self._profile = backend.profile
         self._leases: dict[int, Lease] = {}
         self._numbers = itertools.count(1)
         # The lock is re-entrant, because the garbage collector may release memory while it is held.
@@ -73,7 +75,10 @@ class Memory:
     def may_take(self, size: int, owner: Owner) -> bool:
         return self.fits(size) and not owner.should_hold_back(self.capacity - self.used - size)
 
-    async def allocate(self, nbytes: int, name: str | None) -> Allocation:
+    async def allocate(
+        self, nbytes: int, name: str | None, parts: Sequence[tuple[int, int]]
+    ) -> Allocation:
+        """Allocate room for `parts`, which counts as `nbytes`, since guard bytes are free."""
         size, owner = align_up(nbytes, self._profile.alignment), OWNER.get()
         if size > self.capacity:
             raise self.shortage(size, owner, "can never fit")
@@ -82,16 +87,19 @@ class Memory:
             await self._wait(waiter := Waiter(size, owner))
             forced = waiter.forced
         number = next(self._numbers)
-        lease = Lease(f"buffer {number if name is None else repr(name)}", size, owner)
+        title = f"buffer {number if name is None else repr(name)} ({nbytes:,} bytes)"
+        lease = Lease(title, size, owner)
         with self._lock:
             self._leases[number] = lease
             owner.held += size
         try:
-            allocation = self._new_allocation(nbytes, lease.name)
-        except BaseException:
+            allocation = Allocation(self._backend, parts, title)
+        except BaseException as error:
             self._release(number)
+            if isinstance(error, MemoryError) and not isinstance(error, DeviceMemoryError):
+                raise self.shortage(size, owner, "were refused by the driver") from error
             raise
-        lease.name = allocation.name
+        lease.origin, lease.free = allocation.origin, partial(self._backend.free, allocation.memory)
         release = allocation.release = weakref.finalize(allocation, self._release, number)
         release.atexit = False
         allocation.disown = lambda: self._disown(lease)
@@ -120,15 +128,6 @@ class Memory:
         if waiter.error is not None:
             raise waiter.error
 
-    def _new_allocation(self, nbytes: int, name: str) -> Allocation:
-        alignment, length = self._profile.alignment, align_up(nbytes, 8) + 2 * GUARD
-        raw = self._pool.allocate(length + alignment)
-        start = -(raw.ctypes.data + GUARD) % alignment
-        allocation = Allocation(raw[start : start + length], nbytes, name, self._profile.mapped)
-        if not self._dry:
-            allocation.poison()
-        return allocation
-
     def _reserve(self, size: int) -> bool:
         with self._lock:
             if not self.fits(size):
@@ -144,9 +143,17 @@ class Memory:
                 owner.held -= lease.size
 
     def _release(self, number: int) -> None:
-        with self._lock:
-            if (lease := self._leases.pop(number, None)) is not None:
+        if (lease := self._leases.get(number)) is None:
+            return
+        free, lease.free = lease.free, None
+        try:
+            if free is not None:
+                free()
+        finally:
+            del free
+            with self._lock:
+                del self._leases[number]
                 self.used -= lease.size
                 self._disown(lease)
-        for waiter in list(self.waiters):
-            waiter.wake()
+            for waiter in list(self.waiters):
+                waiter.wake()

@@ -1,1 +1,0 @@
-"""The simulated card: the back end of every profile except "host"."""
