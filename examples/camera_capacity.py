@@ -43,7 +43,7 @@ def latency(profile, cameras, batch_size, args):
         result = plan(pipeline, profile)
     except DeviceMemoryError:
         return None
-    keeps_up = result.stats.elapsed < args.seconds + args.latency / 1000
+    keeps_up = not result.dropped and result.stats.elapsed < args.seconds + args.latency / 1000
     return 1000 * result.latency_p99 if keeps_up else None
 
 

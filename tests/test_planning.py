@@ -1,12 +1,13 @@
 import threading
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import anyio
 import numpy as np
 import pytest
 
-from stages import CallbackSink, Decode, Format, Resize, Synthetic
+from stages import CallbackSink, Decode, Format, Infer, Resize, Synthetic
 from streamkit import (
     ArgumentError,
     Cost,
@@ -25,6 +26,10 @@ from tests.support.media import write_clip
 FRAME = 64 * 64 * 3 // 2
 CARD = Profile(name="card", memory=10**9, cores=8, memory_channels=2)
 VIDEO = Synthetic(64, 64, seconds=40)
+
+
+def same(item):
+    return item
 
 
 def test_one_camera_worked_by_hand():
@@ -69,7 +74,38 @@ def test_decoding_shares_the_cores_with_the_kernels():
     )
     assert plan(VIDEO | Resize(8, 8), host).rate == pytest.approx(500, rel=0.05)
     lone = Synthetic(64, 64, seconds=40, threads=1)
-    assert plan(lone | Resize(8, 8), host).rate == pytest.approx(333, rel=0.01)
+    apart = plan(lone | Map(same) | Resize(8, 8), host)
+    assert (apart.rate, apart.stats["Resize"].fused) == (pytest.approx(333, rel=0.01), 0)
+
+
+def test_on_the_host_the_decoders_do_the_resizing():
+    host = Profile(name="host", cores=4, kernels={"source": Cost(0.001), "Resize": Cost(0.003)})
+    fused = plan(VIDEO | Resize(8, 8, batch_size=4) | Format(), host)
+    assert (fused.rate, fused.bottleneck) == (pytest.approx(1000, rel=0.02), "Synthetic")
+    assert fused.stats["Resize"].fused == 1000
+    on_a_card = plan(VIDEO | Resize(8, 8), replace(host, memory=10**9))
+    assert (on_a_card.rate, on_a_card.bottleneck) == (pytest.approx(333, rel=0.01), "Resize")
+
+
+@pytest.mark.parametrize(("threads", "rate"), [(0, 250), (1, 250), (2, 200)])
+def test_a_model_takes_cores_from_the_decoders(threads, rate):
+    model = Cost(per_byte=0.004 / FRAME, threads=threads)
+    host = Profile(name="host", cores=2, kernels={"source": Cost(0.002), "model": model})
+    result = plan(VIDEO | Map(same).configure(name="model"), host)
+    assert (result.rate, result.bottleneck) == (pytest.approx(rate, rel=0.15), "model")
+    assert (result.rate < 202) == (threads == 2)
+
+
+@pytest.mark.parametrize("backlog", [1, 4])
+def test_an_overloaded_camera_drops_frames_as_a_real_one_does(backlog):
+    camera = Synthetic(64, 64, seconds=10, fps=50, live=True, backlog=backlog)
+    host = Profile(name="host", kernels={"model": Cost(0.1)})
+    result = plan(camera | Map(same).configure(name="model"), host)
+    taken = result.stats["consumer"].consumed
+    assert (taken, result.dropped) == (pytest.approx(101 + backlog, abs=1), 500 - taken)
+    assert result.bottleneck == "model"
+    # A frame waits in the backlog, then on the link for one call, and then has its own.
+    assert result.latency_p50 == pytest.approx(0.2 + (backlog - 0.5) / 50, abs=0.011)
 
 
 def test_it_touches_no_pixels(monkeypatch):
@@ -100,7 +136,7 @@ async def test_calibration_gives_a_cost_for_each_part_that_a_plan_then_uses(tmp_
     work = [
         costs["source"].seconds,
         costs["Resize"]._of(64 * 72 + small),
-        costs["Format"]._of(9 * small),
+        costs["Format"]._of(8 * small),
     ]
     result = plan(Synthetic(64, 48, seconds=40) | stages, profile)
     assert 1 / sum(work) <= result.rate * 1.001 <= 1.002 * profile.cores / sum(work)
@@ -134,6 +170,29 @@ async def test_calibration_shares_the_elapsed_time_by_the_cpu_time_of_each_part(
     frame = [costs["source"].seconds, *(1000 * costs[n].per_byte for n in ("light", "heavy"))]
     assert [cost / sum(frame) for cost in frame] == pytest.approx([0.1, 0.2, 0.7])
     assert 0.09 <= 10 * sum(frame) / profile.cores <= elapsed
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+async def test_calibration_books_a_model_under_its_own_name(monkeypatch, tmp_path, threads):
+    clock = SimpleNamespace(now=0.0)  # Only the model moves this, and it is busy half the time.
+    fake = SimpleNamespace(
+        perf_counter=lambda: clock.now,
+        process_time=lambda: clock.now / 2 + time.process_time() / 1e6,
+        thread_time=lambda: clock.now / 2,
+    )
+    monkeypatch.setattr("streamkit.planning._calibrate.time", fake)
+    monkeypatch.setattr("streamkit.planning._calibrate.usable_cores", lambda: 2)
+
+    def model(array):
+        clock.now += len(array)
+        return array
+
+    video = Decode(write_clip(tmp_path / "a.mp4", 8))
+    prepare = Resize(8, 8, batch_size=8) | Format(layout="nchw")
+    profile = await calibrate(video | prepare | Infer(model, threads=threads))
+    cost = profile.kernels["Infer"]
+    assert (cost._of(8 * 8 * 12), cost.threads) == pytest.approx((1, 0.5), rel=0.001)
+    assert profile.kernels["source"].seconds < 0.01
 
 
 async def test_synthetic_frames_also_serve_a_real_run():

@@ -1,8 +1,10 @@
 """A source of frames that have a size and a time, but no picture."""
 
 from collections import deque
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
-from typing import Never, final
+from dataclasses import replace
+from typing import Any, Never, final
 
 import anyio
 import numpy as np
@@ -10,8 +12,19 @@ import numpy as np
 from stages._arguments import MAX_SIDE, integer, is_number, positive
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo
+from stages.items._resized_frame import ResizedFrame
 from stages.kernels._checks import chroma_shape
-from streamkit import ArgumentError, DeviceEvent, Producer, StageContext
+from stages.transform._fusion import ResizeOffer
+from stages.transform._renderer import Renderer
+from stages.transform._specs import Transform
+from streamkit import (
+    ArgumentError,
+    DeviceEvent,
+    DeviceQueue,
+    InputError,
+    Producer,
+    StageContext,
+)
 
 _MAX_THREADS = 65536
 
@@ -20,12 +33,14 @@ _MAX_THREADS = 65536
 class Synthetic(Producer[Frame]):
     """Stands in for a video or a camera in `streamkit.planning.plan`. Its frames are mid-gray.
 
-    If the device's profile has a cost named "source", each frame first takes that on one core.
+    If the device's profile has a cost named "source", each frame first takes that on one core. On
+    the host it then also does the work of a `Resize` that comes next, as a decoder does.
 
     Args:
         seconds: The video's length.
         live: Make each frame at its own time, as a camera does. Its `arrived` is that time, even
             if the pipeline takes it later. Otherwise frames come as fast as they are taken.
+        backlog: The frames that a live source keeps for a slow pipeline. It drops older ones.
         threads: How many frames are decoded at once. By default the profile's cores.
     """
 
@@ -37,6 +52,7 @@ class Synthetic(Producer[Frame]):
         seconds: float,
         fps: float = 25,
         live: bool = False,
+        backlog: int = 4,
         threads: int | None = None,
     ) -> None:
         self._width = integer("Synthetic", "width", width, most=MAX_SIDE)
@@ -46,55 +62,79 @@ class Synthetic(Producer[Frame]):
         if not is_number(seconds * fps):
             raise ArgumentError(f"Synthetic: {seconds} seconds at {fps} fps are too many frames")
         self._count, self._fps, self._live = round(seconds * fps), fps, live
+        self._backlog = integer("Synthetic", "backlog", backlog)
         self._threads = (
             None if threads is None else integer("Synthetic", "threads", threads, most=_MAX_THREADS)
         )
 
     async def work(self, context: StageContext[Never, Frame]) -> None:
+        device = context.device
+        has_cost = "source" in device.profile.kernels
+        decoders = (self._threads or device.profile.cores) if has_cost else 0
+        async with AsyncExitStack() as stack:
+            queues = [
+                await stack.enter_async_context(device.queue(context.name)) for _ in range(decoders)
+            ]
+            frames = self._frames(context, queues)
+            await context.emit_from(frames, backlog=self._backlog if self._live else None)
+
+    async def _frames(
+        self, context: StageContext[Never, Frame], queues: list[DeviceQueue]
+    ) -> AsyncIterator[Any]:
         device, size = context.device, (self._height, self._width)
         shapes = size, chroma_shape(*size)
         planes = [np.broadcast_to(np.full(s[1], 128, np.uint8), s) for s in shapes]
+        info = FrameInfo(source=context.source, width=self._width, height=self._height)
+        frame = Frame._from_planes(planes, "bt601", "limited", info)
+        resized = _resized(frame, context.take_offer(ResizeOffer)) if queues else None
         started, loop_started = device.now(), anyio.current_time()
         decoding: deque[tuple[DeviceEvent[None] | None, int]] = deque()
 
-        async def emit_oldest() -> None:
+        async def decode(queue: DeviceQueue) -> DeviceEvent[None]:
+            event = await queue.launch(_nothing, planes, kernel="source")
+            if resized is None:
+                return event
+            return await queue.launch(_nothing, planes, resized.memory, kernel="Resize")
+
+        async def take_oldest() -> Frame | ResizedFrame:
             event, index = decoding[0]
             if event is not None:
                 await event
             decoding.popleft()
-            info = FrameInfo(
-                source=context.source,
-                time=index / self._fps,
-                index=index,
-                arrived=started + index / self._fps if self._live else device.now(),
-                width=self._width,
-                height=self._height,
-            )
-            await context.emit(Frame._from_planes(planes, "bt601", "limited", info))
+            time = index / self._fps
+            arrived = started + time if self._live else device.now()
+            stamped = replace((resized or frame).info, time=time, index=index, arrived=arrived)
+            if resized is None:
+                return Frame._from_planes(planes, "bt601", "limited", stamped)
+            return ResizedFrame(resized.memory, resized.layout, stamped, resized.nbytes)
 
-        async with AsyncExitStack() as stack:
-            stack.callback(lambda: context.count("discarded", len(decoding)))
-            has_cost = "source" in device.profile.kernels
-            decoders = (self._threads or device.profile.cores) if has_cost else 0
-            queues = [
-                await stack.enter_async_context(device.queue(context.name)) for _ in range(decoders)
-            ]
+        try:
             for index in range(self._count):
                 if self._live:
                     due = loop_started + index / self._fps
                     while decoding and anyio.current_time() < due:
-                        await emit_oldest()
+                        yield await take_oldest()
                     if anyio.current_time() < due:
                         await anyio.sleep_until(due)
-                event = None
-                if queues:
-                    event = await queues[index % decoders].launch(_decode, planes, kernel="source")
+                event = await decode(queues[index % len(queues)]) if queues else None
                 decoding.append((event, index))
-                if len(decoding) > 2 * decoders:
-                    await emit_oldest()
+                if len(decoding) > 2 * len(queues):
+                    yield await take_oldest()
             while decoding:
-                await emit_oldest()
+                yield await take_oldest()
+        finally:
+            context.count("discarded", len(decoding))
 
 
-def _decode(planes: object) -> None:
-    """Stands for the decoding of one frame. The profile gives the launch its cost."""
+def _resized(frame: Frame, offer: ResizeOffer | None) -> ResizedFrame | None:
+    """Return what a decoder would emit for `frame`, or None to leave the work to the `Resize`."""
+    if offer is None:
+        return None
+    try:
+        return Renderer(Transform(offer.spec, None)).resize(frame)
+    except (InputError, MemoryError):
+        return None
+
+
+def _nothing(*arrays: object) -> None:
+    """Stands for the work on one frame. The profile gives the launch its cost."""

@@ -63,7 +63,10 @@ class FusedFormat:
                     break
                 later[each] = await self._allocate(each)
         work = [(each._resized, array) for each, array in ((batch, out.array), *later.items())]
-        await self._context.queue.run(format_resized, self._spec, work)
+        writes = [array for _, array in work]
+        await self._context.queue.run(
+            format_resized, self._spec, work, writes=writes, kernel="Format"
+        )
         self._formatted.update(later)
         return out
 

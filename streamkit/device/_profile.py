@@ -12,14 +12,21 @@ from streamkit.tensor import align_up, fpga_channels
 
 @dataclass(frozen=True)
 class Cost:
-    """The time for one piece of work: `seconds`, plus `per_byte` for each byte that it touches."""
+    """The time for one piece of work: `seconds`, plus `per_byte` for each byte that it touches.
+
+    Attributes:
+        threads: In a plan, how many of the host's cores a blocking function keeps busy meanwhile.
+            A call that takes more of the thread budget than this counts as that much.
+    """
 
     seconds: float = 0.0
     per_byte: float = 0.0
+    threads: float = 0.0
 
     def __post_init__(self) -> None:
         positive("Cost", "seconds", self.seconds, or_zero=True)
         positive("Cost", "per_byte", self.per_byte, or_zero=True)
+        positive("Cost", "threads", self.threads, or_zero=True)
 
     def _of(self, nbytes: int) -> float:
         """Return the seconds for `nbytes`."""

@@ -209,14 +209,14 @@ class StageContext(Generic[In, Out]):
         A generator is closed afterwards, however this ends.
 
         Args:
-            backlog: For a live source, whose blocking iterable must never wait. Only this many of
+            backlog: For a live source, whose iterable must never wait. Only this many of
                 the newest items are kept for a slow pipeline, and older ones count as dropped.
                 The links after the source then hold one item or batch each.
         """
         if backlog is None:
             await self._emitter.emit_from(items)
-        elif self._node.source is None or not isinstance(items, Iterable):
-            raise UsageError(f"{self.name}: backlog is for a source's blocking iterable")
+        elif self._node.source is None:
+            raise UsageError(f"{self.name}: backlog is for a source")
         else:
             await self._emitter.emit_newest(items, whole(self.name, "backlog", backlog))
 

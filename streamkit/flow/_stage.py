@@ -53,6 +53,7 @@ class Stage(ABC, Generic[In_contra, Out_co]):
         queue: DeviceQueue | None = None,
         on_error: OnError | None = None,
         retries: int | None = None,
+        backoff: tuple[float, float] | None = None,
         timeout: float | None = None,
     ) -> Self:
         """Return a copy with these settings changed. On `a | b` they apply to each stage.
@@ -63,11 +64,18 @@ class Stage(ABC, Generic[In_contra, Out_co]):
             on_error: When an item fails, "raise" (the default) ends the run; "skip" counts the
                 item as failed and goes on; a function is given a `Failure`, and then the same.
             retries: How often to try a failed item again first, unless it has emitted something.
+            backoff: The first and the longest wait before such a try, in seconds. Each is twice the
+                last, and the stage passes nothing on meanwhile. By default there is no wait.
             timeout: The seconds that one try may take, not counting waits for room in the
                 output. It then fails with `StageTimeoutError`.
         """
         return self._configured(
-            name=name, queue=queue, on_error=on_error, retries=retries, timeout=timeout
+            name=name,
+            queue=queue,
+            on_error=on_error,
+            retries=retries,
+            backoff=backoff,
+            timeout=timeout,
         )
 
     @overload

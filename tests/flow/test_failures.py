@@ -6,6 +6,7 @@ import pytest
 
 from stages import CallbackSink
 from streamkit import (
+    ArgumentError,
     Batcher,
     ClosedError,
     FlatMap,
@@ -18,7 +19,7 @@ from streamkit import (
     Transform,
     Zip,
 )
-from tests.support.clocks import settle, virtual
+from tests.support.clocks import settle, virtual, virtual_device
 from tests.support.parts import (
     Boom,
     Gate,
@@ -100,6 +101,39 @@ async def test_retries(kind):
     assert await (Source(range(99)) | stage).collect() == [n for n in range(99) if n != 60]
     assert collections.Counter(calls) == dict.fromkeys(range(99), 1) | {20: 3, 60: 3}
     assert "concurrent" in kind or calls == sorted(calls)
+
+
+@every_kind
+@virtual
+async def test_each_retry_waits_twice_as_long_up_to_the_longest(kind):
+    tries = []
+
+    def flaky(item):
+        tries.append(clock())
+        if len(tries) < 5:
+            raise Boom
+        return item
+
+    clock = virtual_device().now
+    stage = each_kind_of(flaky)[kind].configure(retries=4, backoff=(1, 5), timeout=0.5)
+    assert await (Source(["a"]) | stage).collect() == ["a"]
+    assert [moment - tries[0] for moment in tries] == pytest.approx([0, 1, 3, 7, 12])
+
+
+@every_kind
+@virtual
+async def test_leaving_cuts_a_back_off_short_and_counts_its_item(kind):
+    stage = each_kind_of(fails_on(0, blocking=True))[kind]
+    async with (Source([0]) | stage.configure(name="s", retries=1, backoff=(60, 60))).open() as run:
+        await anyio.sleep(1)
+    assert anyio.current_time() < 2
+    assert (run.stats()["s"].discarded, run.stats()["s"].in_flight) == (1, 0)
+
+
+@pytest.mark.parametrize("backoff", [1, (2, 1), (0, 1), (1, 2, 3), ("a", "b")])
+def test_a_wrong_back_off_is_refused(backoff):
+    with pytest.raises(ArgumentError, match="backoff must be"):
+        Map(abs).configure(backoff=backoff)
 
 
 async def test_an_item_that_has_emitted_is_not_tried_again():

@@ -19,10 +19,11 @@ from streamkit import (
     Producer,
     Reduce,
     Source,
+    Stage,
     UsageError,
     Zip,
 )
-from tests.support.clocks import virtual
+from tests.support.clocks import settle, virtual
 from tests.support.parts import (
     Boom,
     assert_balanced,
@@ -87,13 +88,57 @@ async def test_a_fork_after_a_live_source_still_pairs_its_branches():
     assert all(a == b for a, b in pairs)
 
 
-async def test_only_a_blocking_iterable_can_be_live():
-    class Wrong(Producer):
+class AsyncCamera(Producer):
+    def __init__(self, error=None):
+        self.error, self.closed = error, False
+
+    async def count_to_100(self):
+        try:
+            for n in range(100):
+                await anyio.sleep(1)
+                yield n
+            if self.error:
+                raise self.error
+        finally:
+            self.closed = True
+
+    async def work(self, context):
+        await context.emit_from(self.count_to_100(), backlog=3)
+
+
+@virtual
+async def test_an_async_iterable_can_be_live_and_its_error_follows_its_items():
+    seen = []
+    async with (AsyncCamera(Boom()) | Map(same)).open() as run:
+        await settle()
+        with pytest.raises(Boom):  # noqa: PT012
+            async for item in run:
+                seen.append(item)
+    assert (seen, run.stats()["AsyncCamera"].dropped) == ([0, 1, 97, 98, 99], 95)
+
+
+@pytest.mark.parametrize("drains", [False, True])
+@virtual
+async def test_a_live_async_iterable_is_closed_and_its_backlog_is_counted(drains):
+    camera = AsyncCamera()
+    async with camera.open() as run:
+        await anyio.sleep(10.5)
+        if drains:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(run.drain)
+                await anyio.sleep(0.1)
+                assert [item async for item in run] == [0, 7, 8, 9]
+    account = run.stats()["AsyncCamera"]
+    assert (account.dropped, account.discarded, camera.closed) == (6, 0 if drains else 3, True)
+
+
+async def test_only_a_source_can_be_live():
+    class Wrong(Stage):
         async def work(self, context):
-            await context.emit_from(SimpleNamespace(), backlog=1)
+            await context.emit_from([], backlog=1)
 
     with pytest.raises(UsageError, match="backlog is for"):
-        await Wrong().run()
+        await (Source([1]) | Wrong()).run()
 
 
 class Timed:

@@ -150,6 +150,8 @@ class Backend:
     _description = "an accelerator"
     # The bytes that are left unused after each array of a `Device.empty`.
     _guard_bytes = 0
+    # Stages may do each other's work, as on the host. This is for a plan of the host.
+    _allows_fusion = False
 
     def _admit(self, work: "Work") -> None:
         """Inspect or amend a launch or a copy, on the event loop, just before it is queued."""

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, 
 from typing import Any
 
 import anyio
+import anyio.lowlevel
 
 from streamkit.device._executor import QueueJob
 from streamkit.device._loop import from_any_thread
@@ -41,10 +42,13 @@ class IterableEmitter:
         else:
             await self._emit_blocking(items)
 
-    async def emit_newest(self, items: Iterable[Any], backlog: int) -> None:
+    async def emit_newest(self, items: Iterable[Any] | AsyncIterable[Any], backlog: int) -> None:
         for link in self._node.outputs:
             link.shrink_for_live_source()
-        await self._emit_blocking(items, backlog)
+        if isinstance(items, AsyncIterable):
+            await _LiveAsyncReader(self._node, items, backlog).run()
+        else:
+            await self._emit_blocking(items, backlog)
 
     async def _emit_async(self, items: AsyncIterable[Any]) -> None:
         iterator = aiter(items)
@@ -99,6 +103,61 @@ class IterableEmitter:
     def _close(self) -> None:
         if self._ahead is not None and isinstance(self._ahead.iterator, Generator):
             self._ahead.iterator.close()
+
+
+class _LiveAsyncReader:
+    """Reads a live source's async iterable in a task of its own, and emits the newest items."""
+
+    def __init__(self, node: WorkNode, items: AsyncIterable[Any], backlog: int) -> None:
+        self._node = node
+        self._iterator = aiter(items)
+        self._backlog = backlog
+        self._items: deque[Any] = deque()
+        self._scope = anyio.CancelScope()
+        self._has_ended = False
+        self._errors: list[BaseException] = []
+
+    async def run(self) -> None:
+        node = self._node
+        assert isinstance(node, SourceNode)
+        node.unsent = self._take_all
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._read)
+            try:
+                while self._items or not self._has_ended:
+                    if self._items:
+                        await node.emit(self._items.popleft())
+                    else:
+                        await node.park("starved", load=1.0)
+            except (Stopped, Exception) as error:  # The group would wrap it.
+                self._errors.append(error)
+            self._scope.cancel()
+        if self._errors:
+            del self._errors[1:]
+            raise self._errors.pop()
+
+    async def _read(self) -> None:
+        try:
+            try:
+                with self._scope:
+                    async for item in self._iterator:
+                        self._items.append(item)
+                        del item
+                        if len(self._items) > self._backlog:
+                            self._node.count("dropped", frame_count(self._items.popleft()))
+                        self._node.wake()
+                        # The iterable may never await, and the emitting task needs its turns.
+                        await anyio.lowlevel.checkpoint()
+            finally:
+                if isinstance(self._iterator, AsyncGenerator):
+                    await self._iterator.aclose()
+        except Exception as error:
+            self._errors.append(error)
+        self._has_ended = True
+        self._node.wake()
+
+    def _take_all(self) -> list[Any]:
+        return [self._items.popleft() for _ in range(len(self._items))]
 
 
 class _ReadAhead:

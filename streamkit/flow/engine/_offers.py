@@ -10,7 +10,8 @@ T = TypeVar("T")
 
 def why_work_stays(node: Node) -> str | None:
     """Return why the work of `node` must be done by its own launches, or None if it may move."""
-    if (device := node.graph.device)._driver is not None:
+    device = node.graph.device
+    if device._driver is not None and not device.backend._allows_fusion:
         return f"the device is {device.backend._description}"
     return None if node.options.queue is None else "it shares a queue"
 

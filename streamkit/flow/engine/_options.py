@@ -37,6 +37,7 @@ class Options:
     queue: DeviceQueue | None = None
     on_error: OnError = "raise"
     retries: int = 0
+    backoff: tuple[float, float] | None = None
     timeout: float | None = None
 
     def changed(self, owner: str, **given: Any) -> "Options":
@@ -53,4 +54,13 @@ class Options:
         whole(owner, "retries", new.retries, least=0)
         if new.timeout is not None:
             positive(owner, "timeout", new.timeout)
-        return new
+        match new.backoff:
+            case None:
+                return new
+            case [first, longest] if positive(owner, "backoff", first) <= positive(
+                owner, "backoff", longest
+            ):
+                return replace(new, backoff=(first, longest))
+        raise ArgumentError(
+            f"{owner}: backoff must be (first, longest) in seconds, not {new.backoff!r}"
+        )

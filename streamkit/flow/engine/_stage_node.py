@@ -240,6 +240,7 @@ class StageNode(WorkNode):
             clear_traceback_locals(error)
         if repeatable and recoverable:
             if parcel.tries < self.options.retries:
+                await self._back_off(parcel)
                 parcel.tries += 1
                 return [parcel]
             # Rows that only happen to share a batch must not all fail because one of them does.
@@ -261,6 +262,19 @@ class StageNode(WorkNode):
             hand_to_app(parcel.item)
             await self.call(policy, Failure(self.name, source, parcel.item, error))
         return []
+
+    async def _back_off(self, parcel: Parcel) -> None:
+        """Wait before `parcel` is tried again. If the stage is stopped, the parcel is discarded."""
+        if self.options.backoff is None:
+            return
+        first, longest = self.options.backoff
+        due = anyio.current_time() + min(first * 2 ** min(parcel.tries, 64), longest)
+        try:
+            while anyio.current_time() < due:
+                await self.park("starved", deadline=due, load=1.0)
+        except BaseException:
+            self.record_outcome(parcel, "discarded")
+            raise
 
     async def _end_source(self, origin: Origin) -> None:
         if self.source_ended is not None and origin.source in self.open_sources:

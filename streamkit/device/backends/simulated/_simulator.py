@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamkit.device._arrays import arrays_in
 from streamkit.device._device_array import DeviceArray
 from streamkit.device._executor import Resource
 from streamkit.device._host_pool import HostPool
 from streamkit.device._op import Op
-from streamkit.device._owner import OWNER
 from streamkit.device._profile import Profile
 from streamkit.device._work import Use, Work
 from streamkit.device.backends._protocol import Backend, Launch
@@ -30,7 +28,6 @@ class SimulatedBackend(Backend):
 
     Attributes:
         dry: Values are neither computed nor checked; only sizes and time count.
-        meter: Called with each kernel's name, its bytes and the CPU seconds that it took.
     """
 
     copies_strided = True
@@ -40,7 +37,6 @@ class SimulatedBackend(Backend):
     def __init__(self, profile: Profile, pool: HostPool | None = None, dry: bool = False) -> None:
         self.profile = profile
         self.dry = dry
-        self.meter: Callable[[str, int, float], None] | None = None
         self._pool = pool or HostPool()
         self._cores = Resource(profile.cores)
         self._channels = [Resource(1) for _ in range(profile.memory_channels)]
@@ -65,12 +61,7 @@ class SimulatedBackend(Backend):
         np.copyto(target, source)
 
     def launch(self, queue: None, launch: Launch) -> None:
-        started = time.thread_time()
         launch.result = launch.fn(*launch.args)
-        if self.meter is not None:
-            spent = time.thread_time() - started
-            nbytes = sum(array.nbytes for array in arrays_in(launch.args))
-            self.meter(launch.kernel or OWNER.get().name, nbytes, spent)
 
     def _admit(self, work: Work) -> None:
         profile = self.profile

@@ -1,25 +1,19 @@
-"""Predicts how a pipeline would run on a device, with the real scheduler in virtual time."""
+"""Runs a pipeline on shapes alone."""
 
 import asyncio
-import time
-from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from streamkit._errors import ArgumentError
-from streamkit.device._device import Device, DeviceStats
-from streamkit.device._faults import Faults
-from streamkit.device._profile import Cost, Profile
-from streamkit.device._virtual import VirtualLoop, virtual_device
-from streamkit.device.backends.simulated._simulator import SimulatedBackend
+from streamkit.device._device import DeviceStats
+from streamkit.device._profile import Profile
 from streamkit.flow._pipeline import Pipeline
 from streamkit.flow.engine._items import infos_of
 from streamkit.observe._stats import Stats
-
-__all__ = ["Plan", "calibrate", "plan"]
+from streamkit.planning._virtual import VirtualLoop, virtual_device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +29,7 @@ class Plan:
         bottleneck: The stage that is busy longest. A live source is, if the rest keeps up.
         stats: Each stage's statistics.
         device_stats: The device's.
+        dropped: The frames that live sources and other stages dropped.
     """
 
     rate: float
@@ -44,14 +39,15 @@ class Plan:
     bottleneck: str | None
     stats: Stats
     device_stats: DeviceStats
+    dropped: int = 0
 
 
 def plan(pipeline: Pipeline[Any], profile: str | Profile) -> Plan:
     """Run `pipeline` to its end on shapes alone, taking every result at once. This blocks.
 
     Launches that declare `writes`, and copies, take their time and are not carried out. Other
-    functions do run, on arrays whose values mean nothing, and take the `seconds` that the
-    profile's `kernels` gives for their stage's name. Start at sources such as `stages.Synthetic`.
+    functions do run, on arrays whose values mean nothing, and take the time that the profile's
+    `kernels` gives for their stage's name. Start at sources such as `stages.Synthetic`.
     """
     if not isinstance(pipeline, Pipeline) or pipeline._is_sink():
         raise ArgumentError(f"plan: needs a pipeline without a sink, not {pipeline!r}")
@@ -85,38 +81,5 @@ async def _predict(pipeline: Pipeline[Any], profile: Profile) -> Plan:
         bottleneck=stats.bottleneck,
         stats=stats,
         device_stats=counts,
+        dropped=sum(stage.dropped for stage in stats.stages),
     )
-
-
-async def calibrate(pipeline: Pipeline[Any]) -> Profile:
-    """Run `pipeline` for real on the host, and return a profile of this machine for `plan`.
-
-    Each kernel costs the CPU time that it took, by the byte. The rest of the process's CPU time
-    is the cost named "source", by the frame. All are scaled up for the time that cores stood
-    idle. So run nothing else meanwhile, and choose a pipeline that goes as fast as it can.
-    """
-    device = Device(faults=Faults())  # which fails nothing, but sends launches past the meter
-    assert isinstance(device.backend, SimulatedBackend)
-    nbytes: Counter[str] = Counter()
-    seconds: defaultdict[str, float] = defaultdict(float)
-
-    def meter(kernel: str, size: int, spent: float) -> None:
-        nbytes[kernel] += size
-        seconds[kernel] += spent
-
-    device.backend.meter = meter
-    started = time.process_time()
-    async with pipeline.open(device) as run:
-        run._require_no_feeding("calibrate")
-        async for item in run:
-            del item
-    cpu, stats = time.process_time() - started, run.stats()
-    frames = sum(stage.entered - stage.emitted for stage in stats.stages)  # what the sources read
-    if not frames or not cpu:
-        raise ArgumentError("calibrate: the pipeline read no frames")
-    scale = stats.elapsed * device.threads / cpu
-    costs = {
-        name: Cost(per_byte=scale * seconds[name] / size) for name, size in nbytes.items() if size
-    }
-    costs["source"] = Cost(scale * max(0.0, cpu - sum(seconds.values())) / frames)
-    return replace(device.profile, name="calibrated host", kernels=costs)
