@@ -33,7 +33,8 @@ class Format(Stage[Formattable, TensorBatch]):
     Args:
         color: "rgb", "bgr" or "gray", which is luma.
         layout: "nhwc" or "nchw".
-        dtype: "float32" and "float16" are in 0..1 before `mean` and `std`; "uint8" is 0..255.
+        dtype: "float32" and "float16" are in 0..1 before `mean` and `std`; "uint8" is 0..255, and
+            "uint16" is 0..65535.
         mean: Subtracted from each channel, in the order of the output. One number serves all.
         std: Then divides each channel.
         align: Pad the channels with zeros to a multiple of this, or by the FPGA's rule: "fpga".
@@ -50,7 +51,7 @@ class Format(Stage[Formattable, TensorBatch]):
         *,
         color: Literal["rgb", "bgr", "gray"] = "rgb",
         layout: Layout = "nhwc",
-        dtype: Literal["float32", "float16", "uint8"] = "float32",
+        dtype: Literal["float32", "float16", "uint8", "uint16"] = "float32",
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
         align: Align = 1,
@@ -141,8 +142,10 @@ class Format(Stage[Formattable, TensorBatch]):
             and array.size
         ):
             raise InputError(f"Format takes frames, or float CHW tensors, not {describe(array)}")
-        if self._spec.color != "rgb" or self._spec.dtype == "uint8":
-            raise InputError("Format: color and dtype='uint8' apply to frames, not to tensors")
+        if self._spec.color != "rgb" or self._spec.dtype in ("uint8", "uint16"):
+            raise InputError(
+                "Format: color and dtype='uint8' or 'uint16' apply to frames, not to tensors"
+            )
         try:
             needs_broadcast(array.shape, *(values.shape for values in self._tensor_scaling()))
         except ArgumentError:
