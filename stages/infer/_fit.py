@@ -7,6 +7,7 @@ from stages.items._clip_batch import ClipBatch
 from stages.items._tensor_batch import TensorBatch
 
 Shape = tuple[int | None, ...]
+_FORMAT_TYPES = "float32", "float16", "uint8", "uint16"
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,9 @@ class Input:
             arguments.insert(0, 'color="gray"')
         elif wanted["c"] is not None and wanted["c"] > 3:
             arguments.append(f"align={wanted['c']}")
-        if (dtype := self.dtype or batch.array.dtype.name) in ("float32", "float16", "uint8"):
+        if (dtype := self.dtype or batch.array.dtype.name) in _FORMAT_TYPES:
             arguments.append(f'dtype="{dtype}"')
-        elif dtype in ("int8", "int16", "uint16"):
+        elif dtype in ("int8", "int16"):
             arguments.append(f'quant=Quant.symmetric("{dtype}", scale)')
         if wanted["c"] == 2 or len(arguments) == 1 + (wanted["c"] not in (None, 3)):
             return "no Format gives that"

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from stages._errors import ModelError
 from stages.infer._fit import Input
 from stages.infer._outputs import Outputs, named_outputs
+from stages.items._any_array import describe_array
 from streamkit import Device
 
 Provider = str | tuple[str, Mapping[str, Any]]
@@ -31,7 +32,11 @@ class Model:
 
 
 def is_model(model: object) -> bool:
-    return isinstance(model, str | os.PathLike | bytes) or callable(model) or _is_session(model)
+    return is_onnx(model) or callable(model)
+
+
+def is_onnx(model: object) -> bool:
+    return isinstance(model, str | os.PathLike | bytes) or _is_session(model)
 
 
 def keep_sessions(device: Device) -> None:
@@ -64,17 +69,28 @@ def load(
         return _of_session(sessions, threads or own or cores)
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module):
-        return Model(lambda array: named_outputs(model(array), len(array)), Input(), threads or 1)
+        return Model(lambda x: named_outputs(model(x), x.shape[0]), Input(), threads or 1)
 
     def run(array: NDArray[Any]) -> Outputs:
-        # torch has no read-only tensors, and such an array is shared with another branch.
-        tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
+        tensor = _to_torch(torch, array)
         with torch.inference_mode():
-            return named_outputs(model(tensor.to(place)), len(array))
+            return named_outputs(model(tensor.to(place)), len(tensor))
 
     weight = next(model.parameters(), None)
     place = "cpu" if weight is None else weight.device
     return Model(run, _torch_input(torch, model), threads or torch.get_num_threads())
+
+
+def _to_torch(torch: Any, array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        # torch has no read-only tensors, and such an array is shared with another branch.
+        return torch.from_numpy(array if array.flags.writeable else array.copy())
+    if not hasattr(array, "__dlpack__"):
+        raise ModelError(
+            f"torch cannot share the device's {describe_array(array)}, which has no DLPack; "
+            "leave out Infer's input_memory, and the batch is copied to the host"
+        )
+    return torch.from_dlpack(array)
 
 
 def _is_session(model: object) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages._errors import ModelError
+from stages.items._any_array import describe_array, is_array
 
 Outputs = dict[str, NDArray[Any]]
 
@@ -69,9 +70,21 @@ def _array(value: Any) -> NDArray[Any]:
         # numpy has no bfloat16 and no float8. Each of their values is also a float32.
         if str(value.dtype).startswith(("torch.bfloat", "torch.float8")):
             value = value.float()
+    elif is_array(value) and not isinstance(value, np.ndarray) and hasattr(value, "get"):
+        value = _fetched(value)
     elif isinstance(value, list) and not all(isinstance(row, int | float | str) for row in value):
         rows = np.empty(len(value), object)  # such as a different number of boxes for each frame
         for n, row in enumerate(value):
             rows[n] = row
         return rows
     return np.asarray(value)
+
+
+def _fetched(array: Any) -> Any:
+    """Copy a device's array to the host, by the method that pyopencl and CuPy share."""
+    try:
+        return array.get()
+    except AssertionError as error:  # This is how pyopencl refuses an array with gaps.
+        raise ModelError(
+            f"cannot copy the model's {describe_array(array)} to the host: {error}"
+        ) from error

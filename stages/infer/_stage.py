@@ -4,20 +4,20 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from typing import Any, final
+from typing import Any, Literal, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stages._arguments import integer
+from stages._arguments import integer, one_of
 from stages._errors import ModelError
-from stages.infer._models import Model, Provider, is_model, load
+from stages.infer._models import Model, Provider, is_model, is_onnx, load
 from stages.infer._outputs import Outputs
 from stages.items._clip_batch import ClipBatch
 from stages.items._results import ResultBatch
 from stages.items._tensor_batch import TensorBatch
-from stages.tensors._base import checked_batch
-from streamkit import ArgumentError, Device, Stage, StageContext
+from stages.tensors._base import check_array, checked_batch
+from streamkit import ArgumentError, Device, DeviceQueue, Stage, StageContext
 
 
 @final
@@ -40,6 +40,8 @@ class Infer(Stage[TensorBatch | ClipBatch, ResultBatch]):
             what the session or torch is set to, and 1 for a function.
         providers: ONNX Runtime's execution providers for an ONNX file: each a name, or a pair of
             a name and its options.
+        input_memory: With "device", batches stay in the device's memory. A function is given the
+            back end's own array, and a torch module a tensor that shares it through DLPack.
     """
 
     def __init__(
@@ -51,11 +53,19 @@ class Infer(Stage[TensorBatch | ClipBatch, ResultBatch]):
         concurrency: int = 1,
         threads: int | None = None,
         providers: Sequence[str | tuple[str, Mapping[str, Any]]] = ("CPUExecutionProvider",),
+        input_memory: Literal["host", "device"] = "host",
     ) -> None:
         if not is_model(model):
             raise ArgumentError(
                 f"Infer: model must be an ONNX file, a session or a callable, not {model!r:.80}"
             )
+        if one_of("Infer", "input_memory", input_memory, ("host", "device")) == "device":
+            if is_onnx(model):
+                raise ArgumentError(
+                    "Infer: an ONNX model is given host memory, so it cannot go with "
+                    "input_memory='device'; give a function that binds the array to your session"
+                )
+            self.input_memory = input_memory  # type: ignore[misc]
         self._declared: dict[str, Any] = {}
         if input_shape is not None:
             if not isinstance(input_shape, Sequence) or len(input_shape) not in (4, 5):
@@ -79,21 +89,34 @@ class Infer(Stage[TensorBatch | ClipBatch, ResultBatch]):
 
     async def work(self, context: StageContext[TensorBatch | ClipBatch, ResultBatch]) -> None:
         cores = max(1, context.device.threads // self._concurrency)
+        on_device = self.input_memory == "device" and not context.device.uses_host_memory
         sessions: list[Any] = []
         context.queue.defer(sessions.clear)
         model = await context.queue.run(self._load, cores, context.device, sessions)
         async with AsyncExitStack() as stack:
             idle = [context.queue]
             for _ in range(self._concurrency - 1):
-                queue = context.device.queue(context.name, kernels=False)
+                queue = context.device.queue(context.name, kernels=on_device)
                 idle.append(await stack.enter_async_context(queue))
 
             async def infer(item: TensorBatch | ClipBatch) -> ResultBatch:
                 batch = item if isinstance(item, ClipBatch) else checked_batch("Infer", item)
+                check_array("Infer", batch.array)
                 model.takes.check(batch)
                 queue = idle.pop()
                 try:
-                    outputs = await queue.run(_infer, model, batch.array, threads=model.threads)
+                    array = batch.array
+                    if on_device:
+                        array = await _padded_on_device(queue, array, model.takes.batch_size)
+                    outputs = await queue.run(
+                        _infer,
+                        model,
+                        array,
+                        len(batch),
+                        threads=model.threads,
+                        native=True,
+                        reformats=True,
+                    )
                 finally:
                     idle.append(queue)
                 return ResultBatch(outputs, batch.infos, input_size=(batch.width, batch.height))
@@ -116,12 +139,26 @@ def _checked_provider(provider: object) -> Provider:
     )
 
 
-def _infer(model: Model, array: NDArray[Any]) -> Outputs:
-    size, parts = model.takes.batch_size or len(array), []
-    for start in range(0, len(array), size):
-        part = array[start : start + size]
-        count = len(part)
-        if count < size:
+async def _padded_on_device(
+    queue: DeviceQueue, array: NDArray[Any], batch_size: int | None
+) -> NDArray[Any]:
+    """Return `array` with enough rows of zeros after it to make whole batches."""
+    rows, row_shape = len(array), array.shape[1:]
+    if not (missing := -rows % (batch_size or 1)):
+        return array
+    (padded,) = await queue.device.empty(((rows + missing, *row_shape), array.dtype))
+    await (await queue.copy(padded[:rows], array))
+    await (await queue.copy(padded[rows:], np.zeros((missing, *row_shape), array.dtype)))
+    return padded
+
+
+def _infer(model: Model, array: NDArray[Any], rows: int) -> Outputs:
+    """Run the model on the first `rows` of `array`. Any further rows are padding."""
+    size, parts = model.takes.batch_size or rows, []
+    for start in range(0, rows, size):
+        part = array if array.shape[0] == size else array[start : start + size]
+        count = min(size, rows - start)
+        if part.shape[0] < size:
             part = np.concatenate([part, np.zeros((size - count, *part.shape[1:]), part.dtype)])
         outputs = model.run(part)
         for name, value in outputs.items():

@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, final
 
-import numpy as np
 from numpy.typing import NDArray
 
 from stages._arguments import one_of
+from stages.items._any_array import describe_array, is_array, to_numpy, with_dlpack
 from stages.items._copying import Copyable
 from stages.items._frame_batch import check_slice
 from stages.items._info import FrameInfo, kept_bytes
-from stages.kernels._checks import describe
 from streamkit import InputError
 
 ClipLayout = Literal["ntchw", "ncthw", "nthwc"]
@@ -44,7 +43,8 @@ def clip_info(frames: Sequence[FrameInfo]) -> ClipInfo:
 class ClipBatch(Copyable):
     """N clips of T frames in one array. Iterating it gives batches of one.
 
-    `numpy.asarray` and `torch.from_dlpack` take it as its array, with no copy.
+    `numpy.asarray` and `torch.from_dlpack` take it as its array, with no copy. The array may be
+    in a device's memory, or be a back end's own. It then has DLPack if the back end's arrays do.
 
     Attributes:
         array: Its five axes are in the order of `layout`. C includes any padding.
@@ -55,10 +55,10 @@ class ClipBatch(Copyable):
     def __init__(
         self, array: NDArray[Any], infos: Sequence[ClipInfo], *, layout: ClipLayout
     ) -> None:
-        if not isinstance(array, np.ndarray) or array.ndim != 5 or len(array) != len(infos):
+        if not is_array(array) or array.ndim != 5 or array.shape[0] != len(infos):
             raise InputError(
                 f"ClipBatch: needs a 5-D array with a row for each of the {len(infos)} infos, "
-                f"not {describe(array)}"
+                f"not {describe_array(array)}"
             )
         self.array = array
         self.infos = tuple(infos)
@@ -89,15 +89,14 @@ class ClipBatch(Copyable):
         return twin
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if copy is False and dtype not in (None, self.array.dtype):
-            raise ValueError(f"{self.array.dtype} cannot become {dtype} without a copy")
-        return self.array.astype(self.array.dtype if dtype is None else dtype, copy=bool(copy))
+        return to_numpy(self.array, dtype, copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.array.__dlpack__(**options)
+        return with_dlpack(self.array).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.array.__dlpack_device__()
+        place: tuple[int, int] = with_dlpack(self.array).__dlpack_device__()
+        return place
 
     def __len__(self) -> int:
         return len(self.infos)
@@ -110,4 +109,4 @@ class ClipBatch(Copyable):
         return (self[n : n + 1] for n in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<ClipBatch {self.layout} {describe(self.array)}>"
+        return f"<ClipBatch {self.layout} {describe_array(self.array)}>"

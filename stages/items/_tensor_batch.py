@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages._arguments import integer, one_of, quantisation
+from stages.items._any_array import describe_array, is_array, to_numpy, with_dlpack
 from stages.items._copying import Copyable, frozen
 from stages.items._frame_batch import check_slice
 from stages.items._info import FrameInfo, kept_bytes
-from stages.kernels._checks import describe
 from streamkit import InputError
 from streamkit.tensor import Quant, pack4
 
@@ -23,7 +23,8 @@ Layout = Literal["nhwc", "nchw"]
 class TensorBatch(Copyable):
     """N tensors in one array. Iterating it gives batches of one.
 
-    `numpy.asarray` and `torch.from_dlpack` take it as its array, with no copy.
+    `numpy.asarray` and `torch.from_dlpack` take it as its array, with no copy. The array may be
+    in a device's memory, or be a back end's own. It then has DLPack if the back end's arrays do.
 
     Attributes:
         array: (N, H, W, C) or (N, C, H, W), where C includes any padding.
@@ -42,10 +43,10 @@ class TensorBatch(Copyable):
         channels: int | None = None,
         quant: Quant | None = None,
     ) -> None:
-        if not isinstance(array, np.ndarray) or array.ndim != 4 or len(array) != len(infos):
+        if not is_array(array) or array.ndim != 4 or array.shape[0] != len(infos):
             raise InputError(
                 f"TensorBatch: needs a 4-D array with a row for each of the {len(infos)} infos, "
-                f"not {describe(array)}"
+                f"not {describe_array(array)}"
             )
         self.array = array
         self.infos = tuple(infos)
@@ -109,15 +110,14 @@ class TensorBatch(Copyable):
         return twin
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if copy is False and dtype not in (None, self.array.dtype):
-            raise ValueError(f"{self.array.dtype} cannot become {dtype} without a copy")
-        return self.array.astype(self.array.dtype if dtype is None else dtype, copy=bool(copy))
+        return to_numpy(self.array, dtype, copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.array.__dlpack__(**options)
+        return with_dlpack(self.array).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.array.__dlpack_device__()
+        place: tuple[int, int] = with_dlpack(self.array).__dlpack_device__()
+        return place
 
     def __len__(self) -> int:
         return len(self.infos)
@@ -136,7 +136,7 @@ class TensorBatch(Copyable):
         return (self[n : n + 1] for n in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<TensorBatch {self.layout} {describe(self.array)}, {self.channels} channels>"
+        return f"<TensorBatch {self.layout} {describe_array(self.array)}, {self.channels} channels>"
 
     def _as_nchw(self) -> NDArray[Any]:
         return self.array if self.layout == "nchw" else self.array.transpose(0, 3, 1, 2)

@@ -46,7 +46,7 @@ class Grid(NamedTuple):
     Attributes:
         size: The least number of work-items along x, y and z. There may be more along x and y.
         tables: The contents of the first argument.
-        buffers: The arguments that follow. The remaining slots may be null.
+        buffers: The arguments that follow. The remaining slots are never read.
     """
 
     kernel: str

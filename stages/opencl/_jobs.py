@@ -1,8 +1,9 @@
 """Turns the launches of `Resize`, `Format` and `Concat` into jobs for `kernels.cl`.
 
-Nothing here depends on a driver, so a CUDA back end can use it too. Each function takes the
-arguments of the stage's host kernel, with arrays that are in device memory. It reads only their
-shapes, strides and types, and returns None for what the device's kernel does not cover.
+Nothing here depends on a driver, so a CUDA back end can use it too. Each `..._grids` function takes
+the arguments of the stage's host kernel, with arrays that are in device memory and can be sliced.
+It returns None for what the device's kernel does not cover. That includes arrays of a wrong shape,
+which would be read out of bounds here, and for which the host's kernel has the errors.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -15,19 +16,42 @@ from stages.items._color import BLACK
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
 from stages.items._tensor_batch import TensorBatch
-from stages.kernels._checks import Plane
+from stages.kernels._checks import Plane, chroma_shape
 from stages.kernels._taps import Taps
 from stages.opencl._grid import Grid, Job, View, grids
+from stages.resize._operator import resize_batch
+from stages.tensors._concat import concat_batches
+from stages.tensors._format import format_batch
 from stages.transform._formatting import colour_table
 from stages.transform._geometry import lines_beside_picture
 from stages.transform._resizing import frame_jobs
 from stages.transform._specs import FormatSpec, ResizeSpec
+from streamkit import Launch
 
 # Gives the buffer that an array is in, and the offset in bytes of its first element.
 Locate = Callable[[NDArray[Any]], tuple[Hashable, int]]
 
+KERNEL_NAMES = "Resize", "Format", "Concat"
+
 _NEUTRAL_CHROMA = 128
 _TYPES = {"float32": 0, "float16": 1, "uint8": 2, "int8": 2, "uint16": 3, "int16": 3}
+
+
+def grids_for(launch: Launch, locate: Locate, *, divides_exactly: bool) -> list[Grid] | None:
+    """Return what to run on the device for `launch`, or None if the host must do it.
+
+    The launch's function decides, since any stage may give its kernel one of `KERNEL_NAMES`.
+
+    Args:
+        divides_exactly: Whether the device rounds quotients as the CPU does, for quantising.
+    """
+    if launch.fn is resize_batch:
+        return resize_grids(locate, *launch.args)
+    if launch.fn is format_batch and (divides_exactly or launch.args[0].quant is None):
+        return format_grids(locate, *launch.args)
+    if launch.fn is concat_batches:
+        return concat_grids(locate, *launch.args)
+    return None
 
 
 def resize_grids(
@@ -35,6 +59,8 @@ def resize_grids(
 ) -> list[Grid] | None:
     jobs = []
     for frame, luma, chroma in zip(frames, y, uv, strict=True):
+        if not _is_nv12(frame):
+            return None
         parts = zip(frame_jobs(spec, frame, luma, chroma), (luma, chroma), strict=True)
         for part, plane in parts:
             lanes = 1 + part.pairs
@@ -57,20 +83,26 @@ def format_grids(
     locate: Locate, spec: FormatSpec, frames: FrameBatch | Sequence[Frame], out: TensorBatch
 ) -> list[Grid] | None:
     if isinstance(frames, FrameBatch):
+        if not frames.y.shape[0] == frames.uv.shape[0] == len(frames):
+            return None
         is_full = frames.subsampling == "4:4:4"
         tags = zip(frames.color_matrices, frames.color_ranges, strict=True)
         pictures = list(zip(frames.y, frames.uv, tags, strict=True))
+    elif not all(map(_is_nv12, frames)):
+        return None
     else:
         is_full = False
         pictures = [(f.y, f.uv, (f.color_matrix, f.color_range)) for f in frames]
-    lanes, kind = out.shape[out.layout.index("c")], _TYPES[out.array.dtype.name]
+    lanes, kind = _lanes(out), _TYPES[out.array.dtype.name]
     jobs = []
     for (y, uv, tag), info, target in zip(pictures, out.infos, _rows(locate, out), strict=True):
+        if not _are_planes(y, uv, out.height, out.width, is_full):
+            return None
         (luma,), (u, v) = _components(locate, y, 1), _components(locate, uv, 2)
         lines = [] if is_full else lines_beside_picture(info)
         rows, columns = ([*(n for on, n in lines if on == axis), -1, -1][:2] for axis in (0, 1))
         colours = colour_table(spec, *tag)
-        fields = int(not is_full), colours, len(colours), lanes, kind, *rows, *columns
+        fields: list[Any] = [int(not is_full), colours, len(colours), lanes, kind, *rows, *columns]
         views = luma, u._replace(z_step=v.offset - u.offset), target
         jobs.append(Job(views, out.width, out.height, fields))
     return list(grids("format_planes", jobs))
@@ -84,11 +116,12 @@ def concat_grids(
     start = 0
     for batch in batches:
         channels = range(start, start + batch.channels)
-        if batch.quant != (out.quant and out.quant.select(channels)):
+        is_alike = _without_lanes(batch) == _without_lanes(out) and _lanes(batch) >= len(channels)
+        if not is_alike or batch.quant != (out.quant and out.quant.select(channels)):
             return None
         parts.append((_rows(locate, batch), start, batch.channels))
         start += batch.channels
-    if padding := out.shape[out.layout.index("c")] - start:
+    if padding := _lanes(out) - start:
         parts.append(([View(None)] * len(out), start, padding))
     views = [view for sources, _, _ in parts for view in sources]
     if size not in (1, 2, 4, 8) or any(np.mod([view[1:] for view in views + targets], size).flat):
@@ -99,6 +132,24 @@ def concat_grids(
         for source, target in zip(sources, targets, strict=True)
     ]
     return list(grids("concat_channels", jobs))
+
+
+def _is_nv12(frame: Frame) -> bool:
+    return _are_planes(frame.y, frame.uv, frame.height, frame.width, False)
+
+
+def _are_planes(y: Plane, uv: Plane, height: int, width: int, is_full: bool) -> bool:
+    shapes = (height, width), chroma_shape(height, width, is_full)
+    return (y.shape, uv.shape) == shapes and y.dtype == uv.dtype == np.uint8
+
+
+def _lanes(batch: TensorBatch) -> int:
+    return batch.shape[batch.layout.index("c")]
+
+
+def _without_lanes(batch: TensorBatch) -> tuple[object, ...]:
+    """Return all that the inputs and the output of a concat must have in common."""
+    return batch.layout, batch.array.dtype, len(batch.array), batch.height, batch.width
 
 
 def _axis(taps: Taps, lead: int) -> tuple[int | NDArray[Any], ...]:

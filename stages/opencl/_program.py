@@ -11,7 +11,7 @@ _GROUP_WIDTH, _GROUP_HEIGHT = 32, 4
 
 
 class Program:
-    """Compiles `kernels.cl` when it is first used. Any thread may call it.
+    """Compiles `kernels.cl`, and launches its kernels from any thread.
 
     Attributes:
         divides_exactly: Whether the device rounds a float32 quotient as the CPU does.
@@ -23,24 +23,24 @@ class Program:
         self._device = context.devices[0]
         exact = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self.divides_exactly = bool(self._device.single_fp_config & exact)
-        self._kernels: dict[str, tuple[Any, tuple[int, int, int]]] = {}
+        self._kernels = self._compile()
         # A kernel object holds its arguments, so only one thread at a time may launch it.
         self._lock = threading.Lock()
 
-    def enqueue(self, queue: Any, grid: Grid) -> Any:
-        """Put the launch on a command queue, and return its event."""
+    def enqueue(self, queue: Any, grid: Grid, after: Any = None) -> Any:
+        """Put the launch on a command queue, and return its event. It fails if `after` does."""
         cl = self._cl
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
         tables = cl.Buffer(self._context, flags, hostbuf=grid.tables)
-        arguments = tables, *grid.buffers, *[None] * (SLOTS - len(grid.buffers))
+        arguments = tables, *grid.buffers, *[tables] * (SLOTS - len(grid.buffers))
         with self._lock:
-            if not self._kernels:
-                self._kernels = self._compile()
             kernel, group = self._kernels[grid.kernel]
             for n, argument in enumerate(arguments):
                 kernel.set_arg(n, argument)
             size = tuple(map(align_up, grid.size, group))
-            return cl.enqueue_nd_range_kernel(queue, kernel, size, group)
+            return cl.enqueue_nd_range_kernel(
+                queue, kernel, size, group, wait_for=after and [after]
+            )
 
     def _compile(self) -> dict[str, tuple[Any, tuple[int, int, int]]]:
         cl, kernels = self._cl, {}

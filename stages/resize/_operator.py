@@ -33,7 +33,8 @@ class ResizeOperator:
         shapes = (len(frames), *spec.luma_shape), (len(frames), *spec.chroma_shape)
         y, uv = into or await device.empty(*((shape, np.uint8) for shape in shapes))
         await queue.run(
-            self._kernel,
+            resize_batch,
+            spec,
             frames,
             y,
             uv,
@@ -46,5 +47,9 @@ class ResizeOperator:
         matrices, ranges = [f.color_matrix for f in frames], [f.color_range for f in frames]
         return FrameBatch(y, uv, infos, matrices, ranges, subsampling=spec.subsampling)
 
-    def _kernel(self, frames: Sequence[Frame | ResizedFrame], y: Plane, uv: Plane) -> None:
-        resize_planes(prepare_batch(self.spec, frames, y, uv))
+
+def resize_batch(
+    spec: ResizeSpec, frames: Sequence[Frame | ResizedFrame], y: Plane, uv: Plane
+) -> None:
+    """The host's form of the kernel "Resize"."""
+    resize_planes(prepare_batch(spec, frames, y, uv))

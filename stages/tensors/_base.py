@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages._arguments import check_size
+from stages.items._any_array import describe_array
 from stages.items._info import FrameInfo
 from stages.items._tensor_batch import Layout, TensorBatch
 from streamkit import Device, InputError, Stage, StageContext
@@ -46,7 +47,7 @@ class BatchPlan:
         sizes = {"n": len(self.infos), "h": self.height, "w": self.width, "c": self.lanes}
         shape = [sizes[axis] for axis in self.layout]
         dtype = self.dtype if self.quant is None else self.quant.storage
-        if device.profile.memory is None:  # A card refuses what its own memory cannot hold.
+        if device.uses_host_memory:  # A card refuses what its own memory cannot hold.
             check_size(owner, shape[0], self.height * self.width * self.lanes * dtype.itemsize)
         (array,) = await device.empty((shape, dtype))
         return TensorBatch(
@@ -64,7 +65,16 @@ def store(out: TensorBatch, values: NDArray[Any]) -> None:
 def checked_batch(stage: str, item: object) -> TensorBatch:
     if not isinstance(item, TensorBatch):
         raise InputError(f"{stage} takes a TensorBatch, not {type(item).__name__}")
+    check_array(stage, item.array)
     return item
+
+
+def check_array(stage: str, array: object) -> None:
+    """Refuse a back end's own array, which the run can neither copy nor keep in order."""
+    if not isinstance(array, np.ndarray):
+        raise InputError(
+            f"{stage} takes arrays from numpy or from Device.empty, not {describe_array(array)}"
+        )
 
 
 class TensorStage(Stage[TensorBatch, TensorBatch]):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stages._arguments import Align, aligned, alignment, quantisation
 from stages.items._tensor_batch import TensorBatch
 from stages.kernels._concat import concat_channels
-from stages.tensors._base import BatchPlan
+from stages.tensors._base import BatchPlan, check_array
 from streamkit import InputError, Stage, StageContext
 from streamkit.tensor import Quant
 
@@ -49,14 +49,15 @@ class Concat(Stage[tuple[TensorBatch, ...], TensorBatch]):
             )
             out = await plan.allocate("Concat", context.device)
             await context.queue.run(
-                _kernel, batches, out, writes=out, kernel="Concat", reformats=True
+                concat_batches, batches, out, writes=out, kernel="Concat", reformats=True
             )
             return out
 
         await context.map(concat)
 
 
-def _kernel(batches: Sequence[TensorBatch], out: TensorBatch) -> None:
+def concat_batches(batches: Sequence[TensorBatch], out: TensorBatch) -> None:
+    """The host's form of the kernel "Concat"."""
     sources, start = [], 0
     for batch in batches:
         array: NDArray[Any] = batch.array
@@ -101,6 +102,7 @@ def _check(batches: object, same_type: bool) -> None:
     for place, batch in enumerate(batches):
         if not isinstance(batch, TensorBatch):
             raise InputError(f"Concat: input {place} is {type(batch).__name__}, not TensorBatch")
+        check_array("Concat", batch.array)
         firsts = _facts(batches[0])
         for what, mine in _facts(batch).items():
             if mine != firsts[what] and (same_type or what != "dtype"):

@@ -12,7 +12,7 @@ from stages.items._frame_batch import FrameBatch
 from stages.items._info import FrameInfo
 from stages.items._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import describe
-from stages.tensors._base import BatchPlan, store
+from stages.tensors._base import BatchPlan, checked_batch, store
 from stages.tensors._fused_format import FusedFormat
 from stages.transform._formatting import format_frames
 from stages.transform._specs import FormatSpec
@@ -81,7 +81,9 @@ class Format(Stage[Formattable, TensorBatch]):
             sized = frames if isinstance(frames, FrameBatch) else frames[0]
             shape = self._spec.channels, sized.height, sized.width
             out = await self._allocate(context.device, infos, *shape)
-            await context.queue.run(self._from_nv12, frames, out, writes=out, kernel="Format")
+            await context.queue.run(
+                format_batch, self._spec, frames, out, writes=out, kernel="Format"
+            )
             return out
 
         async def format_item(item: Formattable) -> TensorBatch:
@@ -130,11 +132,8 @@ class Format(Stage[Formattable, TensorBatch]):
             quant=spec.quant,
         ).allocate("Format", device)
 
-    def _from_nv12(self, frames: FrameBatch | list[Frame], out: TensorBatch) -> None:
-        format_frames(self._spec, frames, out.array)
-
     def _checked_tensors(self, item: object) -> NDArray[Any]:
-        array = item._data() if isinstance(item, TensorBatch) else item
+        array = checked_batch("Format", item)._data() if isinstance(item, TensorBatch) else item
         if not (
             isinstance(array, np.ndarray)
             and array.dtype.kind == "f"
@@ -164,6 +163,11 @@ class Format(Stage[Formattable, TensorBatch]):
             mean, std = self._tensor_scaling()
             array = (array - mean) / std
         store(out, array if out.quant is None else out.quant.quantize(array, axis=1))
+
+
+def format_batch(spec: FormatSpec, frames: FrameBatch | list[Frame], out: TensorBatch) -> None:
+    """The host's form of the kernel "Format", for frames."""
+    format_frames(spec, frames, out.array)
 
 
 def _frames_of_one_size(items: Sequence[object]) -> list[Frame]:

@@ -1,6 +1,12 @@
+import gc
 import os
+import types
+import weakref
 
 import pytest
+
+from stages.opencl import OpenCLBackend
+from streamkit import Device
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +22,34 @@ def cl():
     except pyopencl.Error as error:
         stop(f"there is no OpenCL driver: {error}")
     return pyopencl
+
+
+@pytest.fixture(scope="session")
+def backend(cl):
+    """The driver's threads start here, before any test's check for leaks."""
+    return OpenCLBackend()
+
+
+@pytest.fixture
+def device(cl, backend, monkeypatch):
+    """A device that must end the test with no buffer or command queue left in the driver."""
+    alive = weakref.WeakSet()
+
+    def tracked(base):
+        class Tracked(base):
+            def __init__(self, *arguments, **keywords):
+                super().__init__(*arguments, **keywords)
+                alive.add(self)
+
+        return Tracked
+
+    # The back end sees these classes, while pyopencl itself keeps its own.
+    module = types.ModuleType("pyopencl")
+    vars(module).update(vars(cl), Buffer=tracked(cl.Buffer), CommandQueue=tracked(cl.CommandQueue))
+    monkeypatch.setattr(backend, "_cl", module)
+    device = Device(backend)
+    yield device
+    if alive or device.stats().memory:
+        gc.collect()  # A test's own exceptions hold its frames.
+    assert not list(alive)
+    assert device.stats().memory == 0

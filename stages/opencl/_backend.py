@@ -1,0 +1,167 @@
+"""The back-end protocol on pyopencl."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages._arguments import integer
+from stages.opencl._driver import choose_device, load, name_of, refuse_after_fork, reporting
+from stages.opencl._jobs import KERNEL_NAMES, grids_for
+from stages.opencl._program import Program
+from streamkit import (
+    Backend,
+    DeviceCopyError,
+    DeviceError,
+    DeviceLaunchError,
+    DeviceMemoryError,
+    Launch,
+    Profile,
+)
+
+
+@dataclass(slots=True)
+class _Memory:
+    """Holds a buffer until it is freed.
+
+    A buffer is dropped and never released by force, since an array that a model has kept would
+    then crash the process.
+    """
+
+    buffer: Any
+
+
+@final
+class OpenCLBackend(Backend):
+    """Drives one OpenCL device. Its arrays are `pyopencl.array.Array`s.
+
+    Making one blocks while the driver loads and compiles the kernels.
+
+    Args:
+        device: Part of the name of the device or its platform, or a `pyopencl.Device`. The default
+            is the first GPU, or else the first device of any kind.
+        memory: The most bytes to hold at once. The default is all that the device has.
+
+    Attributes:
+        context: The `pyopencl.Context`, for compiling kernels of your own.
+        kernels: Those of "Resize", "Format" and "Concat", in a dict that you may add to.
+
+    Raises:
+        ImportError: pyopencl is not installed.
+        DeviceError: There is no driver or no such device, or it cannot compile the kernels.
+    """
+
+    kernels: dict[str, Any]
+
+    def __init__(self, device: Any = None, *, memory: int | None = None) -> None:
+        cl = self._cl = load()
+        chosen = choose_device(cl, device)
+        total = chosen.global_mem_size
+        memory = total if memory is None else integer("OpenCLBackend", "memory", memory, most=total)
+        self.profile = Profile(name="opencl", memory=memory, cores=chosen.max_compute_units)
+        self._name = name_of(chosen)
+        self._largest_buffer = chosen.max_mem_alloc_size
+        with reporting(cl, DeviceError, f"set up {self._name!r}"):
+            self.context: Any = cl.Context([chosen])
+            # The operators of a pyopencl array need a queue, and a view belongs to no stage.
+            self._array_queue = cl.CommandQueue(self.context)
+            program = Program(cl, self.context)
+        self.kernels = dict.fromkeys(KERNEL_NAMES, partial(_launch_built_in, program))
+
+    def __repr__(self) -> str:
+        return f"<OpenCLBackend on {self._name!r}>"
+
+    def allocate(self, nbytes: int) -> Any:
+        refuse_after_fork()
+        if nbytes > self._largest_buffer:
+            raise DeviceMemoryError(
+                f"{nbytes:,} bytes can never fit: a buffer on {self._name!r} may have at most "
+                f"{self._largest_buffer:,}. Use smaller batches"
+            )
+        with reporting(self._cl, DeviceMemoryError, f"allocate {nbytes:,} bytes"):
+            return _Memory(self._new_buffer(nbytes))
+
+    def free(self, memory: Any) -> None:
+        memory.buffer = None
+
+    def view(
+        self,
+        memory: Any,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        offset: int,
+        strides: tuple[int, ...],
+    ) -> Any:
+        return self._cl.array.Array(
+            self._array_queue, shape, dtype, data=memory.buffer, offset=offset, strides=strides
+        )
+
+    def open_queue(self, name: str) -> Any:
+        refuse_after_fork()
+        with reporting(self._cl, DeviceError, f"make the queue {name!r}"):
+            return self._cl.CommandQueue(self.context)
+
+    def close_queue(self, queue: Any) -> None:
+        """pyopencl releases a queue when the last reference to it is dropped."""
+
+    def copy(self, queue: Any, target: Any, source: Any) -> Any:
+        start = partial(self._cl.enqueue_copy, queue)
+        with reporting(self._cl, DeviceCopyError, f"copy {source.nbytes:,} bytes"):
+            if isinstance(source, np.ndarray):
+                buffer, at = _locate(target)
+                return start(buffer, _bytes_of(source), dst_offset=at, is_blocking=False)
+            buffer, at = _locate(source)
+            if isinstance(target, np.ndarray):
+                return start(_bytes_of(target), buffer, src_offset=at, is_blocking=False)
+            size = source.nbytes
+            if buffer is target.base_data and abs(at - target.offset) < size:
+                # OpenCL refuses a copy between ranges that overlap.
+                spare = self._new_buffer(size)
+                start(spare, buffer, byte_count=size, src_offset=at)
+                buffer, at = spare, 0
+            return start(
+                target.base_data, buffer, byte_count=size, src_offset=at, dst_offset=target.offset
+            )
+
+    def launch(self, queue: Any, launch: Launch) -> Any:
+        with reporting(self._cl, DeviceLaunchError, f"launch {launch.kernel}"):
+            return super().launch(queue, launch)
+
+    def wait(self, queue: Any, event: Any) -> None:
+        cl, commands = self._cl, self._cl.command_type
+        copies = commands.READ_BUFFER, commands.WRITE_BUFFER, commands.COPY_BUFFER
+        if event is not None and event.command_type in copies:
+            with reporting(cl, DeviceCopyError, "finish a copy"):
+                event.wait()
+            return
+        with reporting(cl, DeviceLaunchError, "finish a launch"):
+            if event is not None:
+                event.wait()
+            else:
+                queue.finish()
+                self._array_queue.finish()
+
+    def _new_buffer(self, nbytes: int) -> Any:
+        return self._cl.Buffer(self.context, self._cl.mem_flags.READ_WRITE, nbytes)
+
+
+def _launch_built_in(program: Program, queue: Any, launch: Launch) -> Any:
+    grids = grids_for(launch, _locate, divides_exactly=program.divides_exactly)
+    if grids is None:
+        return NotImplemented
+    event = None
+    for grid in grids:
+        event = program.enqueue(queue, grid, after=event)
+    return event
+
+
+def _locate(array: Any) -> tuple[Hashable, int]:
+    return array.base_data, array.offset
+
+
+def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """Some types, such as dates, do not offer their memory to other libraries."""
+    return array.reshape(-1).view(np.uint8)
