@@ -1,4 +1,4 @@
-"""Converts NV12 to normalised tensors."""
+"""Converts a luma plane and an interleaved chroma plane to normalised tensors."""
 
 import ctypes
 from collections.abc import Iterable, Sequence
@@ -7,13 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stages.kernels._checks import Plane, address, check_dense, check_plane, chroma_shape, describe
+from stages.kernels._checks import (
+    BYTES,
+    AnyPlane,
+    Plane,
+    address,
+    check_dense,
+    check_plane,
+    chroma_shape,
+    describe,
+    type_of,
+)
 from stages.kernels._library import Native
 from stages.kernels._table import native
 from streamkit import InputError
 
 ColourTable = NDArray[np.float32]
 COLUMNS = 10
+GENERAL_COLUMNS = 11
 _TYPES = {"float32": 0, "float16": 1, "uint8": 2, "int8": 2, "uint16": 3, "int16": 3}
 _TYPE_CODES = {np.dtype(name): code for name, code in _TYPES.items()}
 _Y, _UV, _TARGET = 0, 2, 5  # The places of these addresses in the C structure `job`.
@@ -31,12 +42,24 @@ class FormatJob(NamedTuple):
 
     The kernels take black and y from the first row, since all channels share them.
 
+    Those `COLUMNS` serve 8-bit YUV. A table of `GENERAL_COLUMNS` also serves uint16 planes and RGB.
+    Its last column is `centre`, which replaces 128, and each of its channels has its own y. Black
+    and centre come from the first row. For example:
+
+    10-bit limited YUV: black 64, centre 512, and a quarter of the 8-bit y, u and v
+    G, B and R planes as Y, U and V: black 0, centre 0, and 255 / (2**depth - 1) as the one gain
+        of y, u and v that is the channel's own
+
+    Levels are in 0..255 at any depth, and keep their fractions. An integer target that is not
+    quantised gets them rounded, so a scale of 257 fills uint16, and gives 16-bit samples exactly.
+    The frames of a job may differ in their planes' type and their tables' width.
+
     The target has `above` and `below` more rows than the frames, and those become black. It is
     dense, except that the channels of a single planar frame may lie any distance apart.
     """
 
-    y: Iterable[Plane]
-    uv: Iterable[Plane]
+    y: Iterable[AnyPlane]
+    uv: Iterable[AnyPlane]
     colours: Sequence[ColourTable]
     target: NDArray[Any]
     full_chroma: bool = False
@@ -53,9 +76,11 @@ def format_planes(job: FormatJob, *, planar: bool) -> None:
     for y, uv, colours, target in zip(*job[:4], strict=True):
         planes = target if planar else target.transpose(2, 0, 1)
         planes[len(colours) :] = 0
-        chroma = uv.astype(np.float32) - np.float32(128)
+        is_general = colours.shape[1] == GENERAL_COLUMNS
+        chroma = uv.astype(np.float32) - (colours[0, -1] if is_general else np.float32(128))
         for plane, colour in zip(planes, colours, strict=False):
-            (black, ky), (ku, kv) = colours[0, :2], colour[2:4]
+            black, (ku, kv) = colours[0, 0], colour[2:4]
+            ky = colour[1] if is_general else colours[0, 1]
             shared = chroma[:, 0::2] * ku + chroma[:, 1::2] * kv
             if not job.full_chroma:
                 shared = shared.repeat(2, 0).repeat(2, 1)[: y.shape[0], : y.shape[1]]
@@ -84,7 +109,7 @@ class PreparedFormat:
         """Return None if numpy does the work."""
         return None if (kernel := native("format")) is None else cls(kernel, job, planar)
 
-    def read_from(self, y: Plane, uv: Plane) -> None:
+    def read_from(self, y: AnyPlane, uv: AnyPlane) -> None:
         """Take these planes from now on, in place of the job's."""
         self._fields[_Y], self._fields[_UV] = y.ctypes.data, uv.ctypes.data
 
@@ -116,7 +141,7 @@ class PackedFormat:
 
 def stored_value(level: Any, colour: NDArray[np.float32]) -> Any:
     """Return what one channel stores for float32 levels in 0..255."""
-    scale, bias, step, zero, low, high = colour[4:]
+    scale, bias, step, zero, low, high = colour[4:COLUMNS]
     value = level * scale + bias
     return np.rint(np.clip(value / step, low, high)) + zero if step else value
 
@@ -145,18 +170,21 @@ def _checked_fields(job: FormatJob, planar: bool) -> list[tuple[int, ...]]:
             check_dense("the colour table", colours)
             if (
                 colours.dtype != np.float32
-                or colours.shape[1:] != (COLUMNS,)
+                or colours.shape[1:] not in ((COLUMNS,), (GENERAL_COLUMNS,))
                 or len(colours) > lanes
             ):
                 raise InputError(
                     f"a colour table of {describe(colours)} does not fit {lanes} lanes"
                 )
             checked, table = colours, address(colours)
-        check_plane("the Y plane", y, size)
-        check_plane("the UV plane", uv, chroma)
+        channels, columns = colours.shape
+        dtype = BYTES if columns == COLUMNS else type_of(y)
+        check_plane("the Y plane", y, size, dtype=dtype)
+        check_plane("the UV plane", uv, chroma, dtype=dtype)
         planes = address(y), y.strides[0], address(uv), uv.strides[0]
+        sizes = width, height, channels
         rows.append(
-            (*planes, table, at, width, height, len(colours), *kind, plane_stride, *black_rows)
+            (*planes, table, at, *sizes, *kind, plane_stride, *black_rows, columns, y.itemsize)
         )
         at += step
     return rows

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-ABI = 4
+ABI = 5
 PATH = Path(__file__).parent / "c" / "libstreamkit-kernels.so"
-OPERATIONS = ("resize", "format", "concat", "patches")
+OPERATIONS = ("resize", "format", "concat", "patches", "tone_map")
 INSTRUCTION_SETS = ("avx2", "neon", "portable")
 
 _log = logging.getLogger("streamkit")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stages.kernels._checks import address
 from streamkit.tensor import align_up
 
-Interpolation = Literal["bilinear", "bicubic"]
+Interpolation = Literal["bilinear", "bicubic", "nearest"]
 WEIGHT_BITS = 14
 
 
@@ -59,10 +59,17 @@ def make_taps(
     With `antialias` this is Pillow's filter: widened when shrinking, cut off and renormalised
     at the borders, and cubic with a = -0.5. Without, it is OpenCV's: never widened, with the
     borders repeated, and cubic with a = -0.75.
+
+    "nearest" copies the input that each centre lies in, whatever `antialias` is. That is Pillow's
+    NEAREST and torch's "nearest-exact".
     """
+    centres = np.clip(edge + (np.arange(count) + 0.5) * step, 0, size)[:, None]
+    if interpolation == "nearest":
+        # A centre on the border of two inputs takes the second, however `step` was rounded.
+        chosen = np.minimum(centres + 1e-9, size - 1).astype(np.int64)
+        return _in_fixed_point(size, chosen, np.ones((count, 1)))
     widening = max(step, 1.0) if antialias else 1.0
     radius = (1 if interpolation == "bilinear" else 2) * widening
-    centres = np.clip(edge + (np.arange(count) + 0.5) * step, 0, size)[:, None]
     places = np.floor(centres - radius + 0.5).astype(np.int64) + np.arange(math.ceil(2 * radius))
     distance = np.abs(places + 0.5 - centres) / widening
     if interpolation == "bilinear":
@@ -77,7 +84,12 @@ def make_taps(
     starts = np.clip(places[:, :1], 0, size - taps)
     exact = np.zeros((count, taps))
     np.add.at(exact, (np.arange(count)[:, None], np.clip(places, 0, size - 1) - starts), shares)
+    return _in_fixed_point(size, starts, exact)
 
+
+def _in_fixed_point(size: int, starts: NDArray[np.int64], exact: NDArray[np.float64]) -> Taps:
+    """Return the taps whose output i has the weights `exact[i]`, from input `starts[i, 0]` on."""
+    count, taps = exact.shape
     # Rounding the running sum makes each row add up to exactly 1, so flat areas stay flat.
     weights = np.zeros((align_up(count, 8), align_up(taps, 8)), np.int16)
     weights[:count, :taps] = np.diff(np.rint(exact.cumsum(axis=1) * 2**WEIGHT_BITS), prepend=0)

@@ -1,8 +1,5 @@
-/* NV12 to normalised tensors in plain C, and the loop over a frame for every instruction set. */
+/* The format kernel in plain C, and the loop over a frame for every instruction set. */
 #include "format.h"
-
-/* Rounds half to even: from 2^23 on, floats are whole numbers. */
-static inline float round_even(float value) { return (value + 12582912.0f) - 12582912.0f; }
 
 void quantise_portable(const colour *given, int64_t width, float *values) {
     const colour c = *given;
@@ -14,13 +11,6 @@ void quantise_portable(const colour *given, int64_t width, float *values) {
     }
 }
 
-static inline float convert_pixel(float y, float u, float v, const colour *c) {
-    float value = (y - c->black) * c->y + ((u - 128) * c->u + (v - 128) * c->v);
-    value = value > 0 ? value : 0;
-    value = value < 255 ? value : 255;
-    return value * c->scale + c->bias;
-}
-
 void convert_from(int64_t left, const job *j, const rows *r) {
     const int64_t width = j->width;
     for (int64_t n = 0; left < width && n < r->count * j->channels; n++) {
@@ -29,14 +19,25 @@ void convert_from(int64_t left, const job *j, const rows *r) {
         float *out = r->out[n / j->channels] + n % j->channels * r->channel_pitch;
         if (j->full_chroma)
             for (int64_t x = left; x < width; x++)
-                out[x] = convert_pixel(y[x], uv[2 * x], uv[2 * x + 1], &c);
+                out[x] = convert_pixel(y[x], uv[2 * x], uv[2 * x + 1], 128, &c);
         else
             for (int64_t x = left; x < width; x++)
-                out[x] = convert_pixel(y[x], uv[x & ~1], uv[x | 1], &c);
+                out[x] = convert_pixel(y[x], uv[x & ~1], uv[x | 1], 128, &c);
     }
 }
 
 static void convert_portable(const job *j, const rows *r) { convert_from(0, j, r); }
+
+static void convert_general_portable(const job *j, const rows *r) { convert_general_from(0, j, r); }
+
+/* Converts one row as if it were black, and reads no plane. */
+static void convert_black(const job *j, const rows *r) {
+    for (int64_t channel = 0; channel < j->channels; channel++) {
+        const colour c = colour_of(j, channel);
+        float *out = r->out[0] + channel * r->channel_pitch;
+        for (int64_t x = 0, width = j->width; x < width; x++) out[x] = 0 * c.scale + c.bias;
+    }
+}
 
 static void interleave_portable(const float *planes, int64_t channels, int64_t lanes, int64_t width,
                                 float *out) {
@@ -61,7 +62,8 @@ void narrow_portable(const float *values, int64_t count, int64_t type, void *out
     if (type == FLOAT16)
         for (int64_t i = 0; i < count; i++) ((uint16_t *)out)[i] = to_half(values[i]);
     else if (type == INTEGER16)
-        for (int64_t i = 0; i < count; i++) ((uint16_t *)out)[i] = (uint16_t)(int32_t)values[i];
+        for (int64_t i = 0; i < count; i++)
+            ((uint16_t *)out)[i] = (uint16_t)(int32_t)round_even(values[i]);
     else
         for (int64_t i = 0; i < count; i++)
             ((uint8_t *)out)[i] = (uint8_t)(int32_t)round_even(values[i]);
@@ -71,7 +73,6 @@ void narrow_portable(const float *values, int64_t count, int64_t type, void *out
 static int format_picture(const job *j, const format_steps *steps, char *target) {
     if (steps->in_one_step && steps->in_one_step(j, target)) return 0;
     const int64_t width = j->width, step = j->full_chroma ? 1 : 2, pitch = row_bytes(j);
-    const colour *colours = SK_POINTER(const colour, j->colours);
     const int planar = is_planar(j);
     const int direct = planar && j->type == FLOAT32; /* which is never quantised */
     float *planes = calloc((size_t)(width * (2 * j->channels + j->lanes)), sizeof *planes);
@@ -87,12 +88,13 @@ static int format_picture(const job *j, const format_steps *steps, char *target)
             r.out[n] =
                 direct ? (float *)target + (top + n) * width : planes + n * j->channels * width;
         }
-        steps->convert(j, &r);
+        (is_general(j) ? steps->convert_general : steps->convert)(j, &r);
         for (int64_t n = 0; !direct && n < r.count; n++) {
             char *out = target + (top + n) * pitch;
             for (int64_t c = 0; c < j->channels; c++) {
                 float *values = r.out[n] + c * width;
-                if (colours[c].step != 0) steps->quantise(colours + c, width, values);
+                const colour own = colour_of(j, c);
+                if (own.step != 0) steps->quantise(&own, width, values);
                 if (planar) steps->narrow(values, width, j->type, out + c * j->plane_stride);
             }
             if (planar) continue;
@@ -112,16 +114,11 @@ static int format_picture(const job *j, const format_steps *steps, char *target)
 /* Formats one black row at `target`, and copies it to the `count - 1` rows after it. */
 static int format_black(const job *j, const format_steps *steps, char *target, int64_t count) {
     if (!count) return 0;
-    const size_t width = (size_t)j->width;
-    uint8_t *planes = malloc(3 * width);
-    if (!planes) return -1;
-    memset(planes, (int)SK_POINTER(const colour, j->colours)->black, width);
-    memset(planes + width, 128, 2 * width);
+    format_steps black = *steps;
+    black.convert = black.convert_general = convert_black, black.in_one_step = NULL;
     job row = *j;
-    row.y = (intptr_t)planes, row.uv = (intptr_t)(planes + width);
-    row.height = row.full_chroma = 1;
-    const int status = format_picture(&row, steps, target);
-    free(planes);
+    row.height = 1;
+    const int status = format_picture(&row, &black, target);
     const int64_t pitch = row_bytes(j);
     for (int64_t c = 0; !status && c < (is_planar(j) ? j->channels : 1); c++) {
         char *first = target + c * j->plane_stride;
@@ -145,7 +142,7 @@ int format_all(const job *jobs, int64_t count, const format_steps *steps) {
 }
 
 SK_EXPORT int sk_format_portable(const job *jobs, int64_t count) {
-    const format_steps steps = {convert_portable, quantise_portable, interleave_portable,
-                                narrow_portable, NULL};
+    const format_steps steps = {convert_portable,    convert_general_portable, quantise_portable,
+                                interleave_portable, narrow_portable,          NULL};
     return format_all(jobs, count, &steps);
 }

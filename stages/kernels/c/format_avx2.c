@@ -1,4 +1,4 @@
-/* NV12 to normalised tensors with AVX2. */
+/* The format kernel with AVX2. */
 #include "format.h"
 
 #ifdef SK_AVX2
@@ -237,7 +237,7 @@ SK_INLINE void whole_picture_as(const job *j, char *target, int type) {
 
 /* Three channels that are not quantised go from the planes to the target in registers alone. */
 SK_AVX2 static int in_one_step_avx2(const job *j, char *target) {
-    if (j->channels != 3 || (!j->planar && j->lanes != 3)) return 0;
+    if (is_general(j) || j->channels != 3 || (!j->planar && j->lanes != 3)) return 0;
     if (j->width < 32 || (j->width % 2 && !j->full_chroma)) return 0;
     for (int64_t channel = 0; channel < 3; channel++) {
         const colour c = colour_of(j, channel);
@@ -276,6 +276,59 @@ SK_AVX2 static void convert_avx2(const job *j, const rows *r) {
         done = j->full_chroma ? convert_blocks(j, r, 1, 1) : convert_blocks(j, r, 1, 0);
     _mm256_zeroupper();
     convert_from(done, j, r);
+}
+
+/* Loads eight samples of `size` bytes as floats. */
+SK_INLINE __m256 load_samples(const uint8_t *row, int64_t x, int64_t size) {
+    const __m128i *at = (const __m128i *)(row + x * size);
+    return _mm256_cvtepi32_ps(size == 1 ? _mm256_cvtepu8_epi32(_mm_loadl_epi64(at))
+                                        : _mm256_cvtepu16_epi32(_mm_loadu_si128(at)));
+}
+
+/* Returns how many pixels of the rows it did. */
+SK_INLINE int64_t convert_general_blocks(const job *j, const rows *r, int channels, int64_t size) {
+    const __m256 centre = _mm256_set1_ps(SK_POINTER(const float, j->colours)[COLUMNS]);
+    const int64_t whole = j->width / 8 * 8, pitch = r->channel_pitch, full_chroma = j->full_chroma;
+    coefficients k;
+    __m256 gains[3];
+    for (int c = 0; c < channels; c++) {
+        const colour own = colour_of(j, c);
+        k.black = _mm256_set1_ps(own.black), gains[c] = _mm256_set1_ps(own.y);
+        k.u[c] = _mm256_set1_ps(own.u), k.v[c] = _mm256_set1_ps(own.v);
+        k.scale[c] = _mm256_set1_ps(own.scale), k.bias[c] = _mm256_set1_ps(own.bias);
+    }
+    for (int64_t n = 0; n < r->count; n++) {
+        const uint8_t *y = r->y[n], *uv = r->uv;
+        float *out = r->out[n];
+        for (int64_t x = 0; x < whole; x += 8) {
+            __m256 u, v;
+            if (full_chroma) {
+                const __m256 a = load_samples(uv, 2 * x, size), b = load_samples(uv, 2 * x + 8, size);
+                const __m256 low = _mm256_permute2f128_ps(a, b, 0x20);
+                const __m256 high = _mm256_permute2f128_ps(a, b, 0x31);
+                u = _mm256_shuffle_ps(low, high, 0x88), v = _mm256_shuffle_ps(low, high, 0xDD);
+            } else {
+                const __m256 pairs = load_samples(uv, x, size);
+                u = _mm256_moveldup_ps(pairs), v = _mm256_movehdup_ps(pairs);
+            }
+            u = _mm256_sub_ps(u, centre), v = _mm256_sub_ps(v, centre);
+            const __m256 luma = _mm256_sub_ps(load_samples(y, x, size), k.black);
+            for (int c = 0; c < channels; c++)
+                _mm256_storeu_ps(out + c * pitch + x, normalised(_mm256_mul_ps(luma, gains[c]),
+                                                                 chroma_term(u, v, &k, c), &k, c));
+        }
+    }
+    return whole;
+}
+
+SK_AVX2 static void convert_general_avx2(const job *j, const rows *r) {
+    const int is_deep = j->sample_size == 2;
+    int64_t done = 0;
+    if (j->channels == 3)
+        done = is_deep ? convert_general_blocks(j, r, 3, 2) : convert_general_blocks(j, r, 3, 1);
+    else if (j->channels == 1)
+        done = is_deep ? convert_general_blocks(j, r, 1, 2) : convert_general_blocks(j, r, 1, 1);
+    convert_general_from(done, j, r);
 }
 
 SK_AVX2 static void interleave_avx2(const float *planes, int64_t channels, int64_t lanes,
@@ -344,8 +397,8 @@ SK_AVX2 static void narrow_avx2(const float *values, int64_t count, int64_t type
 }
 
 SK_EXPORT int sk_format_avx2(const job *jobs, int64_t count) {
-    const format_steps steps = {convert_avx2, quantise_avx2, interleave_avx2, narrow_avx2,
-                                in_one_step_avx2};
+    const format_steps steps = {convert_avx2,    convert_general_avx2, quantise_avx2,
+                                interleave_avx2, narrow_avx2,          in_one_step_avx2};
     return format_all(jobs, count, &steps);
 }
 

@@ -10,7 +10,7 @@
 #include <string.h>
 
 /* Raise this, and ABI in _library.py, whenever a structure or a signature changes. */
-#define SK_ABI 4
+#define SK_ABI 5
 
 #define SK_EXPORT __attribute__((visibility("default")))
 
@@ -25,5 +25,17 @@
 
 /* Structures arrive as rows of an int64 array, so pointers travel as integers. */
 #define SK_POINTER(type, address) ((type *)(intptr_t)(address))
+
+/* A function that is compiled anew in each caller, so that its plain loops use the caller's
+ * instruction set. */
+#define SK_GENERIC static inline __attribute__((always_inline))
+
+/* Rounds half to even: from 2^23 on, floats are whole numbers. */
+static inline float round_even(float value) { return (value + 12582912.0f) - 12582912.0f; }
+
+/* Returns a sample of a row whose samples have `size` bytes. */
+SK_GENERIC float sample_at(const uint8_t *row, int64_t x, int64_t size) {
+    return size == 1 ? row[x] : ((const uint16_t *)row)[x];
+}
 
 #endif

@@ -3,37 +3,14 @@
  * The vertical pass goes first: it reads whole rows, which suits vectors, and when shrinking it
  * leaves the dearer horizontal pass few rows. Weights have 14 fractional bits, and the row
  * between the passes has 6. */
-#include "kernels.h"
+#include "resize.h"
 
-enum { WEIGHT_BITS = 14, ROW_BITS = 6 };
 enum { DOWN_SHIFT = WEIGHT_BITS - ROW_BITS, ACROSS_SHIFT = WEIGHT_BITS + ROW_BITS };
-
-/* Output i is the sum over t < taps of weights[i * pitch + t] * input[first + starts[i] + t].
- * The pitch is a multiple of 8, and both tables are zero-padded to a multiple of 8 outputs. */
-typedef struct {
-    int64_t starts, weights, count, taps, pitch, first, span;
-} axis;
-
-enum { ONE_PLANE, TWO_PLANES, INTERLEAVED }; /* the last two give interleaved pairs */
-
-typedef struct {
-    int64_t kind, source, source_stride, second, second_stride, target, target_stride;
-    axis x, y;
-} job;
 
 /* `advance` says how many rows further down the next call will start. */
 typedef void down_fn(const uint8_t *top, int64_t stride, const int16_t *weights, int64_t taps,
                      int64_t width, int64_t advance, int16_t *row);
 typedef void across_fn(const int16_t *row, const axis *x, uint8_t *out);
-
-enum { BAND = 8 }; /* rows that go through the horizontal pass together */
-
-/* What one job works in. Each of `rows` is followed by zeros, which padded taps read. */
-typedef struct {
-    int16_t *rows, *spare, *weights;
-    uint8_t *bytes;
-    int64_t row_size;
-} workspace;
 
 /* Takes the first `count` of a band's rows across, to bytes that are `stride` apart. */
 typedef void band_fn(const int16_t *rows, int64_t count, const axis *x, const workspace *w,
@@ -78,36 +55,12 @@ static void band_portable(const int16_t *rows, int64_t count, const axis *x, con
     row_by_row(across_portable, rows, count, x, w, out, stride);
 }
 
-static inline int64_t pairs_of_taps(const axis *x) { return x->taps / 2 + 1; }
-
-/* Shifts the taps of each output that starts at an odd input, so that all start at even ones. */
-static void pair_weights(const axis *x, int16_t *paired) {
-    const int32_t *starts = SK_POINTER(const int32_t, x->starts);
-    const int16_t *weights = SK_POINTER(const int16_t, x->weights);
-    const int64_t count = x->count, pitch = x->pitch, taps = x->taps, size = 2 * pairs_of_taps(x);
-    for (int64_t i = 0; i < count; i++, weights += pitch, paired += size) {
-        paired[0] = 0;
-        for (int64_t t = 0; t < taps; t += 8) memcpy(paired + (starts[i] & 1) + t, weights + t, 16);
-        if (!(starts[i] & 1)) paired[taps] = 0;
-        paired[taps + 1] = 0;
-    }
-}
-
-/* Inlined into each entry point, so that its plain loops use that instruction set too. A band
- * holds luma rows, or else U in its first half and V in its second. */
-static inline __attribute__((always_inline)) int resize_one(const job *j, down_fn *down,
-                                                            band_fn *band, int wants_pairs) {
+/* A band holds luma rows, or else U in its first half and V in its second. */
+SK_GENERIC int resize_one(const job *j, down_fn *down, band_fn *band, int wants_pairs) {
     const int64_t span = j->x.span, count = j->x.count,
                   height = j->kind == ONE_PLANE ? BAND : BAND / 2;
-    workspace w = {.row_size = (span + j->x.pitch + 15) / 16 * 16};
-    const int64_t weight_count = 2 * pairs_of_taps(&j->x) * count + 16;
-    const size_t nbytes = (size_t)(2 * (2 * BAND * w.row_size + weight_count) + BAND * count);
-    if (!(w.rows = aligned_alloc(64, (nbytes + 63) / 64 * 64))) return -1;
-    memset(w.rows, 0, sizeof *w.rows * (size_t)(BAND * w.row_size));
-    w.spare = w.rows + BAND * w.row_size;
-    w.weights = w.spare + BAND * w.row_size;
-    w.bytes = (uint8_t *)(w.weights + weight_count);
-    if (wants_pairs) pair_weights(&j->x, w.weights);
+    workspace w;
+    if (open_workspace(&j->x, 1, wants_pairs, &w)) return -1;
 
     for (int64_t first = 0; first < j->y.count; first += height) {
         const int64_t rows = j->y.count - first < height ? j->y.count - first : height;
@@ -151,18 +104,13 @@ static inline __attribute__((always_inline)) int resize_one(const job *j, down_f
 }
 
 SK_EXPORT int sk_resize_portable(const job *jobs, int64_t count) {
-    for (int64_t n = 0; n < count; n++)
-        if (resize_one(jobs + n, down_portable, band_portable, 0)) return -1;
+    for (const job *j = jobs; j < jobs + count; j++)
+        if (j->depth > 8 ? resize_deep_portable(j) : resize_one(j, down_portable, band_portable, 0))
+            return -1;
     return 0;
 }
 
 #ifdef SK_AVX2
-
-SK_INLINE __m256i two_weights(const int16_t *weights) {
-    int32_t both;
-    memcpy(&both, weights, sizeof both);
-    return _mm256_set1_epi32(both);
-}
 
 SK_INLINE void add_rows(const uint8_t *upper, const uint8_t *lower, __m256i w, __m256i sums[4]) {
     const __m256i p = _mm256_loadu_si256((const __m256i *)upper), zero = _mm256_setzero_si256();
@@ -295,34 +243,11 @@ SK_AVX2 static void down_avx2(const uint8_t *top, int64_t stride, const int16_t 
     }
 }
 
-SK_INLINE __m256i load_halves(const int16_t *low, const int16_t *high) {
-    return _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)low)),
-                                   _mm_loadu_si128((const __m128i *)high), 1);
-}
-
-SK_INLINE void transpose_words(__m256i v[4]) {
-    const __m256i a = _mm256_unpacklo_epi32(v[0], v[1]), b = _mm256_unpackhi_epi32(v[0], v[1]);
-    const __m256i c = _mm256_unpacklo_epi32(v[2], v[3]), d = _mm256_unpackhi_epi32(v[2], v[3]);
-    v[0] = _mm256_unpacklo_epi64(a, c), v[1] = _mm256_unpackhi_epi64(a, c);
-    v[2] = _mm256_unpacklo_epi64(b, d), v[3] = _mm256_unpackhi_epi64(b, d);
-}
-
 /* Returns four outputs of each of the eight rows, row after row. */
 SK_INLINE __m256i four_columns(const int16_t *columns, const int32_t *starts,
                                const int16_t *weights, int64_t pairs) {
-    const __m256i half = _mm256_set1_epi32(1 << (ACROSS_SHIFT - 1));
-    __m256i sums[4] = {half, half, half, half};
-    const __m256i *inputs[4];
-    for (int k = 0; k < 4; k++) inputs[k] = (const __m256i *)columns + (starts[k] >> 1);
-#pragma GCC unroll 4
-    for (int64_t t = 0; t < pairs; t++) {
-        for (int k = 0; k < 4; k++) {
-            const __m256i w = two_weights(weights + 2 * (k * pairs + t));
-            sums[k] =
-                _mm256_add_epi32(sums[k], _mm256_madd_epi16(_mm256_loadu_si256(inputs[k] + t), w));
-        }
-    }
-    for (int k = 0; k < 4; k++) sums[k] = _mm256_srai_epi32(sums[k], ACROSS_SHIFT);
+    __m256i sums[4];
+    sum_four_columns(columns, starts, weights, pairs, ACROSS_SHIFT, sums);
     const __m256i by_row = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
     return _mm256_shuffle_epi8(_mm256_packus_epi16(_mm256_packs_epi32(sums[0], sums[1]),
@@ -352,23 +277,14 @@ SK_INLINE void all_columns(int64_t count, const axis *x, const workspace *w, uin
     }
 }
 
-/* The band is turned, so that a vector holds two adjacent inputs of each of the eight rows. One
- * multiply-add then applies two taps to all the rows, and no sum runs across a vector. */
 SK_AVX2 static void band_avx2(const int16_t *rows, int64_t count, const axis *x, const workspace *w,
                               uint8_t *out, int64_t stride) {
     if (x->count < 16) {
         band_portable(rows, count, x, w, out, stride);
         return;
     }
-    const int64_t size = w->row_size, pairs = pairs_of_taps(x);
-    __m256i *columns = (__m256i *)w->spare;
-    for (int64_t i = 0, end = x->span + 2; i < end; i += 8, columns += 4) {
-        __m256i v[4];
-        for (int k = 0; k < 4; k++)
-            v[k] = load_halves(rows + k * size + i, rows + (k + 4) * size + i);
-        transpose_words(v);
-        for (int k = 0; k < 4; k++) _mm256_storeu_si256(columns + k, v[k]);
-    }
+    const int64_t pairs = pairs_of_taps(x);
+    turn_band(rows, x, w);
     /* With few taps, a loop over them would cost as much as they do. */
     if (pairs == 2)
         all_columns(count, x, w, out, stride, 2);
@@ -379,8 +295,9 @@ SK_AVX2 static void band_avx2(const int16_t *rows, int64_t count, const axis *x,
 }
 
 SK_EXPORT SK_AVX2 int sk_resize_avx2(const job *jobs, int64_t count) {
-    for (int64_t n = 0; n < count; n++)
-        if (resize_one(jobs + n, down_avx2, band_avx2, 1)) return -1;
+    for (const job *j = jobs; j < jobs + count; j++)
+        if (j->depth > 8 ? resize_deep_avx2(j) : resize_one(j, down_avx2, band_avx2, 1))
+            return -1;
     return 0;
 }
 
@@ -413,18 +330,7 @@ static void down_neon(const uint8_t *top, int64_t stride, const int16_t *weights
 
 static inline int16x4_t four_outputs(const int16_t *row, const int32_t *starts,
                                      const int16_t *weights, int64_t pitch) {
-    int32x4_t sums[4];
-    for (int k = 0; k < 4; k++) {
-        sums[k] = vdupq_n_s32(0);
-        for (int64_t t = 0; t < pitch; t += 8) {
-            const int16x8_t values = vld1q_s16(row + starts[k] + t);
-            const int16x8_t w = vld1q_s16(weights + k * pitch + t);
-            sums[k] = vmlal_s16(vmlal_high_s16(sums[k], values, w), vget_low_s16(values),
-                                vget_low_s16(w));
-        }
-    }
-    const int32x4_t total = vpaddq_s32(vpaddq_s32(sums[0], sums[1]), vpaddq_s32(sums[2], sums[3]));
-    return vqmovn_s32(vrshrq_n_s32(total, ACROSS_SHIFT));
+    return vqmovn_s32(vrshrq_n_s32(sum_four_outputs(row, starts, weights, pitch), ACROSS_SHIFT));
 }
 
 static void across_neon(const int16_t *row, const axis *x, uint8_t *out) {
@@ -447,8 +353,9 @@ static void band_neon(const int16_t *rows, int64_t count, const axis *x, const w
 }
 
 SK_EXPORT int sk_resize_neon(const job *jobs, int64_t count) {
-    for (int64_t n = 0; n < count; n++)
-        if (resize_one(jobs + n, down_neon, band_neon, 0)) return -1;
+    for (const job *j = jobs; j < jobs + count; j++)
+        if (j->depth > 8 ? resize_deep_neon(j) : resize_one(j, down_neon, band_neon, 0))
+            return -1;
     return 0;
 }
 
