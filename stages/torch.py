@@ -21,10 +21,11 @@ import numpy as np
 from stages._arguments import integer, one_of
 from stages._errors import DecodeError
 from stages.corpus._rows import Rows
-from stages.corpus._videos import Stages, Video, checked_stages, checked_videos
+from stages.corpus._videos import Stages, Video, checked_stages, checked_videos, with_pixel_options
 from stages.corpus._worker import Worker
 from stages.items._color import ColorMatrix, ColorRange
 from stages.media.codec._pictures import PixelOptions
+from stages.media.codec._transparency import Background
 from stages.media.io._passwords import without_password
 from stages.media.io._source import Source
 from stages.reader._arguments import OpenArguments, Opening
@@ -89,6 +90,8 @@ class ClipDataset(Dataset):  # type: ignore[misc]
         color_matrix: ColorMatrix | None = None,
         color_range: ColorRange | None = None,
         deblock: bool = True,
+        tone_map: bool = False,
+        background: Background | None = None,
         **arguments: Unpack[OpenArguments],
     ) -> None:
         owner = "ClipDataset"
@@ -108,7 +111,9 @@ class ClipDataset(Dataset):  # type: ignore[misc]
         self._seed = integer(owner, "seed", seed, least=0)
         self._on_error = _checked_policy(owner, on_error)
         self._threads = None if threads is None else integer(owner, "threads", threads)
-        self._pixels = PixelOptions.checked(owner, color_matrix, color_range, deblock)
+        self._pixels = PixelOptions.checked(
+            owner, color_matrix, color_range, deblock, tone_map, background
+        )
         # Each video takes the place of this one, which is never opened.
         self._opening = Opening.checked(owner, "video", stream, arguments, rereads=True)
         self._epoch = _Epoch()
@@ -218,6 +223,7 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
         threads: Each worker's thread budget. By default the workers share the machine's cores.
         on_error: When a video fails, "raise" ends the iteration; "skip" logs it and goes on to
             the next; a function is given a `Failure`, in the worker, in place of the log.
+        tone_map: As in `Decode`, for every video. So is `background`.
     """
 
     def __init__(
@@ -231,8 +237,11 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
         world_size: int | None = None,
         threads: int | None = None,
         on_error: OnError = "raise",
+        tone_map: bool = False,
+        background: Background | None = None,
     ) -> None:
-        self._videos = checked_videos("VideoDataset", videos)
+        checked = checked_videos("VideoDataset", videos)
+        self._videos = with_pixel_options("VideoDataset", checked, tone_map, background)
         self._stages = stages if callable(stages) else checked_stages("VideoDataset", stages)
         self._shuffle = shuffle
         self._seed = integer("VideoDataset", "seed", seed, least=0)

@@ -3,10 +3,13 @@
 import copy
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from stages.decode._stage import Decode
 from stages.items._frame import Frame
+from stages.media.codec._pictures import PixelOptions
+from stages.media.codec._transparency import Background
 from stages.media.io._passwords import URL
 from streamkit import ArgumentError, Sink, Stage
 
@@ -25,6 +28,25 @@ def checked_videos(owner: str, videos: Iterable[Video], *, is_local: bool = True
         raise ArgumentError(f"{owner}: videos must be a list; each process orders a set anew")
     checked = [_checked_video(owner, place, video) for place, video in enumerate(videos)]
     return list(map(_anchored, checked)) if is_local else checked
+
+
+def with_pixel_options(
+    owner: str, videos: list[Decode], tone_map: bool, background: Background | None
+) -> list[Decode]:
+    """Give these settings to every video. One that is a `Decode` keeps any that it has itself."""
+    given = PixelOptions.checked(owner, None, None, True, tone_map, background)
+    if given == PixelOptions():
+        return videos
+    twins = [copy.copy(video) for video in videos]
+    for twin in twins:
+        own = twin._settings.pixels
+        pixels = replace(
+            own,
+            tone_map=own.tone_map or given.tone_map,
+            background=own.background or given.background,
+        )
+        twin._settings = replace(twin._settings, pixels=pixels)
+    return twins
 
 
 def checked_stages(owner: str, stages: object) -> Stage[Frame, Any]:

@@ -10,6 +10,7 @@ from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
 from stages.items._packet import Packet
 from stages.media.codec._pictures import PixelOptions
+from stages.media.codec._transparency import Background
 from stages.media.plan._sampling import Sampling
 from stages.motion._stage import Motion
 from stages.transform._fusion import Fusion, ResizeOffer
@@ -45,6 +46,8 @@ class DecodePackets(Stage[Packet, Frame]):
         color_matrix: ColorMatrix | None = None,
         color_range: ColorRange | None = None,
         deblock: bool = True,
+        tone_map: bool = False,
+        background: Background | None = None,
         on_damage: Literal["raise", "skip"] | None = None,
         backlog: int = 4,
     ) -> None:
@@ -61,7 +64,9 @@ class DecodePackets(Stage[Packet, Frame]):
         self._motion = motion
         self._settings = PacketSettings(
             sampling=sampling,
-            pixels=PixelOptions.checked(owner, color_matrix, color_range, deblock),
+            pixels=PixelOptions.checked(
+                owner, color_matrix, color_range, deblock, tone_map, background
+            ),
             keep_frame=keep_frame,
             on_damage=one_of(owner, "on_damage", on_damage, (None, "raise", "skip")),
             backlog=integer(owner, "backlog", backlog),

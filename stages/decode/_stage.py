@@ -16,6 +16,7 @@ from stages.decode._settings import LiveOptions, Settings
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
 from stages.media.codec._pictures import PixelOptions
+from stages.media.codec._transparency import Background
 from stages.media.io._options import OpenOptions
 from stages.media.io._source import Source, VideoSource
 from stages.media.plan._sampling import Sampling
@@ -47,6 +48,9 @@ class Decode(Producer[Frame]):
         color_range: Use this in place of the video's tag. Untagged video is "limited".
         deblock: If false, H.264 and HEVC are decoded without their loop filter. That is faster,
             and not exact.
+        tone_map: Turn HLG and PQ into BT.709 SDR. Other video is left as it is.
+        background: Lay transparent pictures over this (red, green, blue), each from 0 to 255. By
+            default alpha is dropped, which shows whatever is stored under it.
         stream: Which of the video streams, from 0. By default the one that ffmpeg would take.
         on_damage: "raise" ends the source with a `DecodeError`. "skip" counts damaged frames as
             failed, and reports them as events. The default is to skip only on cameras.
@@ -84,6 +88,8 @@ class Decode(Producer[Frame]):
         color_matrix: ColorMatrix | None = None,
         color_range: ColorRange | None = None,
         deblock: bool = True,
+        tone_map: bool = False,
+        background: Background | None = None,
         stream: int | None = None,
         on_damage: Literal["raise", "skip"] | None = None,
         allow: Collection[Literal["files", "network"]] = (),
@@ -108,7 +114,9 @@ class Decode(Producer[Frame]):
         self._settings = Settings(
             sampling=sampling,
             keep_frame=keep_frame,
-            pixels=PixelOptions.checked("Decode", color_matrix, color_range, deblock),
+            pixels=PixelOptions.checked(
+                "Decode", color_matrix, color_range, deblock, tone_map, background
+            ),
             stream=None if stream is None else integer("Decode", "stream", stream, least=0),
             on_damage=one_of("Decode", "on_damage", on_damage, (None, "raise", "skip")),
             live=LiveOptions.checked("Decode", loop, reconnect, backoff),

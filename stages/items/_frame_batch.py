@@ -12,16 +12,21 @@ from stages.items._color import ColorMatrix, ColorRange
 from stages.items._copying import Copyable, for_pickling, frozen
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo, kept_bytes
+from stages.items._pixel_format import YUV420, YUV444
 from stages.items._resized_frame import ResizedFrame
 from stages.kernels._checks import Plane, chroma_shape, describe
 from streamkit import InputError
 
 Subsampling = Literal["4:2:0", "4:4:4"]
+_FORMATS = {"4:2:0": YUV420, "4:4:4": YUV444}
 
 
 @final
 class FrameBatch(Copyable):
-    """N pictures of one size, which `Resize` makes. Iterating it gives NV12 `Frame`s.
+    """N pictures of one size, which `Resize` makes. Iterating it gives `Frame`s.
+
+    `y` and `uv` are always 8-bit YUV. Where the resize has kept more than that, such as 10 bits,
+    the frames hold it, and `Format` uses it.
 
     Attributes:
         infos: Each frame's info.
@@ -32,6 +37,9 @@ class FrameBatch(Copyable):
 
     # A batch holds either these, or its planes.
     _resized: tuple[ResizedFrame, ...] = ()
+    # Or it holds frames that have more than 8-bit YUV can. Its planes are then made of those.
+    _frames: tuple[Frame, ...] = ()
+    _planes: tuple[Plane, ...] = ()
     _is_shared = False
 
     def __init__(
@@ -75,6 +83,16 @@ class FrameBatch(Copyable):
         batch.color_ranges = tuple([frame.layout.color_range for frame in frames])
         return batch
 
+    @classmethod
+    def _of_frames(cls, frames: Sequence[Frame], subsampling: Subsampling) -> "FrameBatch":
+        """Batch frames of one size, in any formats. `subsampling` is that of `y` and `uv`."""
+        batch = cls.__new__(cls)
+        batch._frames, batch.subsampling = tuple(frames), subsampling
+        batch.infos = tuple([frame.info for frame in frames])
+        batch.color_matrices = tuple([frame.color_matrix for frame in frames])
+        batch.color_ranges = tuple([frame.color_range for frame in frames])
+        return batch
+
     @property
     def y(self) -> Plane:
         """Luma, (N, H, W)."""
@@ -87,11 +105,15 @@ class FrameBatch(Copyable):
 
     @property
     def width(self) -> int:
-        return rows[0].layout.width if (rows := self._resized) else int(self._planes[0].shape[-1])
+        if rows := self._resized:
+            return rows[0].layout.width
+        return self._frames[0].width if self._frames else int(self._planes[0].shape[-1])
 
     @property
     def height(self) -> int:
-        return rows[0].layout.height if (rows := self._resized) else int(self._planes[0].shape[-2])
+        if rows := self._resized:
+            return rows[0].layout.height
+        return self._frames[0].height if self._frames else int(self._planes[0].shape[-2])
 
     @property
     def nbytes(self) -> int:
@@ -99,17 +121,27 @@ class FrameBatch(Copyable):
         if rows := self._resized:
             one = self.width * self.height + math.prod(rows[0].layout.chroma_shape)
             return len(rows) * one + kept_bytes(self.infos)
-        return sum([plane.nbytes for plane in self._planes]) + kept_bytes(self.infos)
+        return sum([each.nbytes for each in self._frames or self._planes]) + kept_bytes(self.infos)
 
     def _read_only_twin(self) -> Self | None:
         """Return a read-only twin for a `Fork`, if `map_arrays` would have to copy the planes."""
-        if not (twin := copy.copy(self))._resized:
+        if self._frames:
+            twin = self.map_arrays(frozen)
+        elif not (twin := copy.copy(self))._resized:
             return None
         twin._is_shared = True
         return twin
 
     def map_arrays(self, fn: Callable[[Plane], Plane]) -> Self:
-        """Return a copy that holds `fn(y)` and `fn(uv)`. A run moves it to a device by this."""
+        """Return a copy that holds `fn(y)` and `fn(uv)`. A run moves it to a device by this.
+
+        If its frames hold more than those, `fn` is given the planes of each frame instead.
+        """
+        if self._frames:
+            frames = tuple([frame.map_arrays(fn) for frame in self._current_frames()])
+            twin = copy.copy(self)
+            twin._frames, twin._planes = frames, ()
+            return twin
         y, uv = self._stacked()
         twin = copy.copy(self)
         twin._planes = fn(y), fn(uv)
@@ -123,47 +155,66 @@ class FrameBatch(Copyable):
         twin = copy.copy(self)
         if resized := twin._resized[rows]:
             twin._resized = resized
+        elif frames := twin._frames[rows]:
+            twin._frames, twin._planes = frames, tuple(plane[rows] for plane in twin._planes)
         else:
             y, uv = self._stacked()
-            twin._planes, twin._resized = (y[rows], uv[rows]), ()
+            twin._planes, twin._resized, twin._frames = (y[rows], uv[rows]), (), ()
         twin.infos = self.infos[rows]
         twin.color_matrices, twin.color_ranges = self.color_matrices[rows], self.color_ranges[rows]
         return twin
 
     def __iter__(self) -> Iterator[Frame]:
-        resized = self._resized
-        pairs = map(ResizedFrame.planes, resized) if resized else zip(*self._planes, strict=True)
-        for n, (y, uv) in enumerate(pairs):
-            planes = frozen(y), frozen(_subsampled(uv) if self.subsampling == "4:4:4" else uv)
-            tags = self.color_matrices[n], self.color_ranges[n]
-            yield Frame._from_planes(planes, *tags, self.infos[n])
+        if self._frames:
+            return iter(self._current_frames())
+        if self._resized:
+            return map(ResizedFrame.to_frame, self._resized)
+        return map(self._frame_of_row, range(len(self)))
 
     def __getstate__(self) -> Any:
-        (twin := copy.copy(self))._stacked()
+        twin = copy.copy(self)
+        if twin._frames:
+            twin._frames, twin._planes = self._current_frames(), ()
+        else:
+            twin._stacked()
         return for_pickling(vars(twin))
 
     def __repr__(self) -> str:
         return f"<FrameBatch of {len(self)}, {self.width}x{self.height}>"
 
-    def _stacked(self) -> tuple[Plane, Plane]:
+    def _stacked(self) -> tuple[Plane, ...]:
         if frames := self._resized:
             layout = frames[0].layout
             y = np.empty((len(frames), layout.height, layout.width), np.uint8)
             uv = np.empty((len(frames), *layout.chroma_shape), np.uint8)
             for frame, luma, chroma in zip(frames, y, uv, strict=True):
                 frame.copy_to(luma, chroma)
-            self._planes = (frozen(y), frozen(uv)) if self._is_shared else (y, uv)
-            self._resized = ()
+        elif not self._planes:
+            y, uv = map(np.stack, zip(*map(self._as_row, self._frames), strict=True))
+        else:
+            return self._planes
+        self._planes = (frozen(y), frozen(uv)) if self._is_shared else (y, uv)
+        self._resized = ()
         return self._planes
 
+    def _as_row(self, frame: Frame) -> tuple[Plane, ...]:
+        return frame._picture().as_yuv(_FORMATS[self.subsampling]).planes
 
-def _subsampled(uv: Plane) -> Plane:
-    """Average the chroma of each 2x2 pixels."""
-    pairs = uv.reshape(len(uv), -1, 2).astype(np.uint16)
-    pairs = np.pad(pairs, [(0, side % 2) for side in pairs.shape], "edge")
-    sums = pairs[0::2, 0::2] + pairs[0::2, 1::2] + pairs[1::2, 0::2] + pairs[1::2, 1::2]
-    means: Plane = ((sums + 2) // 4).astype(np.uint8).reshape(len(sums), -1)
-    return means
+    def _frame_of_row(self, n: int) -> Frame:
+        planes = [frozen(plane[n]) for plane in self._planes]
+        tags = self.color_matrices[n], self.color_ranges[n]
+        return Frame._from_planes(planes, *tags, self.infos[n], _FORMATS[self.subsampling])
+
+    def _current_frames(self) -> tuple[Frame, ...]:
+        """Return the frames. Where someone has written to `y` or `uv`, that row takes its place."""
+        if planes := self._planes:
+            self._frames = tuple(
+                frame
+                if all(map(np.array_equal, self._as_row(frame), row))
+                else self._frame_of_row(n)
+                for n, (frame, *row) in enumerate(zip(self._frames, *planes, strict=True))
+            )
+        return self._frames
 
 
 def frames_of(stage: str, item: object) -> Iterable[Frame]:

@@ -98,8 +98,8 @@ class FrameInfo:
         height: The upright source frame's height.
         pixel_aspect: The width of the source frame's pixels over their height.
         interlaced: The source frame is two fields, woven together.
-        color_transfer: The video's tag by FFmpeg's name, such as "bt709", or None. No stage
-            applies it. The same holds for `color_primaries`.
+        color_transfer: The video's tag by FFmpeg's name, such as "bt709", or None. Only
+            `tone_map` applies it. The same holds for `color_primaries`.
         region: For a crop or a tile, its left, top, right and bottom on the source frame.
         geometry: What has been done to the picture's size and place so far.
         frame: The source frame, if `Decode` was given `keep_frame`.
@@ -133,7 +133,7 @@ class FrameInfo:
 
     @property
     def hdr(self) -> bool:
-        """Whether the transfer is PQ or HLG. Such frames are not tone-mapped."""
+        """Whether the transfer is PQ or HLG. It is false once `tone_map` has made the frame SDR."""
         return self.color_transfer in ("smpte2084", "arib_std_b67")
 
 

@@ -1,5 +1,6 @@
 """A frame that was resized before its batch was complete."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, final
@@ -9,8 +10,10 @@ from numpy.typing import NDArray
 
 from stages.items._color import BLACK, ColorMatrix, ColorRange
 from stages.items._copying import for_pickling, frozen
+from stages.items._frame import Frame
 from stages.items._info import FrameInfo
-from stages.kernels._checks import Plane, chroma_shape
+from stages.items._pixel_format import PixelFormat
+from stages.kernels._checks import AnyPlane, Plane, chroma_shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,17 +24,25 @@ class ResizedLayout:
     with no arithmetic.
 
     Attributes:
+        format: 4:2:0 or 4:4:4, with no tone mapping left to do.
+        is_plain: The format is the 8-bit YUV that the resize's `FrameBatch` shows as `y` and `uv`.
+            Otherwise every row is stored, and the batch keeps a `Frame` of it.
         padding_lines: See `lines_beside_picture`. Rows are counted from the top of the target.
     """
 
     width: int
     height: int
-    full_chroma: bool
+    format: PixelFormat
+    is_plain: bool
     top: int
     bottom: int
     color_matrix: ColorMatrix
     color_range: ColorRange
     padding_lines: tuple[tuple[int, int], ...]
+
+    @functools.cached_property
+    def full_chroma(self) -> bool:
+        return self.format.pitch_x == 1
 
     @property
     def is_whole(self) -> bool:
@@ -44,12 +55,14 @@ class ResizedLayout:
     @property
     def nbytes(self) -> int:
         rows = self.bottom - self.top
-        return rows * self.width + math.prod(chroma_shape(rows, self.width, self.full_chroma))
+        samples = rows * self.width + math.prod(chroma_shape(rows, self.width, self.full_chroma))
+        return samples * self.format.dtype.itemsize
 
-    def planes(self, memory: Plane) -> tuple[Plane, Plane]:
+    def planes(self, memory: Plane) -> tuple[AnyPlane, AnyPlane]:
         """Return the rows of Y and of UV that `memory` stores."""
         rows = self.bottom - self.top
-        y, uv = memory[: rows * self.width], memory[rows * self.width :]
+        samples = memory if self.is_plain else memory.view(self.format.dtype)
+        y, uv = samples[: rows * self.width], samples[rows * self.width :]
         return y.reshape(rows, self.width), uv.reshape(-1, self.chroma_shape[1])
 
     def stored_rows(self, y: Plane, uv: Plane) -> tuple[Plane, Plane]:
@@ -110,6 +123,10 @@ class ResizedFrame:
         uv = np.empty(self.layout.chroma_shape, np.uint8)
         self.copy_to(y, uv)
         return frozen(y), frozen(uv)
+
+    def to_frame(self) -> Frame:
+        tags = self.color_matrix, self.color_range
+        return Frame._from_planes(self.planes(), *tags, self.info, self.layout.format)
 
     def copy_to(self, y: Plane, uv: Plane) -> None:
         layout = self.layout

@@ -16,6 +16,7 @@ from stages.media.codec._decoder import Coding, Decoder
 from stages.media.codec._frames import FrameOptions
 from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._planned import Decoded
+from stages.media.codec._transparency import alpha_decoder
 from stages.media.demux._demuxer import Demuxer
 from stages.media.demux._gop import SequentialTail
 from stages.media.demux._inspector import CodedFrame
@@ -75,13 +76,16 @@ class ForwardRead:
         self._known_cut: TruncatedError | None = None
         with ExitStack() as stack:
             demuxer: Demuxer
+            pixels = setup.pixels
             if isinstance(setup.access, PacketFeed):
                 demuxer = setup.access
-                template = demuxer.new_template(deblock=setup.pixels.deblock)
+                decoder = alpha_decoder(demuxer.shown, demuxer.facts, pixels.background)
+                template = demuxer.new_template(deblock=pixels.deblock, decoder=decoder)
             else:
                 demuxer = Demuxer(setup.access, setup.stream, setup.stopping)
                 stack.callback(demuxer.close)
-                template = CodecTemplate(demuxer.stream, deblock=setup.pixels.deblock)
+                decoder = alpha_decoder(demuxer.shown, demuxer.facts, pixels.background)
+                template = CodecTemplate(demuxer.stream, deblock=pixels.deblock, decoder=decoder)
                 stack.callback(template.close)
                 if demuxer.input.is_camera:
                     demuxer.skip_to_keyframe(setup.on_unwanted, setup.on_unwanted)

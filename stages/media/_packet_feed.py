@@ -43,8 +43,8 @@ class PacketFeed(Demuxer):
     def reorder_depth(self) -> int:
         return self._first.stream.reorder_depth
 
-    def new_template(self, *, deblock: bool) -> CodecTemplate:
-        return _Template(self._first, deblock=deblock)
+    def new_template(self, *, deblock: bool, decoder: str | None) -> CodecTemplate:
+        return _Template(self._first, deblock=deblock, decoder=decoder)
 
     def read(self, *, or_sound: bool = False) -> _demuxer.Packet | None:
         latest = packet = self.latest
@@ -76,13 +76,14 @@ class PacketFeed(Demuxer):
 
 
 class _Template(CodecTemplate):
-    def __init__(self, first: Packet, *, deblock: bool) -> None:
+    def __init__(self, first: Packet, *, deblock: bool, decoder: str | None) -> None:
         self._info = first.stream
         self._opening: Opening = first._opening
+        self._decoder = decoder
         self._options = SIZE_LIMIT | ({} if deblock else {"skip_loop_filter": "all"})
 
     def new_context(self, threads: int) -> av.VideoCodecContext:
-        context: Any = av.CodecContext.create(self._opening.decoder, "r")
+        context: Any = av.CodecContext.create(self._decoder or self._opening.decoder, "r")
         self._info._describe_to(context)
         for name, value in self._opening.settings:
             setattr(context, name, value)

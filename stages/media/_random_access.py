@@ -27,6 +27,7 @@ from stages.media.codec._frames import FrameOptions
 from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._resampler import Samples
 from stages.media.codec._sound import SoundReader
+from stages.media.codec._transparency import alpha_decoder
 from stages.media.demux._demuxer import Demuxer, Interrupted
 from stages.media.demux._gop import Gop
 from stages.media.demux._index import FrameIndex
@@ -81,7 +82,8 @@ class RandomAccess:
             if demuxer.input.is_camera:
                 owner = access.options.owner
                 raise DecodeError(f"{owner} cannot read {access.shown}: it is live; use Decode")
-            self._template = CodecTemplate(demuxer.stream, deblock=pixels.deblock)
+            decoder = alpha_decoder(demuxer.shown, demuxer.facts, pixels.background)
+            self._template = CodecTemplate(demuxer.stream, deblock=pixels.deblock, decoder=decoder)
             stack.callback(self._template.close)
             scanner = _scanner_at_start(demuxer, self._template)
             self._reopen = partial(_reopen, access, stream, stopping, self._template)

@@ -1,7 +1,7 @@
 """The facts of a video, from its header and its first picture."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 import av
@@ -85,7 +85,9 @@ def describe_pictures(scanner: Scanner, coding: Coding, options: FrameOptions) -
     )
     with closing(Codec(coding.template)) as codec:
         picture = _empty_picture(scanner, codec) or _first_picture(scanner, codec)
-        maker = FrameMaker(coding.shown, coding.facts, codec, options)
+        # These are the facts of the video, which is HDR whatever is done to its frames.
+        as_stored = replace(options, pixels=replace(options.pixels, tone_map=False))
+        maker = FrameMaker(coding.shown, coding.facts, codec, as_stored)
         info = FrameInfo(**maker.describe(picture))
     return {
         "width": info.width,

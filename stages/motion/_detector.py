@@ -7,6 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages.items._frame import Frame
+from stages.items._picture import Picture
+from stages.items._pixel_format import YUV420
+from stages.kernels._checks import Plane
 
 _CELLS = 64  # along the picture's longer side
 _SAMPLES = 4  # along each side of a cell. Their mean takes out most of a sensor's noise.
@@ -85,14 +88,28 @@ def _scene_of(frame: Frame) -> tuple[int, ...]:
 
 def _small_luma(frame: Frame) -> NDArray[np.float32]:
     """Return the mean of some evenly spread pixels in each cell, so the size hardly matters."""
-    cell = max(1.0, max(frame.y.shape) / _CELLS)
-    rows, columns = (max(1, round(side / cell)) for side in frame.y.shape)
+    size = frame.height, frame.width
+    cell = max(1.0, max(size) / _CELLS)
+    rows, columns = (max(1, round(side / cell)) for side in size)
     ys = _centres(rows * _SAMPLES, frame.height)
     xs = _centres(columns * _SAMPLES, frame.width)
-    samples = frame.y[ys].take(xs, axis=1).reshape(rows, _SAMPLES, -1)
+    samples = _luma_at(frame, ys, xs).reshape(rows, _SAMPLES, -1)
     by_rows = samples.sum(axis=1, dtype=np.uint16)
     sums = sum(by_rows[:, n::_SAMPLES] for n in range(_SAMPLES))
     return np.asarray(sums / _SAMPLES**2, np.float32)
+
+
+def _luma_at(frame: Frame, ys: NDArray[np.intp], xs: NDArray[np.intp]) -> Plane:
+    """Return those rows and columns of `frame.y`, without converting the rest of the picture."""
+    own = frame._format
+    if own == YUV420:
+        return frame.y[ys].take(xs, axis=1)
+    picture = Picture(frame._planes, own, frame.color_matrix, frame.color_range)
+    first, *chroma = picture.separate_planes
+    planes = [first[ys].take(xs, axis=1)]
+    planes += [plane[ys // own.pitch_y].take(xs // own.pitch_x, axis=1) for plane in chroma]
+    sampled = own._replace(pitch_x=1, pitch_y=1) if chroma else own
+    return picture._replace(planes=tuple(planes), format=sampled).tone_mapped().luma(YUV420)
 
 
 def _centres(parts: int, length: int) -> NDArray[np.intp]:

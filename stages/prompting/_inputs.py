@@ -53,7 +53,7 @@ def video_inputs(
         arguments: Settings in place of the processor's own, by its names. `fps` or `num_frames`
             turns sampling on. `return_metadata=True` adds "video_metadata", a list of one
             `VideoMetadata`, which has the frames' indices and times. Also `allow`, `verify`,
-            `color_matrix` and the other arguments with which `VideoReader` opens a source.
+            `tone_map` and the other arguments with which `VideoReader` opens a source.
 
     Raises:
         ModelError: The processor is not one of those known, or its config cannot be followed.
@@ -116,6 +116,8 @@ class _Call:
             rest.pop("color_matrix", None),
             rest.pop("color_range", None),
             rest.pop("deblock", True),
+            rest.pop("tone_map", False),
+            rest.pop("background", None),
         )
         self._cores = Device().threads if threads is None else integer(owner, "threads", threads)
         self._recipe = recipe_of(owner, processor, rest)

@@ -10,22 +10,22 @@ from numpy.typing import NDArray
 
 from stages._arguments import MAX_SIDE, machine_memory
 from stages.items._frame import Frame
-from stages.kernels._checks import Plane
-from stages.kernels._format import FormatJob, format_planes
+from stages.items._picture import Picture
+from stages.items._pixel_format import YUV420, YUV444
 from stages.kernels._patches import PatchJob, write_patches
 from stages.kernels._resize import PlaneJob, resize_planes
 from stages.kernels._taps import Interpolation, Taps, make_taps
 from stages.media._video_info import VideoInfo
 from stages.prompting._recipe import Recipe
 from stages.prompting._sizes import Size
-from stages.transform._formatting import colour_table
+from stages.transform._formatting import colour_table, format_picture
 from streamkit.tensor import align_up
 
 
 class Pixels:
     """Takes each frame from its decoded planes to its final places. Any thread may `write`.
 
-    Only one resized frame, as YUV bytes, stands between the two.
+    Only one resized frame, in planes like its source's, stands between the two.
 
     Args:
         video: Its first frame decides the size. A later one of another size is stretched to that.
@@ -63,32 +63,46 @@ class Pixels:
 
     def write(self, index: int, frame: Frame) -> None:
         self.times[index] = frame.info.time
-        y, uv, full_chroma = self._resized(frame)
-        colours = colour_table(self._recipe.format, frame.color_matrix, frame.color_range)
+        picture, spec = self._resized(frame), self._recipe.format
         for place in self._places[index]:
             if (patches := self._recipe.patches) is None:
-                row = self._slots[:, place]
-                format_planes(FormatJob([y], [uv], [colours], row, full_chroma), planar=True)
-            else:
-                step, slot = divmod(place, patches.frames)
+                format_picture(spec, picture, self._slots[0, place])
+                continue
+            step, slot = divmod(place, patches.frames)
+            if picture.format in (YUV420, YUV444):
+                y, uv, full_chroma = picture.for_kernels()
+                colours = colour_table(spec, picture.matrix, picture.color_range)
                 target = self._slots[step]
                 write_patches(PatchJob(y, uv, colours, target, slot, patches.merge, full_chroma))
+            else:  # The patch kernel reads only 8-bit YUV.
+                (width, height), side, merge = self._size, patches.side, patches.merge
+                tensor = np.empty((3, height, width), np.float32)
+                format_picture(spec, picture, tensor)
+                cut = tensor.reshape(3, -1, merge, side, width // (merge * side), merge, side)
+                by_patch = cut.transpose(1, 4, 2, 5, 0, 3, 6).reshape(-1, 3, side, side)
+                self._slots[step, :, :, slot] = by_patch
 
-    def _resized(self, frame: Frame) -> tuple[Plane, Plane, bool]:
-        """Return the luma and the chroma, and whether the latter has a pair for each pixel."""
-        picture = Size(frame.width, frame.height)
-        repeats = _repeats_chroma(self._pixel_format, picture)
-        if picture == self._scaled == self._size and all(repeats):
-            return frame.y, frame.uv, False
+    def _resized(self, frame: Frame) -> Picture:
+        """Return the picture at its final size, with any tone mapping done after the resize."""
+        size, own, sources = Size(frame.width, frame.height), frame._format, frame._planes
+        repeats = _repeats_chroma(self._pixel_format, size)
+        if size == self._scaled == self._size and all(repeats):
+            return frame._picture()
         width, height = self._size
-        y, uv = np.empty((height, width), np.uint8), np.empty((height, 2 * width), np.uint8)
         across, down = (
             _filters(*axis, self._recipe.interpolation)
-            for axis in zip(picture, self._scaled, self._size, repeats, strict=True)
+            for axis in zip(
+                size, self._scaled, self._size, (own.pitch_x, own.pitch_y), repeats, strict=True
+            )
         )
-        luma = PlaneJob([frame.y], y, across[0], down[0], pairs=False)
-        resize_planes([luma, PlaneJob(frame._chroma, uv, across[1], down[1], pairs=True)])
-        return y, uv, True
+        y = np.empty((height, width), own.dtype)
+        jobs = [PlaneJob(sources[:1], y, across[0], down[0], pairs=False, depth=own.bits)]
+        if own.model != "gray":
+            uv, own = np.empty((height, 2 * width), own.dtype), own._replace(pitch_x=1, pitch_y=1)
+            jobs.append(PlaneJob(sources[1:], uv, across[1], down[1], pairs=True, depth=own.bits))
+        resize_planes(jobs)
+        planes = tuple(job.target for job in jobs)
+        return Picture(planes, own, frame.color_matrix, frame.color_range).tone_mapped()
 
     def _check_sizes(self) -> None:
         scaled, patches = self._scaled, self._recipe.patches
@@ -113,11 +127,13 @@ def _repeats_chroma(pixel_format: str, picture: Size) -> tuple[bool, bool]:
 
 @functools.lru_cache(maxsize=16)
 def _filters(
-    size: int, scaled: int, kept: int, repeats_chroma: bool, kind: Interpolation
+    size: int, scaled: int, kept: int, pitch: int, repeats_chroma: bool, kind: Interpolation
 ) -> tuple[Taps, Taps]:
     """Return the luma's and the chroma's taps for the middle `kept` of `scaled` pixels."""
     step, pairs = size / scaled, (size + 1) // 2
     luma = make_taps(size, kept, step, (scaled - kept) // 2 * step, kind, True)
+    if pitch == 1:
+        return luma, luma
     if not repeats_chroma:
         step = pairs / scaled
         return luma, make_taps(pairs, kept, step, (scaled - kept) // 2 * step, "bilinear", True)

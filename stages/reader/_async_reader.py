@@ -12,6 +12,7 @@ from stages.items._color import ColorMatrix, ColorRange
 from stages.items._tensor_batch import TensorBatch
 from stages.media._video_info import VideoInfo
 from stages.media.codec._pictures import PixelOptions
+from stages.media.codec._transparency import Background
 from stages.media.io._source import VideoSource
 from stages.reader._arguments import OpenArguments
 from stages.reader._lookup import Match
@@ -46,10 +47,14 @@ class AsyncVideoReader:
         color_matrix: ColorMatrix | None = None,
         color_range: ColorRange | None = None,
         deblock: bool = True,
+        tone_map: bool = False,
+        background: Background | None = None,
         **arguments: Unpack[OpenArguments],
     ) -> None:
         owner = "AsyncVideoReader"
-        pixels = PixelOptions.checked(owner, color_matrix, color_range, deblock)
+        pixels = PixelOptions.checked(
+            owner, color_matrix, color_range, deblock, tone_map, background
+        )
         self._reader = VideoReader.__new__(VideoReader)
         self._reader._prepare(owner, source, transform, threads, name, stream, pixels, arguments)
         self._queue: DeviceQueue | None = None

@@ -19,6 +19,7 @@ from stages.items._tensor_batch import TensorBatch
 from stages.media._random_access import NoSuchFrame, RandomAccess
 from stages.media._video_info import VideoInfo
 from stages.media.codec._pictures import PixelOptions
+from stages.media.codec._transparency import Background
 from stages.media.demux._demuxer import Interrupted
 from stages.media.io._passwords import without_password
 from stages.media.io._source import VideoSource
@@ -54,7 +55,7 @@ class VideoReader:
         threads: The cores that one call may keep busy. By default, all that the process may use.
         name: The name in infos; by default the path, or the URL without its password.
         stream: Which of the video streams, from 0.
-        color_matrix: As in `Decode`. So are `color_range` and `deblock`.
+        color_matrix: As in `Decode`. So are `color_range`, `deblock`, `tone_map` and `background`.
         arguments: `allow`, `verify`, `open_timeout`, `read_timeout`, `transport`, `format` and
             `options`, as in `Decode`.
 
@@ -73,9 +74,13 @@ class VideoReader:
         color_matrix: ColorMatrix | None = None,
         color_range: ColorRange | None = None,
         deblock: bool = True,
+        tone_map: bool = False,
+        background: Background | None = None,
         **arguments: Unpack[OpenArguments],
     ) -> None:
-        pixels = PixelOptions.checked("VideoReader", color_matrix, color_range, deblock)
+        pixels = PixelOptions.checked(
+            "VideoReader", color_matrix, color_range, deblock, tone_map, background
+        )
         self._prepare("VideoReader", source, transform, threads, name, stream, pixels, arguments)
         self._open()
 

@@ -65,7 +65,7 @@ class MluResize:
         queue: A queue to use in place of its own; see `set_queue`.
         exclusive: Whether `queue` becomes the operator's, to be closed with it.
         max_pending: The bound of the FIFO, by default four batches.
-        interpolation: "bilinear" or "bicubic".
+        interpolation: "bilinear", "bicubic" or "nearest".
         antialias: See `Resize`. The default is the original's two-tap filter.
     """
 

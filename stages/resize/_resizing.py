@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -9,13 +10,17 @@ from typing import Any
 from stages._arguments import check_size, gather_limit
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
+from stages.items._pixel_format import YUV420
 from stages.items._resized_frame import ResizedFrame
+from stages.resize._any_format import resize_any_formats
 from stages.resize._operator import ResizeOperator
 from stages.transform._fusion import FormatOffer, ResizeOffer
 from stages.transform._renderer import Renderer
 from stages.transform._resizing import spec_for
 from stages.transform._specs import FormatSpec, ResizeSpec, Transform
 from streamkit import InputError, StageContext
+
+_IS_PLAIN = operator.attrgetter("layout.is_plain")
 
 
 class Resizing:
@@ -59,18 +64,30 @@ class Resizing:
             frames = await self._shrink(frames)
         self._resized_here = 0
         if set(map(type, frames)) == {ResizedFrame}:
+            if not all(map(_IS_PLAIN, frames)):
+                kept = [frame.to_frame() for frame in frames]
+                self._check_size(kept[0].width, kept[0].height, len(frames))
+                return FrameBatch._of_frames(kept, self._spec.subsampling)
             batch = FrameBatch._of_resized(frames)
             self._check_size(batch.width, batch.height, len(frames))
             if (offer := self._take_format()) is not None:
                 offer.coming.append(weakref.ref(batch))
             return batch
+        is_plain = True
         for frame in frames:
-            if not isinstance(frame, Frame | ResizedFrame):
+            if isinstance(frame, Frame):
+                is_plain &= frame._format == YUV420
+            elif isinstance(frame, ResizedFrame):
+                is_plain &= frame.layout.is_plain
+            else:
                 raise InputError(f"Resize takes a Frame, not {type(frame).__name__}")
         spec = spec_for(self._spec, next(frame for frame in frames if isinstance(frame, Frame)))
         if self._is_on_host:
             self._check_size(spec.width, spec.height, len(frames))
-        return await replace(self._operator, spec=spec).run(self._context.queue, frames)
+        sized = replace(self._operator, spec=spec)
+        if is_plain:
+            return await sized.run(self._context.queue, frames)
+        return await resize_any_formats(sized, self._context.queue, frames)
 
     async def _shrink(self, items: list[Any]) -> list[Any]:
         """Resize the frames that are then smaller. One that fails is left for its batch."""

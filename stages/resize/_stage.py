@@ -30,7 +30,8 @@ class Resize(Stage[Frame, FrameBatch]):
             keeps the aspect and takes the centre.
         crop_fraction: Scale as if to a target larger by 1 / this, and take its centre. 224 / 256
             with "crop" is the usual rule for ImageNet.
-        interpolation: "bilinear" or "bicubic", both with half-pixel centres.
+        interpolation: "bilinear", "bicubic" or "nearest", all with half-pixel centres. "nearest"
+            copies the source's own values, which suits masks and depth.
         antialias: Widen the filter when shrinking, as Pillow and torchvision do. If false, the
             filter is that of OpenCV and the MLU.
         full_chroma: Keep chroma for every pixel of the target. It costs a little more, and comes

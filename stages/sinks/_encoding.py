@@ -13,7 +13,8 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 
 from stages.items._color import ColorMatrix
 from stages.items._frame import Frame
-from stages.items._rgb import from_rgb
+from stages.items._picture import Picture
+from stages.items._pixel_format import YUV420
 from streamkit import ArgumentError
 
 CLOCK = 90_000  # ticks in a second
@@ -72,9 +73,10 @@ class Pictures:
         encoder.color_primaries = ColorPrimaries[(info.color_primaries or "unspecified").upper()]
 
     def of(self, frame: Frame, pts: int) -> av.VideoFrame:
-        y, uv = frame.y, frame.uv
+        pixels = frame._picture()
         if (frame.color_matrix, frame.color_range) != self._colors:
-            y, uv = from_rgb(frame.to_rgb(), *self._colors)
+            pixels = Picture.of_rgb(pixels.to_rgb(), *self._colors)
+        y, uv = pixels.as_yuv(YUV420).planes
         y = np.pad(y, [(0, side % 2) for side in y.shape], "edge")
         flat = np.concatenate([y.ravel(), uv[:, 0::2].ravel(), uv[:, 1::2].ravel()])
         picture = av.VideoFrame.from_ndarray(flat.reshape(-1, y.shape[1]), format="yuv420p")

@@ -14,6 +14,7 @@ from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from stages._arguments import one_of
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch, frames_of
+from stages.items._picture import Picture
 from stages.sinks._json_lines import fields_of, lines_of
 from stages.sinks._partial_file import (
     PartialFile,
@@ -34,7 +35,7 @@ class ImageSink(Sink[Frame | FrameBatch]):
     """Writes frame_000000.jpg and so on into a folder, and lists them in its index.jsonl.
 
     Args:
-        format: "jpg" or "png".
+        format: "jpg" or "png". A PNG has 16 bits a sample if the frame is deep gray or deep RGB.
         overwrite: Remove such files of an earlier run first. Otherwise they fail the run at its
             start; or, if that run was left unfinished, they are moved into a subfolder.
         resume: Add to the images of an earlier run, and pass over the frames that it has.
@@ -170,16 +171,11 @@ class _Writer:
         self._count += 1
 
     def _encode(self, frame: Frame) -> bytes:
-        picture = av.VideoFrame.from_numpy_buffer(frame.to_rgb(), "rgb24")
         encoder: Any = av.CodecContext.create("png" if self._suffix == "png" else "mjpeg", "w")
-        if self._suffix == "jpg":
-            picture = self._reformatter.reformat(
-                picture,
-                format="yuvj420p",
-                dst_colorspace=Colorspace.ITU601,
-                dst_color_range=ColorRange.JPEG,
-                threads=1,
-            )
+        if self._suffix == "png":
+            picture = _for_png(frame._picture())
+        else:
+            picture = self._for_jpeg(frame)
             encoder.qmin = encoder.qmax = 2
         encoder.width, encoder.height, encoder.pix_fmt = (
             frame.width,
@@ -188,3 +184,24 @@ class _Writer:
         )
         encoder.time_base, encoder.thread_count = Fraction(1), 1
         return b"".join(map(bytes, encoder.encode(picture) + encoder.encode(None)))
+
+    def _for_jpeg(self, frame: Frame) -> av.VideoFrame:
+        # At an odd size, libswscale's 4:2:0 would shift the colours by up to a pixel.
+        is_420 = frame._format.is_420 and not (frame.width % 2 or frame.height % 2)
+        return self._reformatter.reformat(
+            av.VideoFrame.from_numpy_buffer(frame.to_rgb(), "rgb24"),
+            format="yuvj420p" if is_420 else "yuvj444p",
+            dst_colorspace=Colorspace.ITU601,
+            dst_color_range=ColorRange.JPEG,
+            threads=1,
+        )
+
+
+def _for_png(picture: Picture) -> av.VideoFrame:
+    """Deep gray and deep RGB get 16 bits a sample. Everything else becomes 8-bit RGB."""
+    if picture.format.model == "yuv" or picture.format.bits == 8:
+        return av.VideoFrame.from_numpy_buffer(picture.to_rgb(), "rgb24")
+    rgb = picture.to_rgb(16)
+    if picture.format.model == "gray":
+        return av.VideoFrame.from_ndarray(rgb[:, :, 0].copy(), "gray16be")
+    return av.VideoFrame.from_ndarray(rgb, "rgb48be")

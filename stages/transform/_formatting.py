@@ -1,21 +1,23 @@
 """Carries out a `FormatSpec`: colour conversion, normalisation and quantisation."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stages.items._color import ColorMatrix, ColorRange, conversion
+from stages.items._color import ColorMatrix, ColorRange
 from stages.items._copying import frozen
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
 from stages.items._info import FrameInfo
+from stages.items._picture import Picture, level_table
+from stages.items._pixel_format import YUV420, PixelFormat
 from stages.items._resized_frame import ResizedFrame, ResizedLayout
-from stages.kernels._checks import Plane, address, describe
+from stages.kernels._checks import AnyPlane, Plane, address, describe
 from stages.kernels._format import (
-    COLUMNS,
     ColourTable,
     FormatJob,
     PackedFormat,
@@ -27,24 +29,32 @@ from stages.transform._geometry import lines_beside_picture
 from stages.transform._specs import FormatSpec
 from streamkit import InputError
 
+_FORMAT_OF = operator.attrgetter("_format")
+
 
 def format_frames(
     spec: FormatSpec, frames: FrameBatch | Sequence[Frame], target: NDArray[Any]
 ) -> None:
-    """Fill each row of `target` with the tensor of one frame, in one call of the kernel."""
+    """Fill each row of `target` with the tensor of one frame."""
     infos: Sequence[FrameInfo]
-    y: Plane | Sequence[Plane]
-    uv: Plane | Sequence[Plane]
-    if isinstance(frames, FrameBatch):
+    y: AnyPlane | Sequence[AnyPlane]
+    uv: AnyPlane | Sequence[AnyPlane]
+    planar = spec.layout == "nchw"
+    if isinstance(frames, FrameBatch) and not frames._frames:
         infos, full_chroma = frames.infos, frames.subsampling == "4:4:4"
         tags = list(zip(frames.color_matrices, frames.color_ranges, strict=True))
         y, uv = frames.y, frames.uv
     else:
-        infos, full_chroma = [frame.info for frame in frames], False
-        tags = [(frame.color_matrix, frame.color_range) for frame in frames]
-        y, uv = tuple(frame.y for frame in frames), tuple(frame.uv for frame in frames)
+        singles = list(frames)
+        if not all(map(YUV420.__eq__, map(_FORMAT_OF, singles))):
+            for frame, row in zip(singles, target, strict=True):
+                format_picture(spec, frame._picture(), row, lines_beside_picture(frame.info))
+            return
+        infos, full_chroma = [frame.info for frame in singles], False
+        tags = [(frame.color_matrix, frame.color_range) for frame in singles]
+        y, uv = tuple(frame.y for frame in singles), tuple(frame.uv for frame in singles)
     tables = {tag: colour_table(spec, *tag) for tag in set(tags)}
-    colours, planar = [tables[tag] for tag in tags], spec.layout == "nchw"
+    colours = [tables[tag] for tag in tags]
     format_planes(FormatJob(y, uv, colours, target, full_chroma), planar=planar)
     if full_chroma:
         return
@@ -54,6 +64,18 @@ def format_frames(
             previous, lines = position, lines_beside_picture(info)
         if lines:
             blacken_padding(lines, y[n], colours[n], target[n], planar=planar)
+
+
+def format_picture(
+    spec: FormatSpec, picture: Picture, row: NDArray[Any], lines: Sequence[tuple[int, int]] = ()
+) -> None:
+    """Fill `row` with the tensor of a picture in any format. See `blacken_padding` for `lines`."""
+    y, uv, full_chroma = picture.for_kernels()
+    colours = colour_table(spec, picture.matrix, picture.color_range, picture.format)
+    planar = spec.layout == "nchw"
+    format_planes(FormatJob([y], [uv], [colours], row[None], full_chroma), planar=planar)
+    if not full_chroma:
+        blacken_padding(lines, y, colours, row, planar=planar)
 
 
 def format_resized(
@@ -124,12 +146,16 @@ def _packed_format(spec: FormatSpec, layout: ResizedLayout) -> tuple[PackedForma
 
 
 @functools.lru_cache(maxsize=64)
-def colour_table(spec: FormatSpec, matrix: ColorMatrix, color_range: ColorRange) -> ColourTable:
+def colour_table(
+    spec: FormatSpec, matrix: ColorMatrix, color_range: ColorRange, source: PixelFormat = YUV420
+) -> ColourTable:
     """Return the kernel's coefficients, as `FormatJob` describes them."""
-    white = 1 if spec.dtype == "uint8" else 255
-    channels = zip(conversion(spec.color, matrix, color_range), *spec.mean_and_std, strict=True)
-    table = np.zeros((spec.channels, COLUMNS), np.float32)
-    table[:, :6] = [(*row, 1 / (white * std), (0 - mean) / std) for row, mean, std in channels]
+    # A level of this becomes 1 in the tensor, before any mean and std.
+    one = {"uint8": 1, "uint16": 1 / 257}.get(spec.dtype, 255)
+    table = level_table(spec.color, matrix, color_range, source)
+    table[:, 4:6] = [
+        (1 / (one * std), (0 - mean) / std) for mean, std in zip(*spec.mean_and_std, strict=True)
+    ]
     if (quant := spec.quant) is not None:
         for column, values in enumerate((quant.scale, quant.zero_point, *quant.clamp_range), 6):
             table[:, column] = values

@@ -72,7 +72,7 @@ class Fusion:
             position: How many frames the source emits before this one.
         """
         offer, size, batch = self._format, self.batch_size, self._batch
-        if offer is None or not offer.blanks:
+        if offer is None or not offer.blanks or not frame.layout.is_plain:
             batch.clear()
             return
         if position != self._next_position:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo, kept_bytes, moved
+from stages.items._pixel_format import YUV420
 from stages.items._resized_frame import ResizedFrame, ResizedLayout
 from stages.kernels._checks import Plane, address, chroma_shape
 from stages.kernels._format import FormatJob, PreparedFormat, format_planes
@@ -24,11 +25,21 @@ from stages.transform._formatting import (
     blacken_resized,
     check_target,
     colour_table,
+    format_frames,
     resized_job,
 )
 from stages.transform._geometry import lines_beside_picture, pixel_aspect_of, place
 from stages.transform._pool import FrameBuffer, FramePool
-from stages.transform._resizing import fill_black, frame_jobs, resize_step, spec_for
+from stages.transform._resizing import (
+    fill_black,
+    frame_jobs,
+    needs_conversion,
+    plain_format,
+    resize_frame,
+    resize_step,
+    resized_format,
+    spec_for,
+)
 from stages.transform._specs import FormatSpec, ResizeSpec, Transform
 from streamkit import UsageError
 
@@ -76,6 +87,9 @@ class Renderer:
         if resize is not None:
             info = resize.run(frame, planes, resize.scratch)
         if self._format is None:
+            if not (frame._format == YUV420 if resize is None else resize.layout.is_plain):
+                self._format_other(frame, info, row)
+                return info
             self._format = _CompiledFormat(self._transform.require_format(), frame, resize)
         self._format.run(planes, row)
         return info
@@ -124,13 +138,23 @@ class Renderer:
     def __reduce__(self) -> tuple[Any, ...]:
         return Renderer, (self._transform,)
 
+    def _format_other(self, frame: Frame, info: FrameInfo, row: NDArray[Any]) -> None:
+        """Format a frame that is not plain 8-bit YUV. No call is prepared for those."""
+        spec, flags = self._transform.require_format(), row.flags
+        if (resize := self._resize) is not None:
+            frame = ResizedFrame(resize.scratch.memory, resize.layout, info, 0).to_frame()
+        shape = spec.row_shape(frame.width, frame.height)
+        check_target(row, shape, spec.storage, flags.writeable and flags.aligned)
+        format_frames(spec, [frame], row[None])
+
     def _accept(self, frame: Frame) -> tuple[Plane, ...]:
         """Return the frame's planes, and discard what was compiled for another input format."""
         self.finish()
-        planes, info = (frame._y, *frame._chroma), frame.info
+        planes, info = frame._planes, frame.info
         # The prepared calls check nothing, so this must hold all that they depend on.
         input_format = (
             [(plane.shape, plane.strides, plane.dtype) for plane in planes],
+            frame._format,
             frame.color_matrix,
             frame.color_range,
             info.width,
@@ -151,7 +175,7 @@ class _CompiledResize:
     """The resize for frames of one input format.
 
     Attributes:
-        call: None if numpy does the work.
+        call: None if numpy does the work, or if the frames need a conversion too.
         scratch: Where a frame that is formatted at once is resized to.
     """
 
@@ -161,12 +185,13 @@ class _CompiledResize:
         self.layout = layout = _layout_for(spec, frame, moved(frame.info, self.step))
         self.scratch = FrameBuffer(layout.nbytes)
         y, uv = layout.planes(self.scratch.memory)
-        luma, chroma = frame_jobs(spec, frame, y, uv, layout.top)
-        # Another thread that reads `frame.uv` changes the frame's planes from three to two.
-        chroma = chroma._replace(sources=planes[1:])
-        self.stored_bytes = y.size + uv.size
-        self._has_padding = luma.target.size < y.size
-        self.call = PreparedResize.of(luma, chroma, self.scratch.address)
+        self.stored_bytes = layout.nbytes
+        self._has_padding = False
+        self.call: PreparedResize | None = None
+        if not needs_conversion(frame._format):
+            luma, chroma = frame_jobs(spec, frame, y, uv, layout.top)
+            self._has_padding = luma.target.size < y.size
+            self.call = PreparedResize.of(luma, chroma, self.scratch.address)
         self.strides = [plane.strides[0] for plane in planes]
         # A buffer that referred to the resize itself would be in a cycle with it.
         self.token = object()
@@ -176,7 +201,10 @@ class _CompiledResize:
             self.pad(buffer)
         if self.call is None:
             y, uv = self.layout.planes(buffer.memory)
-            resize_planes(frame_jobs(self.spec, frame, y, uv, self.layout.top))
+            if needs_conversion(frame._format):
+                resize_frame(self.spec, frame, y, uv)
+            else:
+                resize_planes(frame_jobs(self.spec, frame, y, uv, self.layout.top))
         else:
             self.call.add([address(plane) for plane in planes], buffer.address)
             self.call.run()
@@ -186,15 +214,19 @@ class _CompiledResize:
         """Fill in any letterbox padding among the stored rows. It stays for later frames."""
         if self._has_padding:
             layout = self.layout
-            fill_black(*layout.planes(buffer.memory), layout.color_range)
+            fill_black(*layout.planes(buffer.memory), layout.color_range, layout.format)
         buffer.padded_for = self.token
 
 
 def _layout_for(spec: ResizeSpec, frame: Frame, resized: FrameInfo) -> ResizedLayout:
     _, down = place(spec, frame.width, frame.height, pixel_aspect_of(frame.info))
     top, bottom = max(0, down.offset), down.offset + down.scaled
+    result = resized_format(spec, frame._format)
+    is_plain = result == plain_format(spec)
+    if not is_plain or needs_conversion(frame._format):
+        top, bottom = 0, spec.height
     lines: list[tuple[int, int]] = []
-    if not spec.full_chroma:  # Two rows that share their chroma are stored together.
+    if result.is_420:  # Two rows that share their chroma are stored together.
         top, bottom = top - top % 2, bottom + bottom % 2
         lines = lines_beside_picture(resized)
     bottom = min(bottom, spec.height)
@@ -204,7 +236,7 @@ def _layout_for(spec: ResizeSpec, frame: Frame, resized: FrameInfo) -> ResizedLa
         if (line < spec.width if axis else top <= line < bottom)
     )
     tags = frame.color_matrix, frame.color_range
-    return _layout(spec.width, spec.height, spec.full_chroma, top, bottom, *tags, stored)
+    return _layout(spec.width, spec.height, result, is_plain, top, bottom, *tags, stored)
 
 
 class _CompiledFormat:

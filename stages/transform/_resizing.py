@@ -4,24 +4,34 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stages.items._color import BLACK, ColorRange
+import numpy as np
+
+from stages.items._color import ColorRange
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo, Geometry, moved
+from stages.items._picture import Picture
+from stages.items._pixel_format import YUV420, YUV444, PixelFormat, rgb_format
 from stages.items._resized_frame import ResizedFrame
-from stages.kernels._checks import Plane
-from stages.kernels._resize import PlaneJob
+from stages.kernels._checks import AnyPlane, Plane
+from stages.kernels._resize import PlaneJob, resize_planes
 from stages.kernels._taps import Taps, make_taps
 from stages.transform._geometry import Placement, pixel_aspect_of, place, resize_geometry
+from stages.transform._hdr import sdr_bits
 from stages.transform._specs import ResizeSpec
 
 
 class _AxisFilter(NamedTuple):
-    """The taps for one axis, and the part of the target that they fill."""
+    """The taps for one axis, and the part of the target that they fill.
+
+    Attributes:
+        pitch: How many of the target's pixels share a chroma sample.
+    """
 
     luma: Taps
     luma_range: slice
     chroma: Taps
     chroma_range: slice
+    pitch: int
 
 
 def spec_for(spec: ResizeSpec, frame: Frame) -> ResizeSpec:
@@ -40,30 +50,94 @@ def resized_info(spec: ResizeSpec, frame: Frame | ResizedFrame) -> FrameInfo:
     return moved(frame.info, resize_step(spec, frame))
 
 
+def plain_format(spec: ResizeSpec) -> PixelFormat:
+    """Return the format of the `y` and `uv` of the resize's batches."""
+    return YUV444 if spec.full_chroma else YUV420
+
+
+def resized_format(spec: ResizeSpec, source: PixelFormat) -> PixelFormat:
+    """Return the format that the resize makes of `source`.
+
+    The depth is always kept. Chroma becomes 4:2:0, unless `full_chroma` says otherwise or that
+    would mix the values which "nearest" is to copy.
+    """
+    is_full = spec.full_chroma or (spec.interpolation == "nearest" and not source.is_420)
+    pitch = 1 if is_full else 2
+    if source.tone_mapping is not None:
+        return PixelFormat("yuv", sdr_bits(source), pitch, pitch)
+    if source.model == "rgb" and is_full:
+        return rgb_format(source.bits)
+    return PixelFormat("yuv", source.bits, pitch, pitch)
+
+
+def needs_conversion(source: PixelFormat) -> bool:
+    """Whether only `resize_frame` can resize such a frame, and `frame_jobs` cannot."""
+    return source.model != "yuv" or source.tone_mapping is not None
+
+
+def resize_frame(spec: ResizeSpec, frame: Frame, y: AnyPlane, uv: AnyPlane) -> None:
+    """Fill whole planes in the `resized_format` with any frame, and with its padding.
+
+    The frame's own planes are resized first, so that a conversion costs only the target's size.
+    """
+    source, result = frame._format, resized_format(spec, frame._format)
+    across, down = _filters(spec, frame.width, frame.height, pixel_aspect_of(frame.info), source)
+    shapes = (down.luma.count, across.luma.count), (down.chroma.count, 2 * across.chroma.count)
+    planes = [np.empty(shape, source.dtype) for shape in shapes[: len(frame._planes)]]
+    jobs = [PlaneJob(frame._planes[:1], planes[0], across.luma, down.luma, False, source.bits)]
+    if chroma := frame._planes[1:]:
+        jobs.append(PlaneJob(chroma, planes[1], across.chroma, down.chroma, True, source.bits))
+    resize_planes(jobs)
+
+    # A picture that begins at an odd place is extended to the whole of its first chroma sample.
+    above, left = (axis.luma_range.start % result.pitch_x for axis in (down, across))
+    if above or left:
+        planes[0] = np.pad(planes[0], ((above, 0), (left, 0)), "edge")
+        if source.model == "rgb":
+            pairs = planes[1].reshape(len(planes[1]), -1, 2)
+            pairs = np.pad(pairs, ((above, 0), (left, 0), (0, 0)), "edge")
+            planes[1] = pairs.reshape(len(pairs), -1)
+    resized = source._replace(pitch_x=across.pitch, pitch_y=down.pitch)
+    if source.model == "gray":
+        resized = source
+    picture = Picture(tuple(planes), resized, frame.color_matrix, frame.color_range).tone_mapped()
+    luma, pairs = (picture if picture.format == result else picture.as_yuv(result)).planes
+
+    if shapes[0] != y.shape:
+        fill_black(y, uv, frame.color_range, result)
+    y[down.luma_range, across.luma_range] = luma[above:, left:]
+    top, first = (axis.luma_range.start // result.pitch_x for axis in (down, across))
+    uv[top:, 2 * first :][: pairs.shape[0], : pairs.shape[1]] = pairs
+
+
 def frame_jobs(
-    spec: ResizeSpec, frame: Frame, y: Plane, uv: Plane, top: int = 0
+    spec: ResizeSpec, frame: Frame, y: AnyPlane, uv: AnyPlane, top: int = 0
 ) -> tuple[PlaneJob, PlaneJob]:
-    """Return the jobs that put the picture into `y` and `uv`. They write no padding.
+    """Return the jobs that put a YUV picture into `y` and `uv`. They write no padding.
 
     Args:
+        y: With `uv`, in the `resized_format`.
         top: The row of the target that the planes begin at.
     """
-    across, down = _filters(spec, frame.width, frame.height, pixel_aspect_of(frame.info))
+    source, planes = frame._format, frame._planes
+    across, down = _filters(spec, frame.width, frame.height, pixel_aspect_of(frame.info), source)
     if (down.luma.count, across.luma.count) != y.shape:
         pairs = slice(2 * across.chroma_range.start, 2 * across.chroma_range.stop)
-        first_chroma = down.chroma_range.start - (top if spec.full_chroma else top // 2)
         y = y[down.luma_range.start - top :, across.luma_range][: down.luma.count]
-        uv = uv[first_chroma:, pairs][: down.chroma.count]
+        uv = uv[down.chroma_range.start - top // down.pitch :, pairs][: down.chroma.count]
     return (
-        PlaneJob([frame.y], y, across.luma, down.luma, pairs=False),
-        PlaneJob(frame._chroma, uv, across.chroma, down.chroma, pairs=True),
+        PlaneJob(planes[:1], y, across.luma, down.luma, pairs=False, depth=source.bits),
+        PlaneJob(planes[1:], uv, across.chroma, down.chroma, pairs=True, depth=source.bits),
     )
 
 
 def prepare_batch(
     spec: ResizeSpec, frames: Sequence[Frame | ResizedFrame], y: Plane, uv: Plane
 ) -> list[PlaneJob]:
-    """Write the padding and the frames that are resized already, and return the remaining jobs."""
+    """Write the padding and the frames that are resized already, and return the remaining jobs.
+
+    The frames are 8-bit 4:2:0, or were resized to the `plain_format`.
+    """
     jobs: list[PlaneJob] = []
     for frame, luma, chroma in zip(frames, y, uv, strict=True):
         if isinstance(frame, ResizedFrame):
@@ -76,22 +150,29 @@ def prepare_batch(
     return jobs
 
 
-def fill_black(y: Plane, uv: Plane, color_range: ColorRange) -> None:
-    y[:], uv[:] = BLACK[color_range], 128
+def fill_black(
+    y: AnyPlane, uv: AnyPlane, color_range: ColorRange, pixel_format: PixelFormat = YUV420
+) -> None:
+    y[:], uv[:] = pixel_format.black(color_range)
 
 
 @functools.lru_cache(maxsize=64)
 def _filters(
-    spec: ResizeSpec, width: int, height: int, aspect: float
+    spec: ResizeSpec, width: int, height: int, aspect: float, source: PixelFormat
 ) -> tuple[_AxisFilter, _AxisFilter]:
     across, down = place(spec, width, height, aspect)
+    # RGB can be subsampled only once it is YUV.
+    pitch = 1 if source.model == "rgb" else resized_format(spec, source).pitch_x
     return (
-        _axis_filter(spec, across, width, spec.width),
-        _axis_filter(spec, down, height, spec.height),
+        _axis_filter(spec, across, width, spec.width, (source.pitch_x, pitch)),
+        _axis_filter(spec, down, height, spec.height, (source.pitch_y, pitch)),
     )
 
 
-def _axis_filter(spec: ResizeSpec, placement: Placement, source: int, target: int) -> _AxisFilter:
+def _axis_filter(
+    spec: ResizeSpec, placement: Placement, source: int, target: int, pitches: tuple[int, int]
+) -> _AxisFilter:
+    """`pitches` are those of the source's chroma and of the target's."""
     first, size, scaled, offset, flipped = placement
     start, stop = max(offset, 0), min(offset + scaled, target)
     step, kind = size / scaled, (spec.interpolation, spec.antialias)
@@ -105,9 +186,7 @@ def _axis_filter(spec: ResizeSpec, placement: Placement, source: int, target: in
         made = made.within(begin, -(-source // source_pitch))
         return made.reversed() if flipped else made
 
-    luma = taps(start, stop, 1, 1)
-    if spec.full_chroma:
-        return _AxisFilter(luma, slice(start, stop), taps(start, stop, 2, 1), slice(start, stop))
     # A chroma pair that straddles the picture's edge belongs to the picture.
-    low, high = start // 2, (stop + 1) // 2
-    return _AxisFilter(luma, slice(start, stop), taps(low, high, 2, 2), slice(low, high))
+    luma, pitch = taps(start, stop, 1, 1), pitches[1]
+    low, high = start // pitch, -(-stop // pitch)
+    return _AxisFilter(luma, slice(start, stop), taps(low, high, *pitches), slice(low, high), pitch)

@@ -102,7 +102,7 @@ class ResizeSpec:
             height,
             one_of(owner, "fit", fit, ("stretch", "letterbox", "crop")),
             float(crop_fraction),
-            one_of(owner, "interpolation", interpolation, ("bilinear", "bicubic")),
+            one_of(owner, "interpolation", interpolation, ("bilinear", "bicubic", "nearest")),
             one_of(owner, "antialias", antialias, (True, False)),
             one_of(owner, "full_chroma", full_chroma, (True, False)),
             sizing,
@@ -171,7 +171,7 @@ class FormatSpec:
         spec = cls(
             color=color,
             layout=one_of(owner, "layout", layout, ("nhwc", "nchw")),
-            dtype=str(one_of(owner, "dtype", dtype, ("float32", "float16", "uint8"))),
+            dtype=str(one_of(owner, "dtype", dtype, ("float32", "float16", "uint8", "uint16"))),
             mean=_per_channel(owner, "mean", mean, channels),
             std=_per_channel(owner, "std", std, channels),
             align=alignment(owner, align),
@@ -179,8 +179,8 @@ class FormatSpec:
         )
         if quant is not None and spec.dtype != "float32":
             raise ArgumentError(f"{owner}: quant decides the type, so it cannot go with {dtype!r}")
-        if spec.normalises and spec.dtype == "uint8":
-            raise ArgumentError(f"{owner}: mean and std need a float dtype, not 'uint8'")
+        if spec.normalises and spec.dtype in ("uint8", "uint16"):
+            raise ArgumentError(f"{owner}: mean and std need a float dtype, not {spec.dtype!r}")
         if spec.std is not None and min(spec.std) <= 0:
             raise ArgumentError(f"{owner}: std must be above 0, not {std!r}")
         return spec
@@ -221,7 +221,8 @@ class FlipSpec:
     is_vertical: bool
 
 
-_OWN_SIZE = ResizeSpec(0, 0, sizing=Sizing(square_pixels=False))
+# A flip alone must change no value, and "nearest" keeps RGB and 4:4:4 as they are.
+_OWN_SIZE = ResizeSpec(0, 0, interpolation="nearest", sizing=Sizing(square_pixels=False))
 
 
 @dataclass(frozen=True, slots=True)

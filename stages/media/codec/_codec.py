@@ -3,17 +3,27 @@
 import contextlib
 import io
 import threading
+from typing import cast
 
 import av
 
 from stages.media.demux._demuxer import Packet
 from stages.media.demux._refusals import SIZE_LIMIT
 
+_FROM_CONTAINER = "width", "height", "color_range", "colorspace", "color_primaries", "color_trc"
+
 
 class CodecTemplate:
-    """Makes decoders for one stream, on any thread, while its container is being read."""
+    """Makes decoders for one stream, on any thread, while its container is being read.
 
-    def __init__(self, stream: av.VideoStream, *, deblock: bool) -> None:
+    Args:
+        decoder: The name of one to use in place of FFmpeg's first choice.
+    """
+
+    def __init__(
+        self, stream: av.VideoStream, *, deblock: bool, decoder: str | None = None
+    ) -> None:
+        self._decoder = decoder
         # Only a stream's template copies all that the container knows, such as the display matrix.
         self._holder = av.open(io.BytesIO(), "w", format="null")
         self._stream = self._holder.add_stream_from_template(stream, opaque=True)
@@ -24,6 +34,11 @@ class CodecTemplate:
     def new_context(self, threads: int) -> av.VideoCodecContext:
         with self._lock, av.open(io.BytesIO(), "w", format="null") as holder:
             context = holder.add_stream_from_template(self._stream, opaque=True).codec_context
+        if self._decoder is not None:
+            usual = context
+            context = cast(av.VideoCodecContext, av.CodecContext.create(self._decoder, "r"))
+            for name in _FROM_CONTAINER:
+                setattr(context, name, getattr(usual, name))
         context.codec_tag, context.options = self._tag, dict(self._options)
         context.thread_count, context.thread_type = threads, "AUTO"
         return context

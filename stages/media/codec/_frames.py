@@ -117,12 +117,12 @@ class FrameMaker:
         frame = self._whole(picture, info)
         if renderer is None:
             return frame
-        self._resized_fields, spec = None, self._spec
+        self._resized_fields = None
         try:
             resized = renderer.resize(frame)
         except (InputError, MemoryError):
             return frame  # The `Resize` then meets the error itself, under its own policy.
-        is_as_decoded = not (spec.convert or spec.turns or spec.crop or self._options.keep_frame)
+        is_as_decoded = self._spec.is_as_decoded and not self._options.keep_frame
         geometry = {"geometry": resized.info.geometry}
         self._resized_fields = fields | geometry if is_as_decoded else None
         return resized
@@ -153,8 +153,9 @@ class FrameMaker:
         except av.FFmpegError:
             raise self._refusal(f"FFmpeg cannot convert {picture.format.name}") from None
         if self._options.keep_frame:  # It keeps a twin, since a frame in its own info is a cycle.
-            info = replace(info, frame=Frame._from_planes(planes, spec.matrix, spec.levels, info))
-        return Frame._from_planes(planes, spec.matrix, spec.levels, info)
+            twin = Frame._from_planes(planes, spec.matrix, spec.levels, info, spec.format)
+            info = replace(info, frame=twin)
+        return Frame._from_planes(planes, spec.matrix, spec.levels, info, spec.format)
 
     def _study(self, picture: av.VideoFrame) -> None:
         own = orientation_of(picture)
@@ -176,6 +177,8 @@ class FrameMaker:
             "color_transfer": _TRANSFERS.get(picture.color_trc),
             "color_primaries": _PRIMARIES.get(picture.color_primaries),
         }
+        if spec.is_tone_mapped:
+            self._fields |= {"color_transfer": "bt709", "color_primaries": "bt709"}
 
     def _refusal(self, reason: str) -> DecodeError:
         return DecodeError(f"cannot decode {self._shown}: {reason}")

@@ -1,7 +1,10 @@
-"""From a decoded picture in any format to upright 8-bit 4:2:0 planes."""
+"""From a decoded picture in any format to upright planes that hold all that it does."""
 
+import ctypes
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import av
 import numpy as np
@@ -10,9 +13,18 @@ from av.video.reformatter import ColorRange as Levels
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
 from stages._arguments import one_of
+from stages._errors import ArgumentError
 from stages.items._color import BLACK, MATRICES, ColorMatrix, ColorRange
-from stages.kernels._checks import Plane
+from stages.items._picture import Picture
+from stages.items._pixel_format import PixelFormat
+from stages.kernels._checks import AnyPlane
+from stages.kernels._resize import PlaneJob, resize_planes
+from stages.kernels._taps import make_taps
+from stages.media.codec._storage import Storage, is_gray, storage_of
+from stages.media.codec._transparency import Background, format_over_background, over_background
 from stages.media.demux._streams import Crop
+from stages.transform._hdr import SDR_MATRIX, SDR_RANGE, ToSdr
+from stages.transform._tone_map import HdrTransfer
 
 # By FFmpeg's AVColorSpace. Any other, untagged video included, is BT.601.
 _MATRICES: dict[int, ColorMatrix] = {
@@ -25,7 +37,10 @@ _MATRICES: dict[int, ColorMatrix] = {
 }
 _BY_PRIMARIES = (12, 13)
 _NOT_MATRICES = {11: "Y'D'zD'x", 14: "ICtCp", 15: "IPT-C2", 16: "YCgCo-Re", 17: "YCgCo-Ro"}
-_AS_THEY_ARE = ("yuv420p", "yuvj420p", "nv12")
+_TYPES = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16)}  # by their size
+_UNSPECIFIED, _BT2020_PRIMARIES = 2, 9
+# By FFmpeg's AVColorTransferCharacteristic.
+_HDR_TRANSFERS: dict[int, HdrTransfer] = {16: "pq", 18: "hlg"}
 
 
 Orientation = tuple[bool, bool, bool]
@@ -40,6 +55,8 @@ class PixelOptions:
     color_matrix: ColorMatrix | None = None
     color_range: ColorRange | None = None
     deblock: bool = True
+    tone_map: bool = False
+    background: Background | None = None
 
     @classmethod
     def checked(
@@ -48,12 +65,29 @@ class PixelOptions:
         color_matrix: ColorMatrix | None,
         color_range: ColorRange | None,
         deblock: bool,
+        tone_map: bool,
+        background: Background | None,
     ) -> "PixelOptions":
         return cls(
             color_matrix=one_of(owner, "color_matrix", color_matrix, (None, *MATRICES)),
             color_range=one_of(owner, "color_range", color_range, (None, *BLACK)),
             deblock=one_of(owner, "deblock", deblock, (True, False)),
+            tone_map=one_of(owner, "tone_map", tone_map, (True, False)),
+            background=None if background is None else _checked_colour(owner, background),
         )
+
+
+def _checked_colour(owner: str, given: object) -> Background:
+    is_list = isinstance(given, Iterable) and getattr(given, "ndim", 1) == 1
+    levels: list[Any] = list(given) if is_list else []  # type: ignore[call-overload]
+    if len(levels) != 3 or not all(
+        isinstance(n, int | np.integer) and 0 <= n < 256 for n in levels
+    ):
+        raise ArgumentError(
+            f"{owner}: background must be (red, green, blue), each an integer from 0 to 255, "
+            f"not {given!r:.80}"
+        )
+    return int(levels[0]), int(levels[1]), int(levels[2])
 
 
 @dataclass(frozen=True)
@@ -61,14 +95,20 @@ class PictureSpec:
     """How to read the pictures of a stretch of video.
 
     Attributes:
-        convert: They are in another pixel format.
+        format: With `matrix` and `levels`, that of the planes that come out.
+        storage: How the decoder holds them.
+        decoded: Describes the decoder's picture, before any background. It has no planes.
+        background: What to lay the pictures over, if they have alpha.
         crop: What the container says to cut off, before they are turned.
         transpose, flip_x, flip_y: What makes them upright, in that order.
     """
 
+    format: PixelFormat
     matrix: ColorMatrix
     levels: ColorRange
-    convert: bool
+    storage: Storage
+    decoded: Picture
+    background: Background | None
     crop: Crop | None
     transpose: bool
     flip_x: bool
@@ -79,22 +119,20 @@ class PictureSpec:
         cls, picture: av.VideoFrame, options: PixelOptions, crop: Crop, orientation: Orientation
     ) -> "PictureSpec":
         """Raise ValueError for a colour model that is not supported."""
-        form, tag = picture.format, picture.colorspace
-        matrix, levels = options.color_matrix, options.color_range
+        storage = storage_of(picture.format.name, wants_alpha=options.background is not None)
+        _, result, matrix, levels = decoded = _described(picture, storage.format, options)
+        if storage.has_alpha:
+            result, matrix, levels = format_over_background(result), "bt601", "full"
+        if orientation[0]:
+            result = result._replace(pitch_x=result.pitch_y, pitch_y=result.pitch_x)
         fits = crop.left + crop.right < picture.width and crop.top + crop.bottom < picture.height
-        if form.is_rgb or form.has_palette or form.name.startswith("xyz"):
-            matrix, levels = "bt601", "full"
-        if matrix is None and tag in _NOT_MATRICES:
-            raise ValueError(
-                f"its colours are in {_NOT_MATRICES[tag]}, which is not supported; "
-                "color_matrix= reads them as another"
-            )
-        if tag in _BY_PRIMARIES:
-            tag = picture.color_primaries if picture.color_primaries in (1, 9) else 0
         return cls(
-            matrix or _MATRICES.get(tag, "bt601"),
-            levels or _range_of(form.name, picture.color_range),
-            form.name not in _AS_THEY_ARE,
+            result,
+            matrix,
+            levels,
+            storage,
+            decoded,
+            options.background if storage.has_alpha else None,
             crop if fits and any(crop) else None,
             *orientation,
         )
@@ -103,30 +141,70 @@ class PictureSpec:
     def turns(self) -> bool:
         return self.transpose or self.flip_x or self.flip_y
 
+    @property
+    def is_as_decoded(self) -> bool:
+        """Whether the planes that come out are the decoder's own."""
+        is_rearranged = self.storage.convert_to or self.storage.growth != (1, 1)
+        return not (is_rearranged or self.background or self.turns or self.crop)
+
+    @property
+    def is_tone_mapped(self) -> bool:
+        return self.decoded.format.tone_mapping is not None
+
     def upright_size(self, picture: av.VideoFrame) -> tuple[int, int]:
         top, bottom, left, right = self.crop or Crop()
         width, height = picture.width - left - right, picture.height - top - bottom
         return (height, width) if self.transpose else (width, height)
 
 
+def _described(picture: av.VideoFrame, planar: PixelFormat, options: PixelOptions) -> Picture:
+    """Return the format and the colour tags that a frame of this picture has."""
+    matrix, tag = options.color_matrix, picture.colorspace
+    levels = options.color_range or _range_of(picture.format.name, picture.color_range)
+    if planar.model == "rgb":
+        matrix, levels = "bt601", "full"
+    if matrix is None and tag in _NOT_MATRICES:
+        raise ValueError(
+            f"its colours are in {_NOT_MATRICES[tag]}, which is not supported; "
+            "color_matrix= reads them as another"
+        )
+    if tag in _BY_PRIMARIES:
+        tag = picture.color_primaries if picture.color_primaries in (1, 9) else 0
+    if not options.tone_map or (transfer := _HDR_TRANSFERS.get(picture.color_trc)) is None:
+        return Picture((), planar, matrix or _MATRICES.get(tag, "bt601"), levels)
+    if picture.color_primaries not in (_UNSPECIFIED, _BT2020_PRIMARIES):
+        raise ValueError("tone_map takes only HDR with the primaries of BT.2020, and it has others")
+    matrix = matrix or ("bt2020" if tag == _UNSPECIFIED else _MATRICES.get(tag, "bt601"))
+    hdr = planar._replace(tone_mapping=ToSdr(transfer, matrix, levels))
+    return Picture((), hdr, SDR_MATRIX, SDR_RANGE)
+
+
 class PlaneReader:
-    """Serves one decoder. The usual formats are viewed where they lie, with no copy."""
+    """Serves one decoder. Planar formats are viewed where they lie, with no copy."""
 
     def __init__(self) -> None:
         self._reformatter = VideoReformatter()
 
-    def read(self, picture: av.VideoFrame, spec: PictureSpec) -> list[Plane]:
-        source = picture.planes
-        if spec.convert or source[0].line_size < 0:
-            target = "nv12" if picture.format.name in ("yuv420p", "yuvj420p") else "yuv420p"
-            source = self._convert(picture, target, spec.levels).planes
-        planes = []
-        for place, plane in enumerate(source):
-            width = plane.width * (2 if place and len(source) == 2 else 1)
-            view = np.ndarray((plane.height, width), np.uint8, plane, 0, (plane.line_size, 1))  # type: ignore[arg-type, unused-ignore]
-            planes.append(view)
-        if spec.crop is not None:
-            planes = _cropped(planes, spec.crop)
+    def read(self, picture: av.VideoFrame, spec: PictureSpec) -> list[AnyPlane]:
+        """Return read-only planes in `spec.format`."""
+        own, convert_to, growth, has_alpha = spec.storage
+        source = (picture if convert_to is None else self._convert(picture, convert_to)).planes
+        size, planes = 1 if own.bits == 8 else 2, []
+        for place, plane in enumerate(source if has_alpha else source[:3]):
+            shape = plane.height, plane.width * (2 if place and len(source) == 2 else 1)
+            memory, step = plane, plane.line_size
+            if step < 0:
+                memory, step = _top_down(plane, shape[1] * size), shape[1] * size
+            planes.append(np.ndarray(shape, _TYPES[size], memory, 0, (step, size)))  # type: ignore[arg-type, unused-ignore]
+        if growth != (1, 1):
+            shape = -(-picture.height // own.pitch_y), -(-picture.width // own.pitch_x)
+            planes[1:] = [_enlarged(plane, shape, growth) for plane in planes[1:]]
+        if spec.background is not None:
+            colours = spec.decoded._replace(planes=tuple(planes[:3]))
+            planes, own = over_background(colours, planes[3], spec.background), spec.format
+        if (crop := spec.crop) is not None:
+            kept = picture.width - crop.left - crop.right, picture.height - crop.top - crop.bottom
+            planes = own.cut(planes, crop.left, crop.top, *kept)
         if spec.turns:
             if len(planes) == 2:
                 planes[1:] = planes[1][:, 0::2], planes[1][:, 1::2]
@@ -136,10 +214,9 @@ class PlaneReader:
             view.flags.writeable = False
         return planes
 
-    def _convert(self, picture: av.VideoFrame, target: str, levels: ColorRange) -> av.VideoFrame:
-        # The same matrix and range on both sides leave YUV values alone, and say how RGB is coded.
-        # libswscale takes all gray for full range.
-        kept = Levels.JPEG if levels == "full" or _is_gray(picture.format.name) else Levels.MPEG
+    def _convert(self, picture: av.VideoFrame, target: str) -> av.VideoFrame:
+        # The same matrix and range on both sides leave the values alone.
+        kept = Levels.MPEG if target.startswith("yuv") else Levels.JPEG
         return self._reformatter.reformat(
             picture,
             format=target,
@@ -147,29 +224,29 @@ class PlaneReader:
             dst_colorspace=Colorspace.ITU601,
             src_color_range=kept,
             dst_color_range=kept,
-            interpolation=Interpolation.BILINEAR | Interpolation.ACCURATE_RND,
+            interpolation=Interpolation.POINT | Interpolation.ACCURATE_RND,
             threads=1,
         )
 
 
-def _cropped(planes: list[Plane], crop: Crop) -> list[Plane]:
-    """Cut luma exactly. Chroma starts at the pair that the first pixel belongs to."""
-    luma = planes[0][crop.top : -crop.bottom or None, crop.left : -crop.right or None]
-    (height, width), lanes = luma.shape, 2 if len(planes) == 2 else 1
-    top, left = crop.top // 2, crop.left // 2 * lanes
-    rows, columns = (
-        slice(top, top + (height + 1) // 2),
-        slice(left, left + (width + 1) // 2 * lanes),
+def _enlarged(plane: AnyPlane, shape: tuple[int, int], growth: tuple[int, int]) -> AnyPlane:
+    down, across = (
+        make_taps(size, count, 1 / factor, 0, "bilinear", False)
+        for size, count, factor in zip(plane.shape, shape, growth, strict=True)
     )
-    return [luma, *(plane[rows, columns] for plane in planes[1:])]
+    target = np.empty(shape, np.uint8)
+    resize_planes([PlaneJob([plane], target, across, down, pairs=False)])
+    return target
 
 
-def _is_gray(format_name: str) -> bool:
-    return format_name.startswith(("gray", "ya", "mono"))
+def _top_down(plane: Any, row_bytes: int) -> Any:
+    """Copy a plane whose rows are stored from the bottom up, which PyAV offers no view of."""
+    rows = (plane.buffer_ptr + n * plane.line_size for n in range(plane.height))
+    return b"".join([ctypes.string_at(row, row_bytes) for row in rows])
 
 
 def _range_of(format_name: str, tag: int) -> ColorRange:
-    if format_name.startswith("yuvj") or (_is_gray(format_name) and tag != Levels.MPEG):
+    if format_name.startswith("yuvj") or (is_gray(format_name) and tag != Levels.MPEG):
         return "full"
     return "full" if tag == Levels.JPEG else "limited"
 

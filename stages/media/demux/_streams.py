@@ -42,6 +42,7 @@ class StreamFacts:
         pixel_aspect: The container's, if it overrules that of the pictures.
         reorders: Frames may be shown in another order than they are stored.
         clock_may_jump: A long gap in the timestamps means a new clock, and not a pause.
+        has_side_alpha: The packets' side data is a second video, of alpha, as in WebM.
     """
 
     codec: str
@@ -56,6 +57,7 @@ class StreamFacts:
     reorders: bool
     interlaced: bool
     clock_may_jump: bool
+    has_side_alpha: bool = False
 
 
 def facts_of(stream: av.VideoStream, quirks: Quirks, *, is_camera: bool) -> StreamFacts:
@@ -82,6 +84,9 @@ def facts_of(stream: av.VideoStream, quirks: Quirks, *, is_camera: bool) -> Stre
         reorders=bool(codec.has_b_frames),
         interlaced=codec.field_order in _INTERLACED,
         clock_may_jump=is_camera or bool(container.format.flags & _CLOCK_MAY_JUMP),
+        has_side_alpha=any(
+            (key.lower(), value) == ("alpha_mode", "1") for key, value in stream.metadata.items()
+        ),
     )
 
 

@@ -161,7 +161,7 @@ async def test_a_pipe_is_not_read_far_past_the_last_wanted_frame(tmp_path):
 async def test_a_fork_rearranges_no_pixels_on_the_event_loop(clip):
     fork = Fork(Map(same), Map(same))
     frames = await (Decode(clip, end=0.2) | fork).collect()
-    assert {len(frame._chroma) for pair in frames for frame in pair} == {2}
+    assert {frame._uv is None for pair in frames for frame in pair} == {True}
     batches = await (Decode(clip, end=0.2) | Resize(8, 8, batch_size=2) | fork).collect()
     assert all(batch._resized for pair in batches for batch in pair)
     assert not any(item.y.flags.writeable for item in (*frames[0], *batches[0]))

@@ -39,11 +39,13 @@ FORMATS = """
 @pytest.mark.parametrize("name", FORMATS.split())
 def test_any_pixel_format_shows_as_in_ffmpeg(tmp_path, name, size):
     path = tmp_path / "a.nut"
+    if name in ("yuv410p", "yuv411p"):  # At other sizes, FFmpeg stretches their chroma to fit.
+        size = {"66x50": "64x48", "65x49": "68x52"}[size]
     ffmpeg("-f", "lavfi", "-i", SMOOTH, "-s", size, "-c:v", "rawvideo", "-pix_fmt", name, path)
     ours = rgb_of(path)
     assert ours.shape == (2, *map(int, reversed(size.split("x"))), 3)
-    # 4:2:0 smooths a palette's dither, and libswscale's own routes to RGB differ on the others.
-    rough = name in ("pal8", "rgb565le") or (name.startswith(("yuyv", "uyvy")) and size == "65x49")
+    # libswscale's own routes to RGB differ on these.
+    rough = name.startswith(("yuyv", "uyvy")) and size == "65x49"
     assert psnr(ours, shown_by_ffmpeg(path, ours.shape)) > (22 if rough else 33)
 
 

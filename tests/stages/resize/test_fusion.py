@@ -235,7 +235,7 @@ async def test_a_stalled_consumer_is_given_few_blank_arrays(long_clip):
 async def test_the_main_job_launches_no_resize_and_copies_no_plane(clip, monkeypatch):
     for owner, name in [
         ("stages.resize._operator.ResizeOperator", "run"),
-        ("stages.items._frame", "interleave_chroma"),
+        ("stages.items._picture", "interleave_chroma"),
     ]:
         monkeypatch.setattr(f"{owner}.{name}", None)
     monkeypatch.setattr(FrameBatch, "_stacked", None)

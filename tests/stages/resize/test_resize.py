@@ -140,7 +140,7 @@ async def test_a_skipped_item_does_not_take_its_batch_along():
         {"batch_size": True},
         {"batch_timeout": -1},
         {"fit": "pad"},
-        {"interpolation": "nearest"},
+        {"interpolation": "lanczos"},
         {"antialias": "no"},
     ],
     ids=str,

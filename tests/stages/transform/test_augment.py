@@ -288,7 +288,7 @@ def test_setting_up_a_crop_takes_few_calls_whatever_the_size():
         (lambda: RandomResizedCrop(8, 8, scale=(0, 0)), "scale must be a pair"),
         (lambda: RandomResizedCrop(8, 8, ratio=(0, 1)), "ratio must be a pair"),
         (lambda: RandomResizedCrop(8, 8, ratio=(1, math.nan)), "ratio must be a pair"),
-        (lambda: RandomResizedCrop(8, 8, interpolation="nearest"), "interpolation must be"),
+        (lambda: RandomResizedCrop(8, 8, interpolation="lanczos"), "interpolation must be"),
         (lambda: RandomFlip(50), "p must be a probability"),
         (lambda: RandomFlip(direction="both"), "direction must be"),
     ],
