@@ -12,7 +12,7 @@ from stages.items._frame_batch import FrameBatch
 from stages.items._info import FrameInfo
 from stages.items._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import describe
-from stages.tensors._base import BatchPlan, store
+from stages.tensors._base import BatchPlan, checked_batch, store
 from stages.tensors._fused_format import FusedFormat
 from stages.transform._formatting import format_frames
 from stages.transform._specs import FormatSpec
@@ -33,7 +33,8 @@ class Format(Stage[Formattable, TensorBatch]):
     Args:
         color: "rgb", "bgr" or "gray", which is luma.
         layout: "nhwc" or "nchw".
-        dtype: "float32" and "float16" are in 0..1 before `mean` and `std`; "uint8" is 0..255.
+        dtype: "float32" and "float16" are in 0..1 before `mean` and `std`; "uint8" is 0..255, and
+            "uint16" is 0..65535.
         mean: Subtracted from each channel, in the order of the output. One number serves all.
         std: Then divides each channel.
         align: Pad the channels with zeros to a multiple of this, or by the FPGA's rule: "fpga".
@@ -50,7 +51,7 @@ class Format(Stage[Formattable, TensorBatch]):
         *,
         color: Literal["rgb", "bgr", "gray"] = "rgb",
         layout: Layout = "nhwc",
-        dtype: Literal["float32", "float16", "uint8"] = "float32",
+        dtype: Literal["float32", "float16", "uint8", "uint16"] = "float32",
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
         align: Align = 1,
@@ -80,7 +81,9 @@ class Format(Stage[Formattable, TensorBatch]):
             sized = frames if isinstance(frames, FrameBatch) else frames[0]
             shape = self._spec.channels, sized.height, sized.width
             out = await self._allocate(context.device, infos, *shape)
-            await context.queue.run(self._from_nv12, frames, out, writes=out, kernel="Format")
+            await context.queue.run(
+                format_batch, self._spec, frames, out, writes=out, kernel="Format"
+            )
             return out
 
         async def format_item(item: Formattable) -> TensorBatch:
@@ -129,11 +132,8 @@ class Format(Stage[Formattable, TensorBatch]):
             quant=spec.quant,
         ).allocate("Format", device)
 
-    def _from_nv12(self, frames: FrameBatch | list[Frame], out: TensorBatch) -> None:
-        format_frames(self._spec, frames, out.array)
-
     def _checked_tensors(self, item: object) -> NDArray[Any]:
-        array = item._data() if isinstance(item, TensorBatch) else item
+        array = checked_batch("Format", item)._data() if isinstance(item, TensorBatch) else item
         if not (
             isinstance(array, np.ndarray)
             and array.dtype.kind == "f"
@@ -141,8 +141,10 @@ class Format(Stage[Formattable, TensorBatch]):
             and array.size
         ):
             raise InputError(f"Format takes frames, or float CHW tensors, not {describe(array)}")
-        if self._spec.color != "rgb" or self._spec.dtype == "uint8":
-            raise InputError("Format: color and dtype='uint8' apply to frames, not to tensors")
+        if self._spec.color != "rgb" or self._spec.dtype in ("uint8", "uint16"):
+            raise InputError(
+                "Format: color and dtype='uint8' or 'uint16' apply to frames, not to tensors"
+            )
         try:
             needs_broadcast(array.shape, *(values.shape for values in self._tensor_scaling()))
         except ArgumentError:
@@ -161,6 +163,11 @@ class Format(Stage[Formattable, TensorBatch]):
             mean, std = self._tensor_scaling()
             array = (array - mean) / std
         store(out, array if out.quant is None else out.quant.quantize(array, axis=1))
+
+
+def format_batch(spec: FormatSpec, frames: FrameBatch | list[Frame], out: TensorBatch) -> None:
+    """The host's form of the kernel "Format", for frames."""
+    format_frames(spec, frames, out.array)
 
 
 def _frames_of_one_size(items: Sequence[object]) -> list[Frame]:
