@@ -19,7 +19,8 @@ typedef int kernel(const int64_t *rows, int64_t count);
 #endif
 
 kernel sk_resize_portable, sk_format_portable, sk_concat_portable, sk_patches_portable;
-kernel FAST(resize), FAST(format), FAST(concat), FAST(patches);
+kernel sk_tone_map_portable;
+kernel FAST(resize), FAST(format), FAST(concat), FAST(patches), FAST(tone_map);
 int FAST(runs)(void);
 
 static uint64_t state = 1;
@@ -41,11 +42,16 @@ static void *noise(int64_t size) {
     return bytes;
 }
 
-/* Sets the address and stride of a plane whose rows may be padded, or stored bottom up. */
-static void plane(int64_t *fields, int64_t rows, int64_t row) {
-    const int64_t stride = row + between(0, 1) * between(0, 70);
-    const int64_t start = (int64_t)(intptr_t)noise((rows - 1) * stride + row),
-                  flip = !between(0, 5);
+/* Sets the address and stride of a plane whose rows may be padded, or stored bottom up. Now and then
+ * a deep plane has stray bits above its depth. */
+static void plane(int64_t *fields, int64_t rows, int64_t samples, int64_t depth) {
+    const int64_t size = depth > 8 ? 2 : 1, row = samples * size;
+    const int64_t stride = row + size * between(0, 1) * between(0, 70);
+    const int64_t bytes = (rows - 1) * stride + row;
+    uint16_t *memory = noise(bytes);
+    const int64_t start = (int64_t)(intptr_t)memory, flip = !between(0, 5);
+    if (depth > 8 && between(0, 7))
+        for (int64_t i = 0; i < bytes / 2; i++) memory[i] &= (uint16_t)((1 << depth) - 1);
     fields[0] = start + flip * (rows - 1) * stride;
     fields[1] = flip ? -stride : stride;
 }
@@ -80,50 +86,64 @@ static int differ(kernel *portable, kernel *fast, const int64_t *rows, int64_t c
     return fast(rows, count) || memcmp(expected, actual, (size_t)size);
 }
 
-static int try_resize(void) {
+static int resize_differs(int64_t depth) {
     const int64_t width = some_size(400), height = some_size(60);
     const int64_t across = some_size(120), down = some_size(24), kind = between(0, 2);
-    const int64_t row = across * (kind ? 2 : 1);
-    int64_t job[21] = {kind};
-    plane(job + 1, height, kind == 2 ? 2 * width : width);
-    if (kind == 1) plane(job + 3, height, width);
-    job[6] = row + between(0, 9);
+    const int64_t size = depth > 8 ? between(1, 2) : 1, row = across * (kind ? 2 : 1) * size;
+    int64_t job[24] = {kind};
+    plane(job + 1, height, kind == 2 ? 2 * width : width, depth);
+    if (kind == 1) plane(job + 3, height, width, depth);
+    job[6] = row + size * between(0, 9);
     axis(job + 7, width, across);
     axis(job + 14, height, down);
+    job[21] = depth;
+    if (depth > 8 && size == 1) job[22] = between(65280, 65536), job[23] = between(1 << 21, 1 << 22);
     return differ(sk_resize_portable, FAST(resize), job, 1, job + 5, (down - 1) * job[6] + row);
 }
 
-static int try_format(void) {
+static int try_resize(void) { return resize_differs(8); }
+
+static int try_deep_resize(void) { return resize_differs(between(9, between(0, 1) ? 12 : 16)); }
+
+static int format_differs(int64_t columns, int64_t depth) {
     const int64_t width = some_size(160), height = some_size(12), full = between(0, 1);
     const int64_t channels = between(0, 3) ? 3 : 1,
                   lanes = channels + between(0, 1) * between(0, 13);
     const int64_t type = between(0, 3), size = type == 0 ? 4 : type == 2 ? 1 : 2;
-    const int quantised = type == 3 || (type == 2 && between(0, 1));
-    float *colours = noise(40 * channels);
+    const int quantised = type >= 2 && between(0, 1);
+    const float unit = (float)(1 << (depth - 8));
+    float *colours = noise(4 * columns * channels);
     for (int64_t c = 0; c < channels; c++) {
-        const float scale = type == 2 && !quantised ? 1 : (float)between(1, 900) / 9999;
-        const float colour[] = {16.0f * between(0, 1),
-                                between(900, 1200) / 997.0f,
-                                between(-2000, 2000) / 997.0f,
-                                between(-2000, 2000) / 997.0f,
+        const int is_rounded = type >= 2 && !quantised;
+        const float scale = !is_rounded ? (float)between(1, 900) / 9999 : type == 2 ? 1 : 257;
+        const float colour[] = {16 * unit * between(0, 1),
+                                between(900, 1200) / 997.0f / unit,
+                                between(-2000, 2000) / 997.0f / unit,
+                                between(-2000, 2000) / 997.0f / unit,
                                 scale,
-                                scale == 1 ? 0 : between(-3000, 0) / 997.0f,
+                                is_rounded ? 0 : between(-3000, 0) / 997.0f,
                                 quantised * between(1, 64) / 512.0f,
                                 between(-9, 9),
                                 type == 2 ? -100 : -30000,
-                                type == 2 ? 100 : 30000};
-        memcpy(colours + 10 * c, colour, sizeof colour);
+                                type == 2 ? 100 : 30000,
+                                128 * unit * between(0, 1)};
+        memcpy(colours + columns * c, colour, 4 * (size_t)columns);
     }
     const int64_t above = between(0, 1) * between(0, 3), below = between(0, 1) * between(0, 3);
     const int64_t plane_bytes = width * (above + height + below) * size, planar = between(0, 1);
     const int64_t plane_stride = plane_bytes + planar * between(0, 9) * size;
-    int64_t job[16] = {0,     0,      0,    0,    (intptr_t)colours, 0,     width, height, channels,
-                       lanes, planar, type, full, plane_stride,      above, below};
-    plane(job, height, width);
-    plane(job + 2, full ? height : (height + 1) / 2, full ? 2 * width : width + width % 2);
+    int64_t job[18] = {0,     0,      0,    0,    (intptr_t)colours, 0,     width, height, channels,
+                       lanes, planar, type, full, plane_stride,      above, below, columns};
+    job[17] = depth > 8 ? 2 : 1;
+    plane(job, height, width, depth);
+    plane(job + 2, full ? height : (height + 1) / 2, full ? 2 * width : width + width % 2, depth);
     return differ(sk_format_portable, FAST(format), job, 1, job + 5,
                   (lanes - 1) * plane_stride + plane_bytes);
 }
+
+static int try_format(void) { return format_differs(10, 8); }
+
+static int try_general_format(void) { return format_differs(11, between(0, 2) ? between(9, 16) : 8); }
 
 static int try_concat(void) {
     const int64_t inputs = between(1, 4), pixels = some_size(90), size = 1 << between(0, 2);
@@ -146,10 +166,38 @@ static int try_patches(void) {
     for (int n = 0; n < 30; n++) colours[n] = between(-2000, 2000) / 997.0f;
     int64_t job[12] = {0,     0,      0,    0,     (intptr_t)colours,    0,
                        width, height, side, merge, frames * side * side, full};
-    plane(job, height, width);
-    plane(job + 2, full ? height : (height + 1) / 2, full ? 2 * width : width + width % 2);
+    plane(job, height, width, 8);
+    plane(job + 2, full ? height : (height + 1) / 2, full ? 2 * width : width + width % 2, 8);
     const int64_t floats = 3 * frames * width * height - (frames - 1) * side * side;
     return differ(sk_patches_portable, FAST(patches), job, 1, job + 5, 4 * floats);
+}
+
+/* The matrices send some pixels past both ends of the tables and of the target's range. */
+static int try_tone_map(void) {
+    enum { MATRICES = 36, FLOATS = MATRICES + 4 * (1 << 14) };
+    static float *curves;
+    if (!curves) {
+        curves = malloc(4 * FLOATS);
+        for (int n = MATRICES; n < FLOATS; n++) curves[n] = between(0, 9999) / 997.0f;
+    }
+    const int64_t width = some_size(300), height = some_size(12), full = between(0, 1);
+    const int64_t depth = between(8, 16), interleaved = between(0, 1), size = between(1, 2);
+    const int64_t rows = full ? height : (height + 1) / 2, pairs = full ? width : (width + 1) / 2;
+    for (int n = 0; n < MATRICES; n++) {
+        const float gain = n < 12 ? 8192.0f / (1 << depth) : n < 24 ? 1 : size == 1 ? 9 : 2000;
+        curves[n] = between(-1000, 2000) / 997.0f * gain;
+    }
+    int64_t job[17] = {[10] = (intptr_t)curves, width, height, interleaved, full, 1 + (depth > 8), size};
+    plane(job, height, width, depth);
+    plane(job + 2, rows, pairs * (1 + interleaved), depth);
+    job[4] = job[2] + job[15], job[5] = job[3];
+    if (!interleaved) plane(job + 4, rows, pairs, depth);
+    job[7] = (width + between(0, 9)) * size, job[9] = (2 * pairs + between(0, 9)) * size;
+    const int64_t luma = (height - 1) * job[7] + width * size;
+    const int64_t chroma = (rows - 1) * job[9] + 2 * pairs * size;
+    job[8] = (intptr_t)noise(chroma);
+    return differ(sk_tone_map_portable, FAST(tone_map), job, 1, job + 6, luma) ||
+           differ(sk_tone_map_portable, FAST(tone_map), job, 1, job + 8, chroma);
 }
 
 int main(int count, char **arguments) {
@@ -158,12 +206,15 @@ int main(int count, char **arguments) {
         const char *name;
         int (*attempt)(void);
     } kinds[] = {{"resize", try_resize},
+                 {"deep resize", try_deep_resize},
                  {"format", try_format},
+                 {"general format", try_general_format},
                  {"concat", try_concat},
-                 {"patches", try_patches}};
+                 {"patches", try_patches},
+                 {"tone map", try_tone_map}};
     if (!FAST(runs)()) return fprintf(stderr, "this processor has no " SET "\n"), 1;
     for (long round = 0; round < rounds; round++) {
-        for (int k = 0; k < 4; k++) {
+        for (size_t k = 0; k < sizeof kinds / sizeof *kinds; k++) {
             if (kinds[k].attempt())
                 return fprintf(stderr, SET " %s differs in round %ld\n", kinds[k].name, round), 1;
             while (block_count) free(blocks[--block_count]);
