@@ -154,7 +154,7 @@ def _checked_fields(job: ToneMapJob) -> list[int]:
         check_plane("a chroma plane", plane, (rows, row // len(chroma)), dtype=source)
     check_plane("the target's Y plane", target_y, (height, width), output=True, dtype=target)
     check_plane("the target's UV plane", target_uv, (rows, row), output=True, dtype=target)
-    fields = []
+    fields: list[int] = []
     for plane in (y, *_separate(chroma), target_y, target_uv):
         fields += address(plane), plane.strides[0]
     kinds = len(chroma) == 1, full_chroma, source.itemsize, target.itemsize

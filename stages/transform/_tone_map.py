@@ -80,15 +80,16 @@ def _curves(
     from_linear = np.minimum(light, 1) ** (1 / _SDR_GAMMA)
     from_linear[0] = 0
     to_xyz = _to_xyz(_BT2020)
+    to_samples = np.linalg.inv(_to_signal("bt709", target_depth, "limited"))
     return ToneCurves(
         to_signal=_to_signal("bt2020", depth, color_range)[:3],
         to_linear=to_linear,
         luminance=to_xyz[1],
         display_gain=display_gain / _WHITE,
-        primaries=np.linalg.solve(_to_xyz(_BT709), to_xyz),
+        primaries=np.asarray(np.linalg.solve(_to_xyz(_BT709), to_xyz), np.float64),
         tone_gain=_eetf(light * _WHITE) / (light * _WHITE),
         from_linear=from_linear,
-        to_samples=np.linalg.inv(_to_signal("bt709", target_depth, "limited"))[:3],
+        to_samples=np.asarray(to_samples[:3], np.float64),
     )
 
 
