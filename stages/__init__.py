@@ -12,6 +12,7 @@ from stages.decode._demux import Demux
 from stages.decode._packets import DecodePackets
 from stages.decode._stage import Decode
 from stages.detect._stage import Detect
+from stages.filters._stage import VideoFilter
 from stages.infer._preprocessing import preprocessing
 from stages.infer._stage import Infer
 from stages.items._clip_batch import ClipBatch, ClipInfo
@@ -103,6 +104,7 @@ __all__ = [
     "Tile",
     "TopK",
     "TruncatedError",
+    "VideoFilter",
     "VideoInfo",
     "VideoMetadata",
     "VideoReader",

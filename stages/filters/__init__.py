@@ -1,0 +1,1 @@
+"""FFmpeg's filter graphs as a stage."""

@@ -1,0 +1,178 @@
+"""Puts a stretch of one source's frames through a graph, and says what became of each."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
+
+from stages.filters._graph import TICKS_PER_SECOND, Graph, marked_as_interlaced, pixel_aspect_in
+from stages.filters._syntax import FilterText
+from stages.items._color import ColorMatrix
+from stages.items._frame import Frame
+from stages.items._info import FrameInfo, Geometry
+from stages.media.codec._pictures import UPRIGHT, PictureSpec, PixelOptions, PlaneReader
+from stages.media.demux._streams import Crop
+from stages.transform._geometry import pixel_aspect_of
+
+# These are FFmpeg's AVColorSpace.
+_RGB_TAG, _NO_TAG = 0, 2
+_MATRIX_TAGS: dict[ColorMatrix, int] = {
+    "bt709": 1,
+    "fcc": 4,
+    "bt601": 6,
+    "smpte240m": 7,
+    "ycgco": 8,
+    "bt2020": 9,
+}
+_FRAMES_AT_ONCE = 4  # A filter may make frames without end, so they are taken a few at a time.
+
+
+class Progress(NamedTuple):
+    """What one step gave.
+
+    Attributes:
+        consumed: How many input frames have just had their first result.
+        filtered: How many the graph has just let go of, with no result.
+        has_more: More results may be ready.
+    """
+
+    frames: list[Frame]
+    consumed: int
+    filtered: int
+    has_more: bool
+
+
+@dataclass(frozen=True, eq=False)
+class _Tag:
+    """Travels with a picture as its `opaque`, and dies when FFmpeg frees the last copy of that."""
+
+    info: FrameInfo
+
+
+class SourceFilter:
+    """Serves frames that are like the first and go forward in time. Only `takes` does not block."""
+
+    def __init__(self, filters: Sequence[FilterText], first: Frame) -> None:
+        aspect = Fraction(pixel_aspect_of(first.info)).limit_denominator(65535)
+        self._filters = FilterText("setsar", f"{aspect}:max=65535"), *filters
+        self._graph: Graph | None = None
+        self._kind, self._size = _kind_of(first), (first.width, first.height)
+        self.shown = f"{first.width}x{first.height} {first._format.name}"
+        self._latest = first.info
+        self._reader = PlaneReader()
+        self._unused: weakref.WeakSet[_Tag] = weakref.WeakSet()
+        self._unsettled = 0
+        self._aspects: dict[tuple[int, int], float] = {}
+
+    def takes(self, frame: Frame) -> bool:
+        return _kind_of(frame) == self._kind and frame.info.time >= self._latest.time
+
+    def feed(self, frame: Frame) -> Progress:
+        picture = _to_ffmpeg(frame)
+        # The next frame's time is not known yet, so a frame is taken to last as long as the last.
+        picture.duration = _ticks(frame.info) - _ticks(self._latest)
+        picture.opaque = tag = _Tag(frame.info)
+        if self._graph is None:
+            self._graph = Graph(self._filters, picture)
+        self._graph.push(marked_as_interlaced(picture) if frame.info.interlaced else picture)
+        self._unused.add(tag)
+        self._unsettled, self._latest = self._unsettled + 1, frame.info
+        del picture, tag
+        return self.take()
+
+    def end(self) -> Progress:
+        """End the input. Once no more results are ready, every frame has had its outcome."""
+        if self._graph is not None:
+            self._graph.push(None)
+        return self.take()
+
+    def take(self) -> Progress:
+        """Return the next results."""
+        frames: list[Frame] = []
+        consumed, graph = 0, self._graph
+        while graph and len(frames) < _FRAMES_AT_ONCE and (picture := graph.pull()) is not None:
+            tag, picture.opaque = picture.opaque, None
+            if isinstance(tag, _Tag):
+                consumed += tag in self._unused
+                self._unused.discard(tag)
+            info = tag.info if isinstance(tag, _Tag) else replace(self._latest, index=None)
+            frames.append(self._to_frame(picture, info))
+        if graph and graph.has_ended:
+            self._unused.clear()
+        waiting = len(self._unused)
+        filtered, self._unsettled = self._unsettled - consumed - waiting, waiting
+        return Progress(frames, consumed, filtered, len(frames) == _FRAMES_AT_ONCE)
+
+    def _to_frame(self, picture: av.VideoFrame, origin: FrameInfo) -> Frame:
+        spec = PictureSpec.of(picture, PixelOptions(), Crop(), UPRIGHT)
+        planes, size = self._reader.read(picture, spec), (picture.width, picture.height)
+        info = replace(
+            origin,
+            time=_time_of(picture, origin),
+            interlaced=picture.interlaced_frame,
+            color_transfer=_tag_name(ColorTrc, picture.color_trc),
+            color_primaries=_tag_name(ColorPrimaries, picture.color_primaries),
+        )
+        is_part = origin.geometry != Geometry() or size != (origin.width, origin.height)
+        if size != self._size or not is_part:
+            # Nothing says where a filter has moved a pixel to, so its result is a new source frame.
+            if size not in self._aspects:
+                self._aspects = {size: pixel_aspect_in(picture, origin.pixel_aspect)}
+            info = replace(
+                info,
+                width=picture.width,
+                height=picture.height,
+                pixel_aspect=self._aspects[size],
+                region=None,
+                geometry=Geometry(),
+                frame=None,
+            )
+            if origin.frame is not None:
+                twin = Frame._from_planes(planes, spec.matrix, spec.levels, info, spec.format)
+                info = replace(info, frame=twin)
+        return Frame._from_planes(planes, spec.matrix, spec.levels, info, spec.format)
+
+
+def _kind_of(frame: Frame) -> tuple[object, ...]:
+    """Return all that must stay the same for the life of a graph."""
+    tags, info = (frame._format, frame.color_matrix, frame.color_range), frame.info
+    return frame.width, frame.height, *tags, pixel_aspect_of(info), info.connection
+
+
+def _ticks(info: FrameInfo) -> int:
+    return round(info.time * TICKS_PER_SECOND)
+
+
+def _time_of(picture: av.VideoFrame, origin: FrameInfo) -> float:
+    """Return a result's time, which is exactly its origin's if the filters have not changed it."""
+    if picture.pts is None or not (base := picture.time_base):
+        return origin.time
+    time = Fraction(picture.pts * base.numerator, base.denominator)
+    return origin.time if time * TICKS_PER_SECOND == _ticks(origin) else float(time)
+
+
+def _tag_name(tags: type[ColorTrc] | type[ColorPrimaries], value: int) -> str | None:
+    return next((tag.name.lower() for tag in tags if tag == value != _NO_TAG), None)
+
+
+def _to_ffmpeg(frame: Frame) -> av.VideoFrame:
+    """Copy the frame's own planes, since a filter may write to its input."""
+    pixels, info = frame._picture(), frame.info
+    picture = av.VideoFrame(frame.width, frame.height, pixels.format.name)
+    for plane, samples in zip(picture.planes, pixels.separate_planes, strict=True):
+        # Some filters read a row's padding, which would otherwise be whatever the memory held.
+        rows = np.frombuffer(plane, samples.dtype).reshape(plane.height, -1)  # type: ignore[call-overload, unused-ignore]
+        rows[:, : plane.width], rows[:, plane.width :] = samples, 0
+    is_rgb = pixels.format.model == "rgb"
+    picture.colorspace = _RGB_TAG if is_rgb else _MATRIX_TAGS[pixels.matrix]
+    is_full = is_rgb or pixels.color_range == "full"
+    picture.color_range = ColorRange.JPEG if is_full else ColorRange.MPEG
+    picture.color_trc = getattr(ColorTrc, (info.color_transfer or "").upper(), _NO_TAG)
+    picture.color_primaries = getattr(ColorPrimaries, (info.color_primaries or "").upper(), _NO_TAG)
+    picture.pts, picture.time_base = _ticks(info), Fraction(1, TICKS_PER_SECOND)
+    return picture
