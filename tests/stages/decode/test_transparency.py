@@ -1,0 +1,91 @@
+import anyio
+import numpy as np
+import pytest
+from PIL import Image
+
+from stages import Decode, DecodePackets, Demux, Format, Resize, VideoReader
+from streamkit import ArgumentError
+from tests.support.planes import (
+    depth_of,
+    noise_planes,
+    per_pixel,
+    picture_of,
+    rgb_of,
+    write_noise,
+    write_pictures,
+)
+from tests.support.reference import largest_error
+
+BACKGROUND = 10, 200, 90
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_a_png_is_laid_over_the_background_as_by_pillow(tmp_path, mode):
+    image = Image.fromarray(np.stack(noise_planes("gbrap", 37, 23), axis=2))
+    image = image.quantize() if mode == "P" else image.convert(mode)
+    image.save(tmp_path / "a.png")
+    under = Image.new("RGBA", image.size, (*BACKGROUND, 255))
+    expected = Image.alpha_composite(under, image.convert("RGBA")).convert("RGB")
+    with VideoReader(tmp_path / "a.png", background=BACKGROUND) as video:
+        assert np.array_equal(video[0], expected)
+    with VideoReader(tmp_path / "a.png") as video:
+        assert np.array_equal(video[0], np.asarray(image.convert("RGBA"))[:, :, :3])
+
+
+@pytest.mark.parametrize("name", ["yuva420p", "yuva444p10le", "yuva422p16le", "gbrap12le"])
+def test_planar_alpha_matches_float64(tmp_path, name):
+    path, (planes,) = write_noise(tmp_path / "a.nut", name)
+    alpha = planes[3][:, :, None] / (2 ** depth_of(name) - 1)
+    under = np.array(BACKGROUND) / 255
+    expected = rgb_of(name, per_pixel(name, planes)) * alpha + under * (1 - alpha)
+    with VideoReader(path, background=BACKGROUND, transform=Format()) as video:
+        assert largest_error(video[0], expected) < 1.02 / (255 if name == "yuva420p" else 65535)
+
+
+async def test_what_is_hidden_does_not_reach_a_resized_tensor(tmp_path):
+    results = []
+    for secret in (0, 255):
+        planes = noise_planes("yuva444p", 37, 23)
+        for plane in planes[:3]:
+            plane[5:15, 7:20] = secret
+        planes[3][5:15, 7:20] = 0
+        path = write_pictures(tmp_path / f"{secret}.nut", [picture_of("yuva444p", planes)] * 3)
+        for background in (None, (0, 0, 0)):
+            prepare = Resize(16, 12, batch_size=3) | Format()
+            (batch,) = await (Decode(path, background=background) | prepare).collect()
+            results.append(batch.array)
+    assert not np.array_equal(results[0], results[2])
+    assert np.array_equal(results[1], results[3])
+
+
+@pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9"])
+def test_the_alpha_that_webm_stores_beside_its_frames(tmp_path, codec):
+    pictures = []
+    for n in range(6):
+        planes = [np.full_like(plane, 128) for plane in noise_planes("yuva420p", 96, 16)]
+        planes[3][:], planes[3][:, 16 * n : 16 * n + 16] = 0, 255
+        pictures.append(picture_of("yuva420p", planes))
+    options = {"g": "3", "auto-alt-ref": "0", "qmax": "4", "cpu-used": "8"}
+    path = write_pictures(tmp_path / "a.webm", pictures, codec, options)
+    with VideoReader(path, background=BACKGROUND) as video:
+        results = [[video[n] for n in range(5, -1, -1)][::-1]]
+    for source in (
+        Decode(path, background=BACKGROUND),
+        Demux(path) | DecodePackets(background=BACKGROUND),
+    ):
+        results.append([frame.to_rgb() for frame in anyio.run(source.collect)])
+    expected = np.where(np.eye(6)[:, :, None], 130, BACKGROUND)
+    for frames in results:
+        assert largest_error(np.stack(frames)[:, 8, 8::16], expected) <= 2
+
+
+def test_an_opaque_video_is_untouched(tmp_path):
+    path, (planes,) = write_noise(tmp_path / "a.nut", "yuv420p")
+    (frame,) = anyio.run(Decode(path, background=BACKGROUND).collect)
+    assert all(map(np.array_equal, frame.planes, planes))
+
+
+@pytest.mark.parametrize("colour", ["red", b"red", 0, (0, 0), (0, 0, 256), (0.5, 0.5, 0.5)])
+def test_a_background_is_three_levels(colour):
+    with pytest.raises(ArgumentError, match=r"Decode: background must be \(red, green, blue\)"):
+        Decode("a.png", background=colour)
