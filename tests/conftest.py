@@ -67,9 +67,10 @@ def anyio_backend(request):
     return request.param
 
 
-@pytest.fixture(
-    params=["neon" if platform.machine() in ("aarch64", "arm64") else "avx2", "portable", "numpy"]
-)
+VECTOR_SETS = ["neon"] if platform.machine() in ("aarch64", "arm64") else ["avx512", "avx2"]
+
+
+@pytest.fixture(params=[*VECTOR_SETS, "portable", "numpy"])
 def implementation(request):
     if request.param not in kernels.available():
         pytest.skip(f"the {request.param} kernels cannot run here")

@@ -11,7 +11,7 @@ import numpy as np
 ABI = 5
 PATH = Path(__file__).parent / "c" / "libstreamkit-kernels.so"
 OPERATIONS = ("resize", "format", "concat", "patches", "tone_map")
-INSTRUCTION_SETS = ("avx2", "neon", "portable")
+INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")
 
 _log = logging.getLogger("streamkit")
 _lock = threading.Lock()

@@ -45,7 +45,9 @@ def _choose(operation: str) -> str:
     wanted = _forced or os.environ.get("STREAMKIT_KERNELS")
     if wanted == "numpy":
         return wanted
-    names = [_checked("STREAMKIT_KERNELS", wanted)] if wanted else INSTRUCTION_SETS
+    # An operation that a set would not speed up is left to the next best.
+    best = INSTRUCTION_SETS.index(_checked("STREAMKIT_KERNELS", wanted)) if wanted else 0
+    names = INSTRUCTION_SETS[best:]
     return next((name for name in names if (operation, name) in natives()), "numpy")
 
 

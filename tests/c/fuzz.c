@@ -23,6 +23,9 @@ kernel sk_tone_map_portable;
 kernel FAST(resize), FAST(format), FAST(concat), FAST(patches), FAST(tone_map);
 int FAST(runs)(void);
 
+/* These two kernels have a further set, which is tried in a second run. */
+static kernel *fast_resize = FAST(resize), *fast_format = FAST(format);
+
 static uint64_t state = 1;
 static void *blocks[64];
 static int block_count;
@@ -98,7 +101,7 @@ static int resize_differs(int64_t depth) {
     axis(job + 14, height, down);
     job[21] = depth;
     if (depth > 8 && size == 1) job[22] = between(65280, 65536), job[23] = between(1 << 21, 1 << 22);
-    return differ(sk_resize_portable, FAST(resize), job, 1, job + 5, (down - 1) * job[6] + row);
+    return differ(sk_resize_portable, fast_resize, job, 1, job + 5, (down - 1) * job[6] + row);
 }
 
 static int try_resize(void) { return resize_differs(8); }
@@ -106,7 +109,7 @@ static int try_resize(void) { return resize_differs(8); }
 static int try_deep_resize(void) { return resize_differs(between(9, between(0, 1) ? 12 : 16)); }
 
 static int format_differs(int64_t columns, int64_t depth) {
-    const int64_t width = some_size(160), height = some_size(12), full = between(0, 1);
+    const int64_t width = some_size(300), height = some_size(12), full = between(0, 1);
     const int64_t channels = between(0, 3) ? 3 : 1,
                   lanes = channels + between(0, 1) * between(0, 13);
     const int64_t type = between(0, 3), size = type == 0 ? 4 : type == 2 ? 1 : 2;
@@ -137,7 +140,7 @@ static int format_differs(int64_t columns, int64_t depth) {
     job[17] = depth > 8 ? 2 : 1;
     plane(job, height, width, depth);
     plane(job + 2, full ? height : (height + 1) / 2, full ? 2 * width : width + width % 2, depth);
-    return differ(sk_format_portable, FAST(format), job, 1, job + 5,
+    return differ(sk_format_portable, fast_format, job, 1, job + 5,
                   (lanes - 1) * plane_stride + plane_bytes);
 }
 
@@ -200,26 +203,39 @@ static int try_tone_map(void) {
            differ(sk_tone_map_portable, FAST(tone_map), job, 1, job + 8, chroma);
 }
 
-int main(int count, char **arguments) {
-    const long rounds = count > 1 ? atol(arguments[1]) : 3000;
+/* Tries the first `count` kinds of job, and returns whether any result differed. */
+static int fuzz(const char *set, size_t count, long rounds) {
     const struct {
         const char *name;
         int (*attempt)(void);
     } kinds[] = {{"resize", try_resize},
-                 {"deep resize", try_deep_resize},
                  {"format", try_format},
+                 {"deep resize", try_deep_resize},
                  {"general format", try_general_format},
                  {"concat", try_concat},
                  {"patches", try_patches},
                  {"tone map", try_tone_map}};
-    if (!FAST(runs)()) return fprintf(stderr, "this processor has no " SET "\n"), 1;
     for (long round = 0; round < rounds; round++) {
-        for (size_t k = 0; k < sizeof kinds / sizeof *kinds; k++) {
+        for (size_t k = 0; k < count && k < sizeof kinds / sizeof *kinds; k++) {
             if (kinds[k].attempt())
-                return fprintf(stderr, SET " %s differs in round %ld\n", kinds[k].name, round), 1;
+                return fprintf(stderr, "%s %s differs in round %ld\n", set, kinds[k].name, round), 1;
             while (block_count) free(blocks[--block_count]);
         }
     }
-    printf(SET " gives the portable kernels' bits in %ld rounds\n", rounds);
+    printf("%s gives the portable kernels' bits in %ld rounds\n", set, rounds);
+    return 0;
+}
+
+int main(int count, char **arguments) {
+    const long rounds = count > 1 ? atol(arguments[1]) : 3000;
+    if (!FAST(runs)()) return fprintf(stderr, "this processor has no " SET "\n"), 1;
+    if (fuzz(SET, SIZE_MAX, rounds)) return 1;
+#ifdef __x86_64__
+    kernel sk_resize_avx512, sk_format_avx512;
+    int sk_runs_avx512(void);
+    fast_resize = sk_resize_avx512, fast_format = sk_format_avx512;
+    if (sk_runs_avx512()) return fuzz("avx512", 2, rounds);
+    puts("avx512 was not tried, as this processor does not have it");
+#endif
     return 0;
 }

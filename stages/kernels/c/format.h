@@ -52,6 +52,8 @@ typedef struct {
 
 int format_all(const job *jobs, int64_t count, const format_steps *steps);
 
+extern const format_steps avx2_steps;
+
 /* The portable steps, which also finish the ends of rows that are too short for a vector. */
 void convert_from(int64_t left, const job *j, const rows *r);
 void quantise_portable(const colour *c, int64_t width, float *values);
@@ -71,6 +73,16 @@ static inline colour colour_of(const job *j, int64_t channel) {
     c.black = table[0];
     if (!is_general(j)) c.y = table[1];
     return c;
+}
+
+/* Three channels that are not quantised can go from the planes to the target in registers alone. */
+static inline int fits_in_registers(const job *j) {
+    if (is_general(j) || j->channels != 3 || (!j->planar && j->lanes != 3)) return 0;
+    for (int64_t channel = 0; channel < 3; channel++) {
+        const colour c = colour_of(j, channel);
+        if (c.step != 0 || (j->type == INTEGER8 && (c.scale != 1 || c.bias != 0))) return 0;
+    }
+    return j->full_chroma || j->width % 2 == 0;
 }
 
 static inline float convert_pixel(float y, float u, float v, float centre, const colour *c) {

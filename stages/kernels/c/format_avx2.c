@@ -235,14 +235,8 @@ SK_INLINE void whole_picture_as(const job *j, char *target, int type) {
         whole_picture(j, target, type, 0, 0);
 }
 
-/* Three channels that are not quantised go from the planes to the target in registers alone. */
 SK_AVX2 static int in_one_step_avx2(const job *j, char *target) {
-    if (is_general(j) || j->channels != 3 || (!j->planar && j->lanes != 3)) return 0;
-    if (j->width < 32 || (j->width % 2 && !j->full_chroma)) return 0;
-    for (int64_t channel = 0; channel < 3; channel++) {
-        const colour c = colour_of(j, channel);
-        if (c.step != 0 || (j->type == INTEGER8 && (c.scale != 1 || c.bias != 0))) return 0;
-    }
+    if (j->width < 32 || !fits_in_registers(j)) return 0;
     switch (j->type) {
     case FLOAT32: whole_picture_as(j, target, FLOAT32); return 1;
     case FLOAT16: whole_picture_as(j, target, FLOAT16); return 1;
@@ -396,10 +390,11 @@ SK_AVX2 static void narrow_avx2(const float *values, int64_t count, int64_t type
     narrow_portable(values + i, count - i, type, (char *)out + i * size);
 }
 
+const format_steps avx2_steps = {convert_avx2,    convert_general_avx2, quantise_avx2,
+                                 interleave_avx2, narrow_avx2,          in_one_step_avx2};
+
 SK_EXPORT int sk_format_avx2(const job *jobs, int64_t count) {
-    const format_steps steps = {convert_avx2,    convert_general_avx2, quantise_avx2,
-                                interleave_avx2, narrow_avx2,          in_one_step_avx2};
-    return format_all(jobs, count, &steps);
+    return format_all(jobs, count, &avx2_steps);
 }
 
 #endif

@@ -1,7 +1,7 @@
 /* What the kernel sources share. Python has checked every size and stride that they are given.
  *
- * Each operation is exported once for each instruction set, as sk_<operation>_<set>, and all of
- * them give the same bits. They return 0, or -1 if they could not allocate their scratch rows. */
+ * An operation is exported for each instruction set that speeds it up, as sk_<operation>_<set>, and
+ * all give the same bits. They return 0, or -1 if they could not allocate their scratch rows. */
 #ifndef STREAMKIT_KERNELS_H
 #define STREAMKIT_KERNELS_H
 
@@ -18,6 +18,9 @@
 #include <immintrin.h>
 #define SK_AVX2 __attribute__((target("avx2,f16c")))
 #define SK_INLINE SK_AVX2 static inline __attribute__((always_inline))
+/* As Ice Lake, Zen 4 and their successors have it. Older processors slow their clocks for it. */
+#define SK_AVX512 __attribute__((target("avx2,f16c,avx512f,avx512bw,avx512vbmi,avx512vnni")))
+#define SK_INLINE_512 SK_AVX512 static inline __attribute__((always_inline))
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #define SK_NEON /* which every such processor has */

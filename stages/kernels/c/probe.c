@@ -8,9 +8,26 @@ SK_EXPORT int sk_runs_portable(void) { return 1; }
 #ifdef SK_AVX2
 #include <cpuid.h>
 
+static int has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+/* Says whether the system saves these groups of registers when it switches between threads. */
+static int system_saves(unsigned groups) {
+    unsigned a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX | bit_F16C)) return 0;
+    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    return has_all(a, groups);
+}
+
 SK_EXPORT int sk_runs_avx2(void) {
     unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    return system_saves(0x06) && __get_cpuid_count(7, 0, &a, &b, &c, &d) && has_all(b, bit_AVX2);
+}
+
+SK_EXPORT int sk_runs_avx512(void) {
+    unsigned a, b, c, d;
+    return system_saves(0xE6) && __get_cpuid_count(7, 0, &a, &b, &c, &d) &&
+           has_all(b, bit_AVX2 | bit_AVX512F | bit_AVX512BW) &&
+           has_all(c, bit_AVX512VBMI | bit_AVX512VNNI);
 }
 #endif
 

@@ -24,7 +24,7 @@ typedef struct {
 int resize_deep_portable(const job *j), resize_deep_avx2(const job *j),
     resize_deep_neon(const job *j);
 
-enum { BAND = 8 }; /* rows that go through the horizontal pass together */
+enum { BAND = 8 }; /* rows that go through the horizontal pass together, short of AVX-512 */
 
 /* What one job works in. Each of `rows` is followed by zeros, which padded taps read. */
 typedef struct {
@@ -48,12 +48,14 @@ static inline void pair_weights(const axis *x, int16_t *paired) {
     }
 }
 
-/* Allocates a workspace whose `bytes` hold a band of outputs of `size` bytes each. The caller frees
- * its `rows`. Returns -1 if there is no memory. */
-static inline int open_workspace(const axis *x, int64_t size, int wants_pairs, workspace *w) {
-    w->row_size = (x->span + x->pitch + 15) / 16 * 16;
-    const int64_t band = BAND * w->row_size, weight_count = 2 * pairs_of_taps(x) * x->count + 16;
-    const size_t nbytes = (size_t)(2 * (2 * band + weight_count) + BAND * x->count * size);
+/* Allocates a workspace for bands of `rows`, whose `bytes` hold a band of outputs of `size` bytes
+ * each. The caller frees its `rows`. Returns -1 if there is no memory. */
+static inline int open_workspace(const axis *x, int64_t rows, int64_t size, int wants_pairs,
+                                 workspace *w) {
+    /* An odd number of cache lines spreads a band's rows over the cache. */
+    w->row_size = (x->span + x->pitch + 63) / 64 * 64 + 32;
+    const int64_t band = rows * w->row_size, weight_count = 2 * pairs_of_taps(x) * x->count + 16;
+    const size_t nbytes = (size_t)(2 * (2 * band + weight_count) + rows * x->count * size);
     if (!(w->rows = aligned_alloc(64, (nbytes + 63) / 64 * 64))) return -1;
     memset(w->rows, 0, sizeof *w->rows * (size_t)band);
     w->spare = w->rows + band;

@@ -102,7 +102,7 @@ SK_GENERIC int resize_short(const job *j, down_fn *down, band_fn *band, int want
     const int64_t height = j->kind == ONE_PLANE ? BAND : BAND / 2, stride = j->source_stride;
     const int shift = WEIGHT_BITS + (int)j->depth - SHORT_BITS, bits = result_bits(j);
     workspace w;
-    if (open_workspace(&j->x, 2, wants_pairs, &w)) return -1;
+    if (open_workspace(&j->x, BAND, 2, wants_pairs, &w)) return -1;
     uint16_t *results = (uint16_t *)w.bytes;
 
     for (int64_t first = 0; first < j->y.count; first += height) {

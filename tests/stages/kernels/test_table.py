@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -26,7 +27,20 @@ def library_at(monkeypatch):
 @needs_a_compiler
 def test_the_native_kernels_are_built_and_chosen():
     assert "portable" in kernels.available()
-    assert set(kernels.implementations().values()) == {kernels.available()[0]}
+    best = kernels.available()[0]
+    expected = dict.fromkeys(_library.OPERATIONS, "avx2" if best == "avx512" else best)
+    expected |= {"resize": best, "format": best}
+    assert kernels.implementations() == expected
+    with kernels.force(best):
+        assert kernels.implementations() == expected
+
+
+@needs_a_compiler
+@pytest.mark.skipif(sys.platform != "linux", reason="asks Linux what the processor has")
+def test_avx512_is_used_where_the_processor_has_it():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    has_it = flags >= {"avx512f", "avx512bw", "avx512vbmi", "avx512_vnni"}
+    assert ("avx512" in kernels.available()) == has_it
 
 
 def test_forcing_lasts_for_the_block():
