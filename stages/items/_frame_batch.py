@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self, final
 
@@ -19,6 +20,7 @@ from streamkit import InputError
 
 Subsampling = Literal["4:2:0", "4:4:4"]
 _FORMATS = {"4:2:0": YUV420, "4:4:4": YUV444}
+_IS_PLAIN = operator.attrgetter("layout.is_plain")
 
 
 @final
@@ -35,9 +37,9 @@ class FrameBatch(Copyable):
         subsampling: "4:2:0" is one pair of chroma for each 2x2 pixels, and "4:4:4" one for each.
     """
 
-    # A batch holds either these, or its planes.
+    # A batch holds one of these three. `_frames` are for pictures that 8-bit YUV cannot hold, and
+    # `_planes` are then made of them when `y` or `uv` is read.
     _resized: tuple[ResizedFrame, ...] = ()
-    # Or it holds frames that have more than 8-bit YUV can. Its planes are then made of those.
     _frames: tuple[Frame, ...] = ()
     _planes: tuple[Plane, ...] = ()
     _is_shared = False
@@ -70,14 +72,15 @@ class FrameBatch(Copyable):
         self.subsampling = subsampling
 
     @classmethod
-    def _of_resized(cls, frames: Sequence[ResizedFrame]) -> "FrameBatch":
-        """Batch frames of one size with no copy.
+    def _of_resized(
+        cls, frames: Sequence[ResizedFrame], subsampling: Subsampling = "4:2:0"
+    ) -> "FrameBatch":
+        """Batch frames of one size with no copy. `subsampling` is that of `y` and `uv`.
 
         `Format` reads them where they lie, so they are stacked only when `y` or `uv` is read.
         """
         batch = cls.__new__(cls)
-        batch._resized = tuple(frames)
-        batch.subsampling = "4:4:4" if frames[0].layout.full_chroma else "4:2:0"
+        batch._resized, batch.subsampling = tuple(frames), subsampling
         batch.infos = tuple([frame.info for frame in frames])
         batch.color_matrices = tuple([frame.layout.color_matrix for frame in frames])
         batch.color_ranges = tuple([frame.layout.color_range for frame in frames])
@@ -119,6 +122,8 @@ class FrameBatch(Copyable):
     def nbytes(self) -> int:
         """The size of the planes, and of any source frames that the infos keep."""
         if rows := self._resized:
+            if not all(map(_IS_PLAIN, rows)):
+                return sum([row.layout.nbytes for row in rows]) + kept_bytes(self.infos)
             one = self.width * self.height + math.prod(rows[0].layout.chroma_shape)
             return len(rows) * one + kept_bytes(self.infos)
         return sum([each.nbytes for each in self._frames or self._planes]) + kept_bytes(self.infos)
@@ -137,7 +142,7 @@ class FrameBatch(Copyable):
 
         If its frames hold more than those, `fn` is given the planes of each frame instead.
         """
-        if self._frames:
+        if self._keeps_frames():
             frames = tuple([frame.map_arrays(fn) for frame in self._current_frames()])
             twin = copy.copy(self)
             twin._frames, twin._planes = frames, ()
@@ -173,8 +178,8 @@ class FrameBatch(Copyable):
 
     def __getstate__(self) -> Any:
         twin = copy.copy(self)
-        if twin._frames:
-            twin._frames, twin._planes = self._current_frames(), ()
+        if twin._keeps_frames():
+            twin._frames, twin._planes = twin._current_frames(), ()
         else:
             twin._stacked()
         return for_pickling(vars(twin))
@@ -182,8 +187,14 @@ class FrameBatch(Copyable):
     def __repr__(self) -> str:
         return f"<FrameBatch of {len(self)}, {self.width}x{self.height}>"
 
+    def _keeps_frames(self) -> bool:
+        """Whether the pictures have more than `y` and `uv` can hold. They are then in `_frames`."""
+        if not all(map(_IS_PLAIN, rows := self._resized)):
+            self._frames, self._resized = tuple(map(ResizedFrame.to_frame, rows)), ()
+        return bool(self._frames)
+
     def _stacked(self) -> tuple[Plane, ...]:
-        if frames := self._resized:
+        if not self._keeps_frames() and (frames := self._resized):
             layout = frames[0].layout
             y = np.empty((len(frames), layout.height, layout.width), np.uint8)
             uv = np.empty((len(frames), *layout.chroma_shape), np.uint8)

@@ -26,7 +26,7 @@ class ResizedLayout:
     Attributes:
         format: 4:2:0 or 4:4:4, with no tone mapping left to do.
         is_plain: The format is the 8-bit YUV that the resize's `FrameBatch` shows as `y` and `uv`.
-            Otherwise every row is stored, and the batch keeps a `Frame` of it.
+            Otherwise every row is stored.
         padding_lines: See `lines_beside_picture`. Rows are counted from the top of the target.
     """
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -19,8 +18,6 @@ from stages.transform._renderer import Renderer
 from stages.transform._resizing import spec_for
 from stages.transform._specs import FormatSpec, ResizeSpec, Transform
 from streamkit import InputError, StageContext
-
-_IS_PLAIN = operator.attrgetter("layout.is_plain")
 
 
 class Resizing:
@@ -64,11 +61,7 @@ class Resizing:
             frames = await self._shrink(frames)
         self._resized_here = 0
         if set(map(type, frames)) == {ResizedFrame}:
-            if not all(map(_IS_PLAIN, frames)):
-                kept = [frame.to_frame() for frame in frames]
-                self._check_size(kept[0].width, kept[0].height, len(frames))
-                return FrameBatch._of_frames(kept, self._spec.subsampling)
-            batch = FrameBatch._of_resized(frames)
+            batch = FrameBatch._of_resized(frames, self._spec.subsampling)
             self._check_size(batch.width, batch.height, len(frames))
             if (offer := self._take_format()) is not None:
                 offer.coming.append(weakref.ref(batch))

@@ -24,7 +24,7 @@ Formattable = FrameBatch | Frame | TensorBatch | np.ndarray[Any, Any]
 
 @final
 class Format(Stage[Formattable, TensorBatch]):
-    """Converts NV12 to tensors, by each frame's own matrix and range.
+    """Converts frames to tensors, by each frame's own planes, matrix and range.
 
     It also takes float CHW tensors, as an array (C, H, W) or (N, C, H, W) or as a `TensorBatch`.
     Like the FPGA's `format_image`, it then reorders and pads them, and keeps their values unless
@@ -175,7 +175,7 @@ def _frames_of_one_size(items: Sequence[object]) -> list[Frame]:
                 "out, or give it to the Resize before"
             )
         frames.append(item)
-        if item.y.shape != frames[0].y.shape:
+        if item._planes[0].shape != frames[0]._planes[0].shape:
             first, other = (
                 f"{frame.width}x{frame.height} (frame {frame.info.index} of {frame.info.source!r})"
                 for frame in (frames[0], item)

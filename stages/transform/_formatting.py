@@ -40,7 +40,7 @@ def format_frames(
     y: AnyPlane | Sequence[AnyPlane]
     uv: AnyPlane | Sequence[AnyPlane]
     planar = spec.layout == "nchw"
-    if isinstance(frames, FrameBatch) and not frames._frames:
+    if isinstance(frames, FrameBatch) and not frames._keeps_frames():
         infos, full_chroma = frames.infos, frames.subsampling == "4:4:4"
         tags = list(zip(frames.color_matrices, frames.color_ranges, strict=True))
         y, uv = frames.y, frames.uv
@@ -107,7 +107,7 @@ def resized_job(
 ) -> FormatJob:
     """Return the job that formats the one resized frame in `memory`."""
     y, uv = layout.planes(memory)
-    colours = colour_table(spec, layout.color_matrix, layout.color_range)
+    colours = colour_table(spec, layout.color_matrix, layout.color_range, layout.format)
     above, below = layout.top, layout.height - layout.bottom
     return FormatJob([y], [uv], [colours], row[None], layout.full_chroma, above, below)
 
@@ -119,7 +119,7 @@ def blacken_resized(
     y, _ = layout.planes(memory)
     lines = [(axis, line if axis else line - layout.top) for axis, line in layout.padding_lines]
     colours, planar = (
-        colour_table(spec, layout.color_matrix, layout.color_range),
+        colour_table(spec, layout.color_matrix, layout.color_range, layout.format),
         spec.layout == "nchw",
     )
     stored = slice(layout.top, layout.bottom)

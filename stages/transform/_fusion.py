@@ -2,7 +2,7 @@
 
 A decoder resizes every frame as it comes out, while that is still in the cache. It also formats
 the batches that are next in line, into arrays that `Format` has put by. Frames that must wait their
-turn stay as NV12, at an eighth of the size of float32, and `Format` does those itself.
+turn stay as planes, since NV12 has an eighth of the size of float32. `Format` does those itself.
 """
 
 import operator
@@ -72,7 +72,7 @@ class Fusion:
             position: How many frames the source emits before this one.
         """
         offer, size, batch = self._format, self.batch_size, self._batch
-        if offer is None or not offer.blanks or not frame.layout.is_plain:
+        if offer is None or not offer.blanks:
             batch.clear()
             return
         if position != self._next_position:

@@ -87,8 +87,8 @@ class Renderer:
         if resize is not None:
             info = resize.run(frame, planes, resize.scratch)
         if self._format is None:
-            if not (frame._format == YUV420 if resize is None else resize.layout.is_plain):
-                self._format_other(frame, info, row)
+            if resize is None and frame._format != YUV420:
+                self._format_other(frame, row)
                 return info
             self._format = _CompiledFormat(self._transform.require_format(), frame, resize)
         self._format.run(planes, row)
@@ -138,11 +138,9 @@ class Renderer:
     def __reduce__(self) -> tuple[Any, ...]:
         return Renderer, (self._transform,)
 
-    def _format_other(self, frame: Frame, info: FrameInfo, row: NDArray[Any]) -> None:
-        """Format a frame that is not plain 8-bit YUV. No call is prepared for those."""
+    def _format_other(self, frame: Frame, row: NDArray[Any]) -> None:
+        """Format a whole frame that is not 8-bit 4:2:0. No call is prepared for those."""
         spec, flags = self._transform.require_format(), row.flags
-        if (resize := self._resize) is not None:
-            frame = ResizedFrame(resize.scratch.memory, resize.layout, info, 0).to_frame()
         shape = spec.row_shape(frame.width, frame.height)
         check_target(row, shape, spec.storage, flags.writeable and flags.aligned)
         format_frames(spec, [frame], row[None])
@@ -248,7 +246,8 @@ class _CompiledFormat:
         self._resize = resize
         self._shape, self._dtype = spec.row_shape(sized.width, sized.height), spec.storage
         self._planar = spec.layout == "nchw"
-        self._colours = colour_table(spec, frame.color_matrix, frame.color_range)
+        source = frame._format if resize is None else resize.layout.format
+        self._colours = colour_table(spec, frame.color_matrix, frame.color_range, source)
         self._padding_lines = (
             lines_beside_picture(frame.info) if resize is None else resize.layout.padding_lines
         )

@@ -36,6 +36,8 @@ def picture_of(name, planes, width=None):
 
 def write_pictures(path, pictures, codec=None, options=None, rotation=0, **tags):
     """Write raw video to a .nut file, or FFV1, which keeps colour tags, to a .mkv file."""
+    if pictures[0].format.name == "gbrp" and path.suffix == ".mkv":  # FFV1 takes it only packed.
+        pictures = [picture.reformat(format="bgr0") for picture in pictures]
     first = pictures[0]
     with av.open(str(path), "w") as container:
         codec = codec or ("rawvideo" if path.suffix == ".nut" else "ffv1")

@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,8 +77,8 @@ class PixelOptions:
 
 
 def _checked_colour(owner: str, given: object) -> Background:
-    is_list = isinstance(given, Iterable) and getattr(given, "ndim", 1) == 1
-    levels: list[Any] = list(given) if is_list else []  # type: ignore[call-overload]
+    listed = given.tolist() if isinstance(given, np.ndarray) else given
+    levels = listed if isinstance(listed, list | tuple) else ()
     if len(levels) != 3 or not all(
         isinstance(n, int | np.integer) and 0 <= n < 256 for n in levels
     ):

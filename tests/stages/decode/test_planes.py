@@ -134,6 +134,21 @@ def test_a_frame_can_be_cropped_copied_and_pickled(tmp_path, name):
         assert are_equal(twin.planes, crop.planes)
 
 
+def test_lines_of_one_pixel_keep_their_colours(tmp_path):
+    rgb = np.resize(np.uint8([(255, 0, 0), (0, 0, 255)]), (47, 64, 3))[:, :63]
+    path = write_pictures(
+        tmp_path / "a.mkv", [av.VideoFrame.from_ndarray(rgb).reformat(format="bgr0")]
+    )
+    assert np.array_equal(frames_of(path)[0].to_rgb(), rgb)
+
+
+def test_a_depth_map_keeps_every_value(tmp_path):
+    depth = np.linspace(500, 4000, 48 * 64).astype(np.uint16).reshape(48, 64)
+    path = write_pictures(tmp_path / "a.mkv", [picture_of("gray16le", [depth])])
+    with VideoReader(path, transform=Format(color="gray", dtype="uint16")) as video:
+        assert np.array_equal(video[0][:, :, 0], depth)
+
+
 def test_odd_444_in_10_bits_agrees_with_ffmpeg():
     path = real_video("ordinary/tc_testsrc2_odd_height_and_width_444_10bit.mp4")
     raw = ffmpeg("-i", path, "-frames:v", 1, "-f", "rawvideo", "-pix_fmt", "rgb24", "-")

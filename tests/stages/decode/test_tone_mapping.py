@@ -101,7 +101,7 @@ def test_the_datasets_pass_it_on(tmp_path):
     assert ClipDataset([path], frames=2, tone_map=True)[0]["video"].min() > 225
     videos = [path, Decode(path, count=1)]
     rows = list(VideoDataset(videos, Format(dtype="uint8"), tone_map=True))
-    assert [bool(row["tensor"].min() > 225) for row in rows] == [True] * 3
+    assert [bool(row["array"].min() > 225) for row in rows] == [True] * 3
 
 
 def test_it_runs_after_the_resize(tmp_path, monkeypatch):

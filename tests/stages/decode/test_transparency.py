@@ -65,7 +65,7 @@ def test_the_alpha_that_webm_stores_beside_its_frames(tmp_path, codec):
         planes = [np.full_like(plane, 128) for plane in noise_planes("yuva420p", 96, 16)]
         planes[3][:], planes[3][:, 16 * n : 16 * n + 16] = 0, 255
         pictures.append(picture_of("yuva420p", planes))
-    options = {"g": "3", "auto-alt-ref": "0", "qmax": "4", "cpu-used": "8"}
+    options = {"g": "3", "auto-alt-ref": "0", "crf": "4", "b": "1M", "cpu-used": "8"}
     path = write_pictures(tmp_path / "a.webm", pictures, codec, options)
     with VideoReader(path, background=BACKGROUND) as video:
         results = [[video[n] for n in range(5, -1, -1)][::-1]]

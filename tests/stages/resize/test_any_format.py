@@ -10,8 +10,17 @@ import pytest
 from PIL import Image
 
 from stages import Decode, Format, Frame, RandomFlip, Resize, VideoReader, kernels
-from streamkit import Device, Map, Source
-from tests.support.planes import HLG, depth_of, per_pixel, rgb_of, write_noise
+from streamkit import Device, Fork, Map, Source
+from tests.support.planes import (
+    HLG,
+    depth_of,
+    noise_planes,
+    per_pixel,
+    picture_of,
+    rgb_of,
+    write_noise,
+    write_pictures,
+)
 from tests.support.reference import largest_error
 
 NAMES = ["yuv422p", "yuv444p", "yuv420p10le", "yuv444p12le", "gbrp", "gbrp16le", "gray16le"]
@@ -64,6 +73,43 @@ def test_nearest_copies_values_as_pillow_does(tmp_path, name, size):
     assert batch.uv.shape == (1, (size[1] + 1) // 2, size[0] + size[0] % 2)
 
 
+@pytest.fixture(scope="module")
+def phone_clip(tmp_path_factory):
+    """160 frames of 10-bit 4:2:0 HEVC, tagged as HLG."""
+    path = tmp_path_factory.mktemp("clips") / "hlg.mp4"
+    pictures = [
+        picture_of("yuv420p10le", noise_planes("yuv420p10le", 64, 32, n)) for n in range(160)
+    ]
+    settings = "log-level=none:pools=none:frame-threads=1:keyint=40"
+    options = {"preset": "ultrafast", "x265-params": settings}
+    return write_pictures(path, pictures, "libx265", options, **HLG)
+
+
+@pytest.mark.parametrize("tone_map", [False, True])
+async def test_10_bit_420_is_fused_and_never_converted_at_full_size(
+    phone_clip, tone_map, monkeypatch
+):
+    source = Decode(phone_clip, tone_map=tone_map)
+    prepare = Resize(20, 16, fit="letterbox", batch_size=4) | Format()
+    apart = await (source | prepare).collect(Device("mlu"))
+    for name in [
+        "stages.media.codec._pictures.PlaneReader._convert",
+        "stages.items._picture._mix",
+        "stages.resize._resizing.resize_any_formats",
+        "stages.transform._formatting.format_picture",
+    ]:
+        monkeypatch.setattr(name, None)
+    made, make = [], Frame._from_planes
+    monkeypatch.setattr(Frame, "_from_planes", lambda *parts: made.append(1) or make(*parts))
+    async with (source | prepare).open(Device(threads=1)) as run:
+        fused = [batch async for batch in run]
+    assert [batch.tobytes() for batch in fused] == [batch.tobytes() for batch in apart]
+    stats = run.stats()
+    assert (stats["Resize"].fused, stats["Format"].fused >= 4) == (160, True)
+    if not tone_map and kernels.implementations()["resize"] != "numpy":
+        assert len(made) <= 4  # The prepared kernel call reads the others where they were decoded.
+
+
 def test_a_flip_alone_changes_no_value(tmp_path):
     path, (planes,) = write_noise(tmp_path / "a.nut", "gbrp")
     with VideoReader(path, transform=RandomFlip(1)) as video:
@@ -111,7 +157,7 @@ def test_values_do_not_depend_on_fusion_device_batches_or_kernels(tmp_path, seed
         (source, 1, Device(threads=1)),
         (source, 2, Device(threads=2)),
         (source | Map(same), 3, None),
-        (source, 2, Device(chance.choice(["mlu", "ascend", "npu"]))),
+        (source, 2, Device(chance.choice(["mlu", "npu"]))),
     ]:
         pipeline = before | Resize(**how, batch_size=batch_size) | to_tensor
         assert np.array_equal(tensors_of(pipeline, device), expected)
@@ -135,13 +181,25 @@ async def test_a_batch_may_mix_formats(tmp_path, profile):
     assert np.array_equal(await tensors(Format(batch_size=8)), await tensors(Format()))
 
 
-def test_a_deep_batch_can_be_cut_copied_pickled_and_written_to(tmp_path):
+async def test_a_deep_batch_keeps_its_depth_through_a_fork(tmp_path):
     path, _ = write_noise(tmp_path / "a.nut", "yuv420p10le", frames=3)
-    (batch,) = anyio.run((Decode(path) | Resize(12, 8, batch_size=3)).collect)
+    resized = Decode(path) | Resize(12, 8, batch_size=3)
+    (expected,) = await (resized | Format()).collect()
+    ((batch, tensors),) = await (resized | Fork(Map(same), Format())).collect()
+    assert np.array_equal(tensors.array, expected.array)
+    assert not batch.y.flags.writeable
+    assert [frame.pixel_format for frame in batch] == ["yuv420p10le"] * 3
+
+
+@pytest.mark.parametrize("profile", ["host", "mlu"])
+def test_a_deep_batch_can_be_cut_copied_pickled_and_written_to(tmp_path, profile):
+    path, _ = write_noise(tmp_path / "a.nut", "yuv420p10le", frames=3)
+    (batch,) = anyio.run((Decode(path) | Resize(12, 8, batch_size=3)).collect, Device(profile))
+    as_made = pickle.loads(pickle.dumps(batch)), copy.deepcopy(batch)
     expected = tensors_of(Source([batch]) | Format())
     assert [frame.pixel_format for frame in batch] == ["yuv420p10le"] * 3
     assert (len(batch[:0]), batch[:0].y.shape) == (0, (0, 8, 12))
-    for twin in (copy.deepcopy(batch[1:]), pickle.loads(pickle.dumps(batch))[1:]):
+    for twin in (copy.deepcopy(batch[1:]), *(each[1:] for each in as_made)):
         assert np.array_equal(tensors_of(Source([twin]) | Format()), expected[1:])
     batch.y[1, :4] = 16
     narrowed = tensors_of(Source([Frame(batch.y[1], batch.uv[1])]) | Format())
