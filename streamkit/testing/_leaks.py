@@ -1,4 +1,4 @@
-"""Helpers for the tests of programs that use streamkit."""
+"""Finds what a block of code leaves behind."""
 
 import os
 import threading
@@ -9,8 +9,6 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 
 from streamkit.device._device import Device
-
-__all__ = ["assert_no_leaks"]
 
 # The event loops keep idle threads of their own for a while.
 _POOLS = ("Trio thread", "AnyIO worker", "asyncio_")
