@@ -107,7 +107,8 @@ class Frame:
         frame._planes, frame._format = tuple(planes), pixel_format
         frame._y = planes[0] if pixel_format == YUV420 else None
         frame._uv = frame._tone_mapped = None
-        frame.nbytes = planes[0].nbytes + planes[-1].nbytes * (len(planes) - 1)
+        samples = math.prod(planes[0].shape) + math.prod(planes[-1].shape) * (len(planes) - 1)
+        frame.nbytes = samples * planes[0].dtype.itemsize  # A back end's array may have no nbytes.
         frame.color_matrix, frame.color_range, frame.info = matrix, color_range, info
         return frame
 

@@ -6,34 +6,40 @@ It returns None for what the device's kernel does not cover. That includes array
 which would be read out of bounds here, and for which the host's kernel has the errors.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stages.items._color import BLACK
+from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
+from stages.items._picture import Picture
+from stages.items._pixel_format import YUV420, YUV444, PixelFormat
 from stages.items._tensor_batch import TensorBatch
-from stages.kernels._checks import Plane, chroma_shape
+from stages.kernels._checks import AnyPlane
+from stages.kernels._format import COLUMNS, ColourTable
 from stages.kernels._taps import Taps
 from stages.opencl._grid import Grid, Job, View, grids
+from stages.resize._any_format import resize_each
 from stages.resize._operator import resize_batch
 from stages.tensors._concat import concat_batches
 from stages.tensors._format import format_batch
 from stages.transform._formatting import colour_table
 from stages.transform._geometry import lines_beside_picture
-from stages.transform._resizing import frame_jobs
+from stages.transform._resizing import frame_jobs, resized_format
 from stages.transform._specs import FormatSpec, ResizeSpec
 from streamkit import Launch
 
 # Gives the buffer that an array is in, and the offset in bytes of its first element.
 Locate = Callable[[NDArray[Any]], tuple[Hashable, int]]
+# One plane for each frame, which may be the rows of one array.
+Planes = Sequence[AnyPlane] | AnyPlane
 
 KERNEL_NAMES = "Resize", "Format", "Concat"
 
-_NEUTRAL_CHROMA = 128
 _TYPES = {"float32": 0, "float16": 1, "uint8": 2, "int8": 2, "uint16": 3, "int16": 3}
 
 
@@ -45,7 +51,7 @@ def grids_for(launch: Launch, locate: Locate, *, divides_exactly: bool) -> list[
     Args:
         divides_exactly: Whether the device rounds quotients as the CPU does, for quantising.
     """
-    if launch.fn is resize_batch:
+    if launch.fn is resize_batch or launch.fn is resize_each:
         return resize_grids(locate, *launch.args)
     if launch.fn is format_batch and (divides_exactly or launch.args[0].quant is None):
         return format_grids(locate, *launch.args)
@@ -55,26 +61,25 @@ def grids_for(launch: Launch, locate: Locate, *, divides_exactly: bool) -> list[
 
 
 def resize_grids(
-    locate: Locate, spec: ResizeSpec, frames: Sequence[Frame], y: Plane, uv: Plane
+    locate: Locate, spec: ResizeSpec, frames: Sequence[Frame], y: Planes, uv: Planes
 ) -> list[Grid] | None:
     jobs = []
     for frame, luma, chroma in zip(frames, y, uv, strict=True):
-        if not _is_nv12(frame):
+        own, result = frame._format, resized_format(spec, frame._format)
+        is_converted = own.model != result.model or own.tone_mapping is not None
+        if is_converted or not _are_planes(frame._planes, own, frame.height, frame.width):
             return None
-        parts = zip(frame_jobs(spec, frame, luma, chroma), (luma, chroma), strict=True)
-        for part, plane in parts:
+        parts = frame_jobs(spec, frame, luma, chroma)
+        black = result.black(frame.color_range)
+        for part, plane, fill in zip(parts, (luma, chroma), black, strict=True):
             lanes = 1 + part.pairs
-            fill = _NEUTRAL_CHROMA if part.pairs else BLACK[frame.color_range]
             top, left = divmod(locate(part.target)[1] - locate(plane)[1], plane.strides[0])
-            fields = fill, *_axis(part.x, left // lanes), *_axis(part.y, top)
-            sources = [
-                view
-                for source in part.sources
-                for view in _components(locate, source, lanes // len(part.sources))
-            ]
+            left //= lanes * plane.dtype.itemsize
+            fields = own.bits, fill, *_axis(part.x, left), *_axis(part.y, top)
+            sources = _components(locate, part.sources, lanes)
             jobs += [
                 Job(views, plane.shape[1] // lanes, plane.shape[0], fields)
-                for views in zip(sources, _components(locate, plane, lanes), strict=True)
+                for views in zip(sources, _components(locate, [plane], lanes), strict=True)
             ]
     return list(grids("resize_planes", jobs))
 
@@ -82,28 +87,22 @@ def resize_grids(
 def format_grids(
     locate: Locate, spec: FormatSpec, frames: FrameBatch | Sequence[Frame], out: TensorBatch
 ) -> list[Grid] | None:
-    if isinstance(frames, FrameBatch):
-        if not frames.y.shape[0] == frames.uv.shape[0] == len(frames):
-            return None
-        is_full = frames.subsampling == "4:4:4"
-        tags = zip(frames.color_matrices, frames.color_ranges, strict=True)
-        pictures = list(zip(frames.y, frames.uv, tags, strict=True))
-    elif not all(map(_is_nv12, frames)):
+    pictures = _pictures(frames)
+    if len(pictures) != len(out):
         return None
-    else:
-        is_full = False
-        pictures = [(f.y, f.uv, (f.color_matrix, f.color_range)) for f in frames]
     lanes, kind = _lanes(out), _TYPES[out.array.dtype.name]
     jobs = []
-    for (y, uv, tag), info, target in zip(pictures, out.infos, _rows(locate, out), strict=True):
-        if not _are_planes(y, uv, out.height, out.width, is_full):
+    for picture, info, target in zip(pictures, out.infos, _rows(locate, out), strict=True):
+        planes, own, matrix, color_range = picture
+        if own.tone_mapping is not None or not _are_planes(planes, own, out.height, out.width):
             return None
-        (luma,), (u, v) = _components(locate, y, 1), _components(locate, uv, 2)
-        lines = [] if is_full else lines_beside_picture(info)
+        chroma = _components(locate, planes[1:], 2) or [View(None)] * 2
+        views = *_components(locate, planes[:1], 1), *chroma, target
+        lines = lines_beside_picture(info) if own.is_420 or own.model == "gray" else []
         rows, columns = ([*(n for on, n in lines if on == axis), -1, -1][:2] for axis in (0, 1))
-        colours = colour_table(spec, *tag)
-        fields: list[Any] = [int(not is_full), colours, len(colours), lanes, kind, *rows, *columns]
-        views = luma, u._replace(z_step=v.offset - u.offset), target
+        colours = _general_colours(spec, matrix, color_range, own)
+        sampling = own.bits, own.pitch_x - 1, own.pitch_y - 1
+        fields = *sampling, colours, len(colours), lanes, kind, *rows, *columns
         jobs.append(Job(views, out.width, out.height, fields))
     return list(grids("format_planes", jobs))
 
@@ -134,13 +133,32 @@ def concat_grids(
     return list(grids("concat_channels", jobs))
 
 
-def _is_nv12(frame: Frame) -> bool:
-    return _are_planes(frame.y, frame.uv, frame.height, frame.width, False)
+def _pictures(frames: FrameBatch | Sequence[Frame]) -> list[Picture]:
+    """Return the planes as they are stored. A frame's `y` and `uv` would be made on the host."""
+    if isinstance(frames, FrameBatch) and not frames._frames:
+        own = YUV444 if frames.subsampling == "4:4:4" else YUV420
+        rows = zip(frames.y, frames.uv, frames.color_matrices, frames.color_ranges, strict=False)
+        is_whole = frames.y.shape[0] == frames.uv.shape[0] == len(frames)
+        return [Picture((y, uv), own, *tags) for y, uv, *tags in rows] if is_whole else []
+    return [Picture(f._planes, f._format, f.color_matrix, f.color_range) for f in frames]
 
 
-def _are_planes(y: Plane, uv: Plane, height: int, width: int, is_full: bool) -> bool:
-    shapes = (height, width), chroma_shape(height, width, is_full)
-    return (y.shape, uv.shape) == shapes and y.dtype == uv.dtype == np.uint8
+def _are_planes(planes: Sequence[AnyPlane], own: PixelFormat, height: int, width: int) -> bool:
+    """Whether these are the planes of a picture of this format and size."""
+    rows, columns = -(-height // own.pitch_y), -(-width // own.pitch_x)
+    chroma = [(rows, 2 * columns)] if len(planes) == 2 else [(rows, columns)] * 2
+    shapes = [(height, width), *([] if own.model == "gray" else chroma)]
+    return [(plane.shape, plane.dtype) for plane in planes] == [(s, own.dtype) for s in shapes]
+
+
+@functools.lru_cache(maxsize=64)
+def _general_colours(
+    spec: FormatSpec, matrix: ColorMatrix, color_range: ColorRange, own: PixelFormat
+) -> ColourTable:
+    """Return the host's colour table, with the column `centre` even for 8-bit YUV."""
+    table = colour_table(spec, matrix, color_range, own)
+    centre = np.full(len(table), own.black(color_range)[1], np.float32)
+    return np.column_stack([table[:, :COLUMNS], centre])
 
 
 def _lanes(batch: TensorBatch) -> int:
@@ -157,10 +175,14 @@ def _axis(taps: Taps, lead: int) -> tuple[int | NDArray[Any], ...]:
     return taps.starts, taps.weights, taps.weights.shape[1], taps.taps, taps.first, lead, taps.count
 
 
-def _components(locate: Locate, plane: Plane, count: int) -> list[View]:
-    """Return a view of each of the `count` components that alternate along a plane's rows."""
-    (buffer, offset), (y_step, x_step) = locate(plane), plane.strides
-    return [View(buffer, offset + n * x_step, count * x_step, y_step) for n in range(count)]
+def _components(locate: Locate, planes: Sequence[AnyPlane], count: int) -> list[View]:
+    """Return views of `count` components, which have a plane each or alternate along one's rows."""
+    views = []
+    for plane in planes:
+        (buffer, offset), (y_step, x_step) = locate(plane), plane.strides
+        lanes = count // len(planes)
+        views += [View(buffer, offset + n * x_step, lanes * x_step, y_step) for n in range(lanes)]
+    return views
 
 
 def _rows(locate: Locate, batch: TensorBatch) -> list[View]:

@@ -64,10 +64,16 @@ typedef struct {
     (buffer_in((int)(v).slot EACH_SLOT(AS_ARGUMENT)) + (v).offset + (x) * (v).x_step + \
      (y) * (v).y_step)
 
+/* Samples of more than 8 bits are stored in two bytes. */
+FUNCTION int sample_at(GLOBAL const uchar *at, int depth) {
+    return depth > 8 ? *(GLOBAL const ushort *)at : *at;
+}
+
 /* ---- Resize ---- */
 
-enum { WEIGHT_BITS = 14, ROW_BITS = 6 };
-enum { DOWN_SHIFT = WEIGHT_BITS - ROW_BITS, ACROSS_SHIFT = WEIGHT_BITS + ROW_BITS };
+/* Up to MOST_SHORT_DEPTH, the CPU keeps the row between its two passes in shorts, scaled to
+ * SHORT_BITS. A deeper row has ROW_BITS more than its samples. */
+enum { WEIGHT_BITS = 14, ROW_BITS = 6, MOST_SHORT_DEPTH = 12, SHORT_BITS = 14 };
 
 /* The picture covers `count` samples of the target, from `lead` on. Its sample i is the sum over
  * t < taps of weights[i * pitch + t] * input[first + starts[i] + t]. */
@@ -75,10 +81,10 @@ typedef struct {
     int64 starts, weights, pitch, taps, first, lead, count;
 } axis;
 
-/* One of Y, U and V of one frame. The samples outside the picture become `fill`. */
+/* One component of one frame, such as U. The samples outside the picture become `fill`. */
 typedef struct {
     view source, target;
-    int64 width, height, fill;
+    int64 width, height, depth, fill;
     axis x, y;
 } resize_job;
 
@@ -87,6 +93,7 @@ KERNEL resize_planes(PARAMETERS) {
     const int x = POSITION(x, 0), y = POSITION(y, 1);
     if (x >= job->width || y >= job->height) return;
     const int64 column = x - job->x.lead, row = y - job->y.lead;
+    const int depth = (int)job->depth;
     int value = (int)job->fill;
     if (column >= 0 && column < job->x.count && row >= 0 && row < job->y.count) {
         GLOBAL const short *across =
@@ -98,39 +105,50 @@ KERNEL resize_planes(PARAMETERS) {
         GLOBAL const uchar *corner = ELEMENT(job->source, left, top);
         const int64 x_step = job->source.x_step, y_step = job->source.y_step;
         const int x_taps = (int)job->x.taps, y_taps = (int)job->y.taps;
-        int sum = 1 << (ACROSS_SHIFT - 1);
+        const bool is_short = depth <= MOST_SHORT_DEPTH;
+        const int extra_bits = is_short ? SHORT_BITS - depth : ROW_BITS;
+        const int down_shift = WEIGHT_BITS - extra_bits, across_shift = WEIGHT_BITS + extra_bits;
+        int64 sum = 1 << (across_shift - 1);
         for (int i = 0; i < x_taps; i++) {
             /* Each column is rounded before it is used, as between the CPU's two passes. */
-            int part = 1 << (DOWN_SHIFT - 1);
-            for (int j = 0; j < y_taps; j++) part += down[j] * corner[i * x_step + j * y_step];
-            sum += across[i] * (part >> DOWN_SHIFT);
+            int part = 1 << (down_shift - 1);
+            for (int j = 0; j < y_taps; j++) {
+                const int sample = sample_at(corner + i * x_step + j * y_step, depth);
+                part += down[j] * (is_short ? (short)sample : sample);
+            }
+            part >>= down_shift;
+            sum += (int64)across[i] * (is_short ? max(-32768, min(part, 32767)) : part);
         }
-        sum >>= ACROSS_SHIFT;
-        value = sum < 0 ? 0 : sum > 255 ? 255 : sum;
+        value = max(0, min((int)(sum >> across_shift), (1 << depth) - 1));
     }
-    *ELEMENT(job->target, x, y) = (uchar)value;
+    GLOBAL uchar *target = ELEMENT(job->target, x, y);
+    if (depth > 8)
+        *(GLOBAL ushort *)target = (ushort)value;
+    else
+        *target = (uchar)value;
 }
 
 /* ---- Format ---- */
 
 enum { FLOAT32, FLOAT16, INTEGER8, INTEGER16 };
 
-/* One channel's row of a colour table, which `FormatJob` describes. */
+/* One channel's row of a general colour table, which `FormatJob` describes. */
 typedef struct {
-    float black, y, u, v, scale, bias, step, zero, low, high;
+    float black, y, u, v, scale, bias, step, zero, low, high, centre;
 } colour;
 
-/* One frame. The z axis of `chroma` leads from U to V, and that of `target` over the lanes.
- * `rows` and `columns` are the lines beside a letterboxed picture that share its chroma, or -1. */
+/* One frame. For RGB, the three sources are G, B and R. For gray, `u` and `v` have negative slots.
+ * The z axis of `target` leads over the lanes. `rows` and `columns` are the lines beside a
+ * letterboxed picture that share its chroma, or -1. */
 typedef struct {
-    view luma, chroma, target;
-    int64 width, height, chroma_shift, colours, channels, lanes, type;
+    view luma, u, v, target;
+    int64 width, height, depth, x_shift, y_shift, colours, channels, lanes, type;
     int64 rows[2], columns[2];
 } format_job;
 
-FUNCTION bool is_all(float level, GLOBAL const uchar *line, int64 step, int64 count) {
+FUNCTION bool is_all(float level, GLOBAL const uchar *line, int64 step, int64 count, int depth) {
     for (int64 i = 0; i < count; i++)
-        if (line[i * step] != level) return false;
+        if (sample_at(line + i * step, depth) != level) return false;
     return true;
 }
 
@@ -156,25 +174,30 @@ KERNEL format_planes(PARAMETERS) {
     if (x >= job->width || y >= job->height) return;
     GLOBAL const colour *colours = (GLOBAL const colour *)(tables + job->colours);
     GLOBAL const uchar *luma = ELEMENT(job->luma, x, y);
-    const int shift = (int)job->chroma_shift;
-    GLOBAL const uchar *pair = ELEMENT(job->chroma, x >> shift, y >> shift);
     GLOBAL uchar *target = ELEMENT(job->target, x, y);
+    const int depth = (int)job->depth;
 
     /* A line beside the picture is padding only if all its luma is black. */
     const float black = colours->black;
     const int64 x_step = job->luma.x_step, y_step = job->luma.y_step;
     const bool is_padding = ((y == job->rows[0] || y == job->rows[1]) &&
-                             is_all(black, luma - x * x_step, x_step, job->width)) ||
+                             is_all(black, luma - x * x_step, x_step, job->width, depth)) ||
                             ((x == job->columns[0] || x == job->columns[1]) &&
-                             is_all(black, luma - y * y_step, y_step, job->height));
+                             is_all(black, luma - y * y_step, y_step, job->height, depth));
 
-    const float brightness = MULTIPLY(*luma - black, colours->y);
-    const float u = pair[0] - 128.0f, v = pair[job->chroma.z_step] - 128.0f;
+    const float brightness = sample_at(luma, depth) - black;
+    float u = 0, v = 0;
+    if (job->u.slot >= 0) {
+        const int column = x >> (int)job->x_shift, row = y >> (int)job->y_shift;
+        u = sample_at(ELEMENT(job->u, column, row), depth) - colours->centre;
+        v = sample_at(ELEMENT(job->v, column, row), depth) - colours->centre;
+    }
     for (int lane = 0; lane < job->lanes; lane++) {
         float value = 0;
         if (lane < job->channels) {
             const colour c = colours[lane];
-            const float level = ADD(brightness, ADD(MULTIPLY(u, c.u), MULTIPLY(v, c.v)));
+            const float tint = ADD(MULTIPLY(u, c.u), MULTIPLY(v, c.v));
+            const float level = ADD(MULTIPLY(brightness, c.y), tint);
             value = ADD(MULTIPLY(is_padding ? 0.0f : clamped(level, 0, 255), c.scale), c.bias);
             if (c.step != 0) value = rint(clamped(DIVIDE(value, c.step), c.low, c.high)) + c.zero;
         }

@@ -36,7 +36,7 @@ async def resize_any_formats(
         )
     y, uv = planes if is_plain else (planes[: len(frames)], planes[len(frames) :])
     await queue.run(
-        _resize_each,
+        resize_each,
         spec,
         frames,
         y,
@@ -57,7 +57,7 @@ async def resize_any_formats(
     return FrameBatch._of_frames(list(resized), spec.subsampling)
 
 
-def _resize_each(
+def resize_each(
     spec: ResizeSpec,
     frames: Sequence[Frame | ResizedFrame],
     y: Sequence[AnyPlane] | AnyPlane,

@@ -31,8 +31,8 @@ def backend(cl):
 
 
 @pytest.fixture
-def device(cl, backend, monkeypatch):
-    """A device that must end the test with no buffer or command queue left in the driver."""
+def driver_objects(cl, backend, monkeypatch):
+    """The buffers and command queues that the back end has made and that still exist."""
     alive = weakref.WeakSet()
 
     def tracked(base):
@@ -47,9 +47,15 @@ def device(cl, backend, monkeypatch):
     module = types.ModuleType("pyopencl")
     vars(module).update(vars(cl), Buffer=tracked(cl.Buffer), CommandQueue=tracked(cl.CommandQueue))
     monkeypatch.setattr(backend, "_cl", module)
+    return alive
+
+
+@pytest.fixture
+def device(backend, driver_objects):
+    """A device that must end the test with no buffer or command queue left in the driver."""
     device = Device(backend)
     yield device
-    if alive or device.stats().memory:
+    if driver_objects or device.stats().memory:
         gc.collect()  # A test's own exceptions hold its frames.
-    assert not list(alive)
+    assert not list(driver_objects)
     assert device.stats().memory == 0

@@ -9,16 +9,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from stages import FrameBatch, kernels
+from stages import Frame, FrameBatch, FrameInfo, kernels
 from stages.items._color import MATRICES
+from stages.items._pixel_format import PixelFormat, rgb_format
+from stages.kernels._checks import chroma_shape
 from stages.kernels._concat import concat_channels
 from stages.kernels._resize import resize_planes
 from stages.opencl._grid import SLOTS, kernel_source
 from stages.opencl._jobs import concat_grids, format_grids, resize_grids
 from stages.opencl._program import Program
+from stages.resize._any_format import resize_each
 from stages.transform._cropping import Window
 from stages.transform._formatting import format_frames
-from stages.transform._resizing import prepare_batch, resized_info
+from stages.transform._resizing import prepare_batch, resized_format, resized_info
 from stages.transform._specs import FormatSpec, ResizeSpec, Transform
 from streamkit.tensor import Quant
 from tests.support.media import noise_frame, tensors
@@ -84,6 +87,28 @@ def random_frame(chance, size=None):
     )
 
 
+def random_planes(chance, own, size):
+    """Return a frame of noise in the pixel format `own`. Some have stray high bits."""
+    generator, (width, height) = np.random.default_rng(chance.getrandbits(32)), size
+    rows, columns = -(-height // own.pitch_y), -(-width // own.pitch_x)
+    chroma = chance.choice([[(rows, 2 * columns)], [(rows, columns)] * 2])
+    bits = chance.choice([own.bits] * 4 + [8 * own.dtype.itemsize])
+    planes = [
+        generator.integers(0, 1 << bits, (down, across + 3), own.dtype)[:, :across]
+        for down, across in [(height, width), *([] if own.model == "gray" else chroma)]
+    ]
+    tags = chance.choice(MATRICES), chance.choice(["limited", "full"])
+    info = FrameInfo(source="noise", width=width, height=height)
+    return Frame._from_planes(planes, *tags, info, own)
+
+
+def random_format(chance):
+    bits = chance.choice([8, 9, 10, 12, 14, 16])
+    if chance.random() < 0.25:
+        return rgb_format(bits)
+    return PixelFormat("yuv", bits, chance.randint(1, 2), chance.randint(1, 2))
+
+
 def random_resize(chance):
     fit = chance.choice(["stretch", "letterbox", "crop"])
     return ResizeSpec(
@@ -91,7 +116,7 @@ def random_resize(chance):
         chance.randint(1, 21),
         fit,
         1.0 if fit == "letterbox" else chance.choice([1.0, 0.875]),
-        chance.choice(["bilinear", "bicubic"]),
+        chance.choice(["bilinear", "bicubic", "nearest"]),
         antialias=chance.random() < 0.5,
         full_chroma=chance.random() < 0.3,
         flip_x=chance.random() < 0.2,
@@ -133,6 +158,30 @@ def test_frames_of_any_sizes_and_ranges_are_resized_in_one_launch(run):
         assert check_resize(run, random_resize(chance), frames) == 1
 
 
+def test_frames_of_any_depth_and_subsampling_are_resized_in_one_launch_and_formatted(run):
+    chance = random.Random(6)
+    for _ in range(80):
+        spec = random_resize(chance)
+        owns = [random_format(chance) for _ in range(3)]
+        spec = replace(spec, full_chroma=spec.full_chroma or any(o.model == "rgb" for o in owns))
+        frames = [
+            random_planes(chance, own, (chance.randint(1, 70), chance.randint(1, 50)))
+            for own in owns
+        ]
+        results = [resized_format(spec, own) for own in owns]
+        y = [blank(spec.luma_shape, each.dtype) for each in results]
+        uv = [blank(chroma_shape(*spec.luma_shape, not e.is_420), e.dtype) for e in results]
+        expected = [[np.empty(plane.shape, plane.dtype) for plane in each] for each in (y, uv)]
+        resize_each(spec, frames, *expected)
+        assert run(resize_grids, spec, frames, y, uv) == 1
+        assert all(map(same, y + uv, expected[0] + expected[1])), (spec, owns)
+        resized = [
+            Frame._from_planes(planes, f.color_matrix, f.color_range, resized_info(spec, f), own)
+            for f, own, *planes in zip(frames, results, *expected, strict=True)
+        ]
+        check_format(run, FormatSpec(mean=MEAN, std=STD), resized)
+
+
 def test_a_window_of_the_picture_is_resized(run):
     chance = random.Random(2)
     for _ in range(15):
@@ -158,6 +207,7 @@ def test_only_more_buffers_than_a_kernel_takes_need_another_launch(run, count, l
         FormatSpec(dtype="float16", std=(1e-6, 1e4, 1e7)),  # Some overflow, and some are subnormal.
         FormatSpec(dtype="uint8", color="bgr"),
         FormatSpec(dtype="uint8", color="gray"),
+        FormatSpec(dtype="uint16"),
         FormatSpec(mean=MEAN, std=STD, quant=Quant.asymmetric("uint8", 0.015, 114)),
         FormatSpec(mean=MEAN, quant=Quant.symmetric("int8", (0.01, 2 / 255, 1e-30))),
         FormatSpec(mean=MEAN, std=STD, quant=Quant.fixed_point("int16", 14)),
@@ -174,6 +224,9 @@ def test_frames_with_any_tags_are_formatted_in_one_launch(run, spec):
             frames = [random_frame(chance, size) for _ in range(3)]
             check_format(run, spec, frames)
             check_format(run, spec, resized_on_host(random_resize(chance), frames))
+            owns = random_format(chance), random_format(chance), PixelFormat("gray", 16)
+            others = [random_planes(chance, own, size) for own in owns]
+            check_format(run, spec, [*others, frames[0]])
 
 
 def test_only_black_lines_beside_a_letterboxed_picture_lose_their_tint(run):

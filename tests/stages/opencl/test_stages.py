@@ -28,8 +28,10 @@ from stages import (
 from stages.opencl._grid import SLOTS
 from streamkit import Device, Fork, InputError, Map, Source, Stage
 from streamkit.tensor import Quant
+from streamkit.testing import check_backend
 from tests.support.clips import write_moving
 from tests.support.media import noise_frame, tensors
+from tests.support.planes import HLG, write_noise
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 INT8 = Quant.symmetric("int8", 0.01)
@@ -50,7 +52,7 @@ def contents(item):
     if isinstance(item, tuple):
         return [contents(member) for member in item]
     if isinstance(item, FrameBatch):
-        arrays = [item.y, item.uv]
+        arrays = [item.y, item.uv, *(plane for frame in item for plane in frame.planes)]
     else:
         arrays = item.outputs.values() if hasattr(item, "outputs") else [item.array]
     assert all(type(array) is np.ndarray for array in arrays)
@@ -125,6 +127,42 @@ async def test_branches_are_joined_on_the_device(device, clip):
 )
 async def test_every_built_in_stage_works(device, pipeline, fallbacks):
     await check(pipeline, device, fallbacks=fallbacks)
+
+
+@pytest.mark.parametrize(
+    ("pixel_format", "tone_map", "resizes_on_host", "formats_on_host"),
+    [
+        ("yuv420p10le", False, 0, 0),
+        ("yuv422p12le", False, 0, 0),
+        ("yuv444p", False, 0, 0),
+        ("gbrp", False, 1, 0),  # Only the resize that makes YUV of it.
+        ("gbrp16le", False, 1, 0),
+        ("gray16le", False, 3, 0),
+        ("yuv420p10le", True, 3, 1),
+    ],
+)
+async def test_a_source_keeps_its_depth_and_chroma(
+    device, tmp_path, pixel_format, tone_map, resizes_on_host, formats_on_host
+):
+    name, tags = ("noise.mkv", HLG) if tone_map else ("noise.nut", {})
+    path, _ = write_noise(tmp_path / name, pixel_format, frames=2, **tags)
+    branches = Fork(
+        Resize(18, 18, fit="letterbox", batch_size=2) | Format(mean=MEAN, std=STD),
+        Resize(20, 11, interpolation="nearest", batch_size=2) | Format(dtype="uint16"),
+        Resize(50, 9, interpolation="bicubic", full_chroma=True, batch_size=2),
+        Format(dtype="uint16", layout="nchw", batch_size=2),
+    )
+    pipeline = Decode(path, tone_map=tone_map) | branches
+    await check(pipeline, device, fallbacks=resizes_on_host + formats_on_host)
+
+
+async def test_the_back_end_conforms(device, clip, driver_objects):
+    def held():
+        return sum(getattr(each, "size", 0) for each in driver_objects)
+
+    branches = [Resize(9, 7, batch_size=4) | Format(color=color) for color in ("rgb", "gray")]
+    pipeline = Decode(clip) | Fork(*branches) | Concat()
+    await check_backend(device.backend, [pipeline], memory_in_use=held)
 
 
 async def test_frames_that_are_each_in_a_buffer_of_their_own_share_a_batch(device):
