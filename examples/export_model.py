@@ -25,7 +25,8 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stream
 def model_folder(name):
     if Path(name, "model.onnx").exists():
         return Path(name)
-    folder = CACHE / (os.path.abspath(name) if Path(name).is_dir() else name).replace("/", "--")
+    whole_name = os.path.abspath(name) if Path(name).is_dir() else name
+    folder = CACHE / whole_name.replace(":" + os.sep, "/").replace(os.sep, "/").replace("/", "--")
     if not folder.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:

@@ -58,8 +58,9 @@ async def serve(pipeline):
 
     async with pipeline.open() as run:
         printing, stopping = asyncio.create_task(print_events()), asyncio.Future()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stopping.cancel)
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):  # Windows' loop has no add_signal_handler.
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.cancel))
         await asyncio.wait([printing, stopping], return_when=asyncio.FIRST_COMPLETED)
         await run.drain(timeout=8)  # The sinks finish their files.
     await printing

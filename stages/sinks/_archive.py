@@ -24,6 +24,8 @@ _STAMP = r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z"
 # Windows has devices of some names, and there and on macOS "Door" is the same folder as "door".
 _PLAIN_NAME = re.compile(r"(?!(?:con|prn|aux|nul|com\d|lpt\d)\Z|.*--)[a-z0-9][a-z0-9_-]{0,63}")
 _END_BYTES = 1 << 16
+_SHARING_VIOLATION = 32  # Windows' error for deleting a file that a program has open
+_RETRY_SECONDS = 10.0
 
 
 def folder_name(source: str) -> str:
@@ -58,6 +60,7 @@ class Archive:
         self._sizes: dict[str, int] = {}  # of the files that count, open ones too, by their paths
         self._total = 0
         self._finished: list[tuple[float, str]] = []  # a heap of when each was written, and paths
+        self._in_use: list[tuple[float, str]] = []  # when to try each again, and paths
 
     def adopt(self, source: str) -> None:
         """Let the files that earlier runs recorded of `source` count, and be deleted."""
@@ -98,7 +101,7 @@ class Archive:
 
     def is_due(self) -> bool:
         """Whether `delete_old` has anything to do. This alone does not block."""
-        return any(
+        return self._is_retry_due() or any(
             self._total > self._max_bytes or written < time.time() - self._keep
             for written, _ in self._finished[:1]
         )
@@ -110,7 +113,8 @@ class Archive:
                 if not self.is_due():
                     return
                 keep_alive()
-                _, path = heapq.heappop(self._finished)
+                is_retry = self._is_retry_due()
+                _, path = self._in_use.pop(0) if is_retry else heapq.heappop(self._finished)
                 self._total -= self._sizes.pop(path, 0)
                 try:
                     if _is_ours(path):
@@ -118,7 +122,13 @@ class Archive:
                 except FileNotFoundError:
                     pass
                 except OSError as error:
-                    _log.warning("an old recording cannot be deleted: %s", error)
+                    if getattr(error, "winerror", None) == _SHARING_VIOLATION:
+                        self._in_use.append((time.monotonic() + _RETRY_SECONDS, path))
+                    else:
+                        _log.warning("an old recording cannot be deleted: %s", error)
+
+    def _is_retry_due(self) -> bool:
+        return any(due <= time.monotonic() for due, _ in self._in_use[:1])
 
     def _set_size(self, path: str, size: int) -> None:
         if self._deletes:

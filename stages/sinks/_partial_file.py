@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stages._errors import OutputExistsError
-from stages.sinks._locking import LockedFile
+from stages.sinks._locking import locked_file
 from streamkit import ArgumentError
 
 _log = logging.getLogger("streamkit")
@@ -72,7 +72,7 @@ class PartialFile:
         self.partial = partial_of(path)
         self.appended = 0
         self._overwrite = overwrite
-        self._file = LockedFile()
+        self._file = locked_file(self.partial)
         self._committed = False
         self._finished_size: int | None = None
 
@@ -86,12 +86,12 @@ class PartialFile:
 
     def lock(self) -> None:
         """Become the only writer of the partial file, and leave its contents as they are."""
-        if self._file.descriptor < 0:
-            self._file = self._locked(self.partial)
+        if self._file.descriptor < 0 and not self._file.acquire():
+            raise self._taken()
 
     def set_aside(self, new_path: Path) -> Path:
         """Make the locked file the partial file of `new_path`, and start an empty one."""
-        os.rename(self.partial, kept := partial_of(new_path))
+        self._file.rename(kept := partial_of(new_path))
         self._file.release()
         self.lock()
         return kept
@@ -103,14 +103,9 @@ class PartialFile:
         `commit`, or until `close` if it has not grown.
         """
         if stored == self.path:
-            placeholder, finished = self._file, self._locked(stored)
-            try:
-                os.replace(stored, self.partial)
-            except OSError:
-                finished.release()
-                raise
-            self._file, self._finished_size = finished, size + len(ending)
-            placeholder.release()
+            if not self._file.replace_with(stored):
+                raise self._taken()
+            self._finished_size = size + len(ending)
         self.truncate(size)
         self.appended = size
         self.append(ending)
@@ -119,7 +114,7 @@ class PartialFile:
         rest = memoryview(data)
         with self._naming_the_file():
             while rest:
-                written = os.pwrite(self._file.descriptor, rest, offset)
+                written = self._file.write_at(offset, rest)
                 rest, offset = rest[written:], offset + written
 
     def append(self, data: bytes) -> None:
@@ -142,7 +137,7 @@ class PartialFile:
             with self._naming_the_file():
                 os.fsync(self._file.descriptor)
         self.refuse_to_replace()
-        os.replace(self.partial, self.path)
+        self._file.rename(self.path)
         self._committed = True
 
     def make_way(self) -> None:
@@ -155,9 +150,9 @@ class PartialFile:
             if self._file.descriptor >= 0 and not self._committed:
                 size = os.fstat(self._file.descriptor).st_size
                 if size == self._finished_size and not os.path.lexists(self.path):
-                    os.rename(self.partial, self.path)
+                    self._file.rename(self.path)
                 elif not size:
-                    self.partial.unlink(missing_ok=True)
+                    self._file.delete()
         finally:
             self._file.release()
 
@@ -167,11 +162,8 @@ class PartialFile:
         if not self._overwrite:
             refuse_to_replace(self.path)
 
-    def _locked(self, path: Path) -> LockedFile:
-        file = LockedFile()
-        if not file.acquire(path):
-            raise OutputExistsError(f"another sink is writing {str(self.path)!r}")
-        return file
+    def _taken(self) -> OutputExistsError:
+        return OutputExistsError(f"another sink is writing {str(self.path)!r}")
 
     def _check_open(self) -> None:
         """A forked child's file is closed, and the child must not rename its parent's."""

@@ -28,6 +28,10 @@ _CHILD = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
     "from stages.sinks._rtsp import serve; serve()"
 )
+# On Windows, a program without a console would otherwise open a window for its child.
+_CREATION_FLAGS = getattr(subprocess, "CREATE_NO_WINDOW", 0)
+# FFmpeg has words of its own for this on some systems, so the child always uses these.
+_IO_ERROR = os.strerror(errno.EIO)
 
 
 class RtspOutput:
@@ -49,7 +53,9 @@ class RtspOutput:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         command = [sys.executable, "-P", "-W", "ignore", "-c", _CHILD]
         pipe = subprocess.PIPE
-        self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment)
+        self._child = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, env=environment, creationflags=_CREATION_FLAGS
+        )
         if self._is_interrupted:
             self._child.kill()
 
@@ -67,7 +73,7 @@ class RtspOutput:
             raise OutputError(str(error)) from None
         except OutputError as error:
             # FFmpeg calls a refused certificate an I/O error.
-            may_be_refusal = str(error) == os.strerror(errno.EIO)
+            may_be_refusal = str(error) == _IO_ERROR
             if may_be_refusal and (refusal := self._trust.find_refusal(self._url, self._timeout)):
                 raise OutputError(str(refusal)) from None
             raise
@@ -122,7 +128,8 @@ def serve() -> None:
             with contextlib.suppress(av.FFmpegError):
                 closing.close()
 
-    with contextlib.suppress(EOFError, pickle.UnpicklingError, BrokenPipeError):
+    # A pipe whose reader has gone gives a plain OSError on Windows.
+    with contextlib.suppress(EOFError, pickle.UnpicklingError, OSError):
         while True:
             (action, *arguments), failure = pickle.load(sys.stdin.buffer), None
             try:
@@ -133,6 +140,7 @@ def serve() -> None:
                     muxer = Muxer(*arguments) if action == "open" else None
             except av.FFmpegError as error:
                 failure = error.strerror or type(error).__name__  # Its full text has the URL.
+                failure = _IO_ERROR if error.errno == errno.EIO else failure
                 close()
             sys.stdout.buffer.write(pickle.dumps(failure))
             sys.stdout.buffer.flush()

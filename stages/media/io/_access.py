@@ -7,17 +7,17 @@ makes its own connections only to cameras and capture devices.
 
 import os
 import stat
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import av
 
 from stages._errors import DecodeError, SourceNotFoundError
 from stages.media.io._bytes import LARGE_READ, SMALL_READ, Stream, Window
-from stages.media.io._files import FileObject, on_disk, users_file
+from stages.media.io._files import FileObject, on_disk, path_of_url, users_file
 from stages.media.io._http import PORTS, HttpSession
 from stages.media.io._options import OpenOptions, is_off
 from stages.media.io._passwords import URL
@@ -68,7 +68,7 @@ class Access:
         self._scheme = scheme = found[1].lower() if found else ""
         self._is_stored = scheme in STORE_SCHEMES if found else source.filesystem is not None
         if location and scheme == "file":
-            self._location, self._scheme = unquote(urlsplit(location).path), ""
+            self._location, self._scheme = path_of_url(location), ""
         elif location and scheme:
             self._location = scheme + location[len(scheme) :]
         self._is_http = scheme in PORTS and is_off(options.options.get("listen", "0"))
@@ -139,7 +139,7 @@ class Access:
                     return
                 message = f"cannot open {self.shown}: there is no such file"
                 raise SourceNotFoundError(message) from None
-            if stat.S_ISCHR(status.st_mode) and os.major(status.st_rdev) == _VIDEO4LINUX:
+            if _is_video4linux(status):
                 target.kind, target.format = "camera", "v4l2"
                 return
             file = self._files.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
@@ -241,3 +241,8 @@ class Access:
             self._session = HttpSession(self.options)
             self._files.callback(self._session.close)
         return self._session
+
+
+def _is_video4linux(status: os.stat_result) -> bool:
+    is_device = sys.platform == "linux" and stat.S_ISCHR(status.st_mode)
+    return is_device and os.major(status.st_rdev) == _VIDEO4LINUX

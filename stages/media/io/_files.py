@@ -5,13 +5,30 @@ Any number of threads may read one of these at once.
 
 import io
 import os
+import re
 import stat
+import sys
 import threading
 from typing import IO, Any
+from urllib.parse import unquote, urlsplit
 
 from stages.media.io._bytes import RandomAccess
 
 _PROBE_SIZE = 64
+_DRIVE = re.compile(r"/?([A-Za-z])[:|](?=[/\\]|\Z)")
+
+
+def path_of_url(url: str) -> str:
+    """Return the path that a file:// URL names. Only on Windows can its host be a file server."""
+    parts = urlsplit(url)
+    host, path = unquote(parts.netloc), unquote(parts.path)
+    if sys.platform != "win32":
+        return path
+    if host.lower() not in ("", "localhost"):
+        path = host + path if _DRIVE.match(host) else f"//{host}{path}"
+    if drive := _DRIVE.match(path):
+        path = f"{drive[1]}:{path[drive.end() :]}"
+    return path.replace("/", "\\")
 
 
 class InMemory:
