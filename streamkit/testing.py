@@ -1,9 +1,10 @@
 """Helpers for the tests of programs that use streamkit."""
 
 import os
+import sys
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
 import anyio
@@ -14,6 +15,8 @@ __all__ = ["assert_no_leaks"]
 
 # The event loops keep idle threads of their own for a while.
 _POOLS = ("Trio thread", "AnyIO worker", "asyncio_")
+# Windows cannot list descriptors, but it always gives out the lowest one that is free.
+_WINDOWS_DESCRIPTORS = range(1024)
 
 
 @asynccontextmanager
@@ -23,7 +26,8 @@ async def assert_no_leaks(
     """Raise `AssertionError` if the block leaves behind a task, a thread or a file descriptor.
 
     On Linux this sees native threads too, such as FFmpeg's. It watches the whole process, so
-    nothing else may start meanwhile. If the block raises, nothing is checked.
+    nothing else may start meanwhile. If the block raises, nothing is checked. On Windows a socket
+    is no descriptor, and is not seen.
 
     Args:
         device: Also require that no more of its memory is held. Drop the results first.
@@ -54,9 +58,21 @@ def _census() -> dict[object, str]:
         found["thread", thread.native_id] = f"thread {thread.name!r}"
         if thread.name.startswith(_POOLS):
             del found["thread", thread.native_id]
-    with suppress(OSError):
-        for number in os.listdir("/dev/fd"):
-            with suppress(OSError):  # the listing's own descriptor is closed by now
-                status, target = os.fstat(int(number)), os.path.realpath(f"/dev/fd/{number}")
-                found["descriptor", number, status.st_ino] = f"descriptor {number} ({target})"
+    for number in _descriptors():
+        with suppress(OSError):  # It is not open, as the listing's own is not by now.
+            found["descriptor", number, os.fstat(number).st_ino] = _describe(number)
     return found
+
+
+def _descriptors() -> Iterable[int]:
+    if sys.platform == "win32":
+        return _WINDOWS_DESCRIPTORS
+    try:
+        return map(int, os.listdir("/dev/fd"))
+    except OSError:
+        return ()
+
+
+def _describe(number: int) -> str:
+    target = f" ({os.path.realpath(f'/dev/fd/{number}')})" if sys.platform == "linux" else ""
+    return f"descriptor {number}{target}"
