@@ -1,9 +1,11 @@
 """Argument checks whose messages name the stage, the argument and what is allowed."""
 
+import ctypes
 import functools
 import math
 import operator
 import os
+import sys
 from collections.abc import Collection
 from numbers import Real
 from typing import Any, Literal, TypeVar
@@ -93,8 +95,13 @@ def gather_limit(batch_size: int, frame_bytes: int) -> int:
 @functools.cache
 def machine_memory() -> int:
     """Return the bytes of physical memory, or a number beyond any if the system does not tell."""
-    try:
-        nbytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, OSError, ValueError):
-        nbytes = 0
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # A MEMORYSTATUSEX starts with its own size.
+        ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status)
+        nbytes = status[1]
+    else:
+        try:
+            nbytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        except (OSError, ValueError):
+            nbytes = 0
     return nbytes if nbytes > 0 else 1 << 62

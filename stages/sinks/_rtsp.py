@@ -19,7 +19,7 @@ import av
 from stages.items._packet import Packet, StreamInfo
 from stages.media.io._passwords import without_password
 from stages.media.io._tls import Trust
-from stages.media.io._transfer import TransferError
+from stages.media.io._transfer import TransferError, has_lasted
 from stages.sinks._muxer import Muxer
 from stages.sinks._stream_output import OutputError
 
@@ -106,7 +106,7 @@ class RtspOutput:
             raise OutputError(f"its process has ended with status {child.returncode}") from None
         if failure is not None:
             # FFmpeg reports a timeout as bad data, so the clock decides.
-            is_late = time.monotonic() - started >= self._timeout
+            is_late = has_lasted(started, self._timeout)
             raise OutputError(f"no answer in {self._timeout:g} s" if is_late else failure)
 
     def _end_child(self) -> None:

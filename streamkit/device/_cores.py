@@ -1,16 +1,31 @@
 """How many cores this process may really use."""
 
+import ctypes
 import functools
 import math
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 
 def usable_cores() -> int:
     """Return the cores that the process may run on, or fewer if a container limits its CPU time."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return math.ceil(min(allowed or 1, quota(Path("/"))))
+    return math.ceil(min(_allowed_cores() or os.cpu_count() or 1, quota(Path("/"))))
+
+
+def _allowed_cores() -> int | None:
+    """Return how many cores the process is confined to. None means all, as always on macOS."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    if sys.platform == "win32":
+        this_process, ours, system = ctypes.c_void_p(-1), ctypes.c_size_t(), ctypes.c_size_t()
+        masks = ctypes.byref(ours), ctypes.byref(system)
+        ctypes.WinDLL("kernel32").GetProcessAffinityMask(this_process, *masks)
+        # A mask covers one group of 64 cores, so a full one does not tell how many there are.
+        if ours.value != system.value:
+            return ours.value.bit_count()
+    return None
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from stages.media.io._bytes import SMALL_READ, Window
 from stages.media.io._http import HTTP_OPTIONS
 from stages.media.io._passwords import URL, without_password
 from stages.media.io._tls import Trust
-from stages.media.io._transfer import TransferError
+from stages.media.io._transfer import TransferError, has_lasted
 
 # PyAV 18 refuses tags that are not UTF-8 unless it is told otherwise. Later ones do not.
 _TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
@@ -102,7 +102,7 @@ class Input:
         if isinstance(error := self._python_error(), TransferError):
             return error.kind == "timeout"
         ffmpeg_waits = isinstance(target.file, str) or target.parts is not None
-        is_late = time.monotonic() - started >= target.phase.timeout
+        is_late = has_lasted(started, target.phase.timeout)
         return self._access.is_remote and ffmpeg_waits and is_late
 
     def lateness(self, started: float) -> Exception | None:

@@ -9,6 +9,8 @@ from stages.media.io._options import OpenOptions
 
 # The wait before each further try, in seconds. Any progress starts the count again.
 _RETRY_DELAYS = (0.0, 0.25, 1.0)
+# On Windows before Python 3.13, the clock moves only every 16 ms.
+_TICK = time.get_clock_info("monotonic").resolution
 
 
 class TransferError(Exception):
@@ -37,6 +39,11 @@ class TransferError(Exception):
 
 def changed_error() -> TransferError:
     return TransferError("the file changed on the server while it was being read")
+
+
+def has_lasted(started: float, seconds: float) -> bool:
+    """Whether a timeout that began at `started`, by `time.monotonic`, can have run out."""
+    return time.monotonic() - started >= seconds - _TICK
 
 
 class Phase:

@@ -76,7 +76,7 @@ def checksums(*paths):
     sums = []
     for path in paths:
         command = ["ffmpeg", "-v", "error", "-nostdin", "-xerror", "-i", path, "-map", "0"]
-        command += ["-vsync", "0", "-autoscale", "0", "-f", "framecrc", "-"]
+        command += ["-fps_mode", "passthrough", "-autoscale", "0", "-f", "framecrc", "-"]
         result = subprocess.run(command, capture_output=True, text=True)
         assert (result.returncode, result.stderr) == (0, ""), result.stderr
         lines = [line.split(",") for line in result.stdout.splitlines() if line.startswith("0,")]
