@@ -6,6 +6,8 @@ SK_EXPORT int sk_abi(void) { return SK_ABI; }
 SK_EXPORT int sk_runs_portable(void) { return 1; }
 
 #ifdef SK_AVX2
+/* The compiler's own test of the processor is in its run-time library. Linking zig's, as the
+ * wheels then must, would also put zig's memcpy and memset in the place of the system's. */
 #include <cpuid.h>
 
 static int has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
