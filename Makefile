@@ -7,7 +7,7 @@ NELUX ?= $(CURDIR)/build/nelux
 PY := $(VENV)/bin/python
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard stages/kernels/c/*.[ch])
 
-.PHONY: run test test-slow test-torch test-models lint asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race race-reading race-training race-prompting bench-idle clean
+.PHONY: run test test-slow test-torch test-models lint docs dist asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race race-reading race-training race-prompting bench-idle clean
 .PRECIOUS: $(VENV)/.has-%
 
 run: $(VENV)/.has-examples
@@ -37,6 +37,14 @@ lint: $(VENV)/.has-test $(VENV)/.has-dev
 	$(PY) -m mypy --strict
 	$(VENV)/bin/lint-imports --no-cache
 
+# The API reference goes to build/reference. A warning fails the build.
+docs: $(VENV)/.has-docs
+	$(PY) -m mkdocs build
+
+# The sdist and a wheel for each platform go to dist/. Needs Linux.
+dist: $(VENV)/.has-dist
+	$(PY) scripts/dist.py
+
 # Python itself is not built with the sanitizer, so its runtime is preloaded. Needs gcc.
 asan: $(VENV)/.has-test $(VENV)/.has-dev
 	mkdir -p build
@@ -65,9 +73,10 @@ soak: $(VENV)/.has-test
 soak-cameras: $(VENV)/.has-test
 	PYTHONPATH=. $(PY) benchmarks/cameras.py "$${VIDEO:?give an H.264 file as VIDEO=...}"
 
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench $(VENV)/.has-test
 	$(PY) benchmarks/main_job.py "$${VIDEO:?give an MP4 file as VIDEO=...}"
 	$(PY) benchmarks/kernel_speed.py "$$VIDEO"
+	$(PY) benchmarks/deep.py "$$VIDEO"
 	$(PY) benchmarks/engine.py
 	$(PY) benchmarks/statistics_cost.py "$$VIDEO"
 	$(PY) benchmarks/planning.py "$$VIDEO"
