@@ -24,6 +24,7 @@ MODULES = {
     "streamkit.testing": None,
     "stages": None,
     "stages.kernels": None,
+    "stages.opencl": None,
     "stages.ray": "ray",
     "stages.torch": "torch",
 }
