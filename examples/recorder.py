@@ -57,14 +57,13 @@ async def serve(pipeline):
             print(event.source or event.stage, event.kind, event.message, flush=True)
 
     async with pipeline.open() as run:
-        printing, stopping = asyncio.create_task(print_events()), asyncio.Future()
-        loop = asyncio.get_running_loop()
+        printing, stop = asyncio.create_task(print_events()), asyncio.Future()
         for number in (signal.SIGTERM, signal.SIGINT):  # Windows' loop has no add_signal_handler.
-            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.cancel))
-        await asyncio.wait([printing, stopping], return_when=asyncio.FIRST_COMPLETED)
+            signal.signal(number, lambda *_: stop.get_loop().call_soon_threadsafe(stop.cancel))
+        await asyncio.wait([printing, stop], return_when=asyncio.FIRST_COMPLETED)
         await run.drain(timeout=8)  # The sinks finish their files.
     await printing
-    return None if stopping.cancelled() else "error: no camera is left"
+    return None if stop.cancelled() else "error: no camera is left"
 
 
 if __name__ == "__main__":

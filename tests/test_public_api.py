@@ -58,6 +58,18 @@ def test_which_changes_of_a_signature_break(now, breaks):
     assert bool(api.broken(["m f(a, b=1, *, c=2)"], [now])) == breaks
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "breaks"),
+    [
+        ("C(a=1)", "C(a=1, b=0)", False),
+        ("C(a=1)", "C(a=2, b=0)", True),
+        ("(1, 2)", "(1, 2, 3)", True),
+    ],
+)
+def test_a_default_may_gain_a_field_and_nothing_else(old, new, breaks):
+    assert bool(api.broken([f"m f(c={old})"], [f"m f(c={new})"])) == breaks
+
+
 def test_other_breaks():
     promises = ["m A", "m A derives from ValueError", "m A.size", "m A takes fit='crop'"]
     assert api.broken(promises, [*promises, "m B", "m B needs work"]) == []

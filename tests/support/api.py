@@ -68,13 +68,18 @@ def _serves(old, new):
     """Whether every call that fitted the old parameters means the same with the new ones."""
     old, new = _parameters(old), _parameters(new)
     for place, (name, (kind, default)) in enumerate(old.items()):
-        if name not in new or (default is not None and new[name][1] != default):
+        if name not in new or (default is not None and not _is_same(default, new[name][1])):
             return False
         if kind == "positional" and (new[name][0], [*new].index(name)) != (kind, place):
             return False
         if kind == "rest" and [*new].index(name) != place:
             return False
     return all(name in old or name[0] == "*" or new[name][1] is not None for name in new)
+
+
+def _is_same(old, new):
+    """A default that is a dataclass may have gained fields. Its own line promises the rest."""
+    return old == new or (re.match(r"\w+\(", old) and str(new).startswith(f"{old[:-1]}, "))
 
 
 def _parameters(text):
@@ -135,6 +140,8 @@ def _members(kind):
 def _of_function(label, function):
     parts, choices = [], []
     for each in inspect.signature(function).parameters.values():
+        if each.name.startswith("_"):
+            continue
         if each.kind is each.KEYWORD_ONLY and not any(part[0] == "*" for part in parts):
             parts.append("*")
         if each.kind is each.VAR_KEYWORD and typing.get_origin(each.annotation) is typing.Unpack:
