@@ -30,6 +30,7 @@ class Graph:
 
     Args:
         like: A picture with the size, the format and the colour tags that all will have.
+        pixel_aspect: What to tell the filters, in place of the pictures' own.
 
     Attributes:
         has_ended: It will give no more pictures, which may be so before its input ends.
@@ -39,7 +40,9 @@ class Graph:
         av.FFmpegError: The graph cannot take such pictures.
     """
 
-    def __init__(self, filters: Sequence[FilterText], like: av.VideoFrame) -> None:
+    def __init__(
+        self, filters: Sequence[FilterText], like: av.VideoFrame, pixel_aspect: float | None = None
+    ) -> None:
         self._graph: Any = av.filter.Graph()
         self._graph.threads = 1
         self.has_ended = False
@@ -53,6 +56,11 @@ class Graph:
             range=str(int(like.color_range)),
         )
         self._sink = self._graph.add("buffersink")
+        if pixel_aspect is not None:
+            ratio = Fraction(pixel_aspect).limit_denominator(65535)
+            setter = _Pad(self._graph.add("setsar", f"{ratio}:max=65535"), 0, None)
+            _link(setter, first)
+            first = setter
         _link(_Pad(self._source, 0, None), first)
         _link(last, _Pad(self._sink, 0, None))
         self._graph.configure()
@@ -145,9 +153,9 @@ def _name_of(pad: _Pad) -> str:
     return str(pad.filter.name) if pad.label is None else f"[{pad.label}]"
 
 
-def marked_as_interlaced(picture: av.VideoFrame) -> av.VideoFrame:
-    """Return the same pixels, marked as two fields with the top one first. PyAV has no setter."""
-    return _passed_through("setfield=tff", picture)
+def marked_as_interlaced(picture: av.VideoFrame, bottom_first: bool) -> av.VideoFrame:
+    """Return the same pixels, marked as two fields in that order. PyAV has no setter."""
+    return _passed_through("setfield=bff" if bottom_first else "setfield=tff", picture)
 
 
 def pixel_aspect_in(picture: av.VideoFrame, before: float) -> float:

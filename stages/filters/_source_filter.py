@@ -1,6 +1,5 @@
 """Puts a stretch of one source's frames through a graph, and says what became of each."""
 
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -11,10 +10,11 @@ import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
 
 from stages.filters._graph import TICKS_PER_SECOND, Graph, marked_as_interlaced, pixel_aspect_in
-from stages.filters._syntax import FilterText
+from stages.filters._syntax import NEEDS_RATE, FilterText
 from stages.items._color import ColorMatrix
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo, Geometry
+from stages.media.codec._field_order import FieldOrder
 from stages.media.codec._pictures import UPRIGHT, PictureSpec, PixelOptions, PlaneReader
 from stages.media.demux._streams import Crop
 from stages.transform._geometry import pixel_aspect_of
@@ -51,22 +51,28 @@ class Progress(NamedTuple):
 class _Tag:
     """Travels with a picture as its `opaque`, and dies when FFmpeg frees the last copy of that."""
 
+    number: int
     info: FrameInfo
+    freed: list[int]
+
+    def __del__(self) -> None:
+        self.freed.append(self.number)
 
 
 class SourceFilter:
     """Serves frames that are like the first and go forward in time. Only `takes` does not block."""
 
     def __init__(self, filters: Sequence[FilterText], first: Frame) -> None:
-        aspect = Fraction(pixel_aspect_of(first.info)).limit_denominator(65535)
-        self._filters = FilterText("setsar", f"{aspect}:max=65535"), *filters
+        self._filters = filters
         self._graph: Graph | None = None
         self._kind, self._size = _kind_of(first), (first.width, first.height)
         self.shown = f"{first.width}x{first.height} {first._format.name}"
         self._latest = first.info
         self._reader = PlaneReader()
-        self._unused: weakref.WeakSet[_Tag] = weakref.WeakSet()
-        self._unsettled = 0
+        self._field_order = FieldOrder()
+        self._fed = 0
+        self._unsettled: dict[int, FrameInfo] = {}  # The inputs with no outcome yet, by number.
+        self._freed: list[int] = []
         self._aspects: dict[tuple[int, int], float] = {}
 
     def takes(self, frame: Frame) -> bool:
@@ -76,13 +82,15 @@ class SourceFilter:
         picture = _to_ffmpeg(frame)
         # The next frame's time is not known yet, so a frame is taken to last as long as the last.
         picture.duration = _ticks(frame.info) - _ticks(self._latest)
-        picture.opaque = tag = _Tag(frame.info)
+        picture.opaque = _Tag(self._fed, frame.info, self._freed)
         if self._graph is None:
-            self._graph = Graph(self._filters, picture)
-        self._graph.push(marked_as_interlaced(picture) if frame.info.interlaced else picture)
-        self._unused.add(tag)
-        self._unsettled, self._latest = self._unsettled + 1, frame.info
-        del picture, tag
+            self._graph = Graph(self._filters, picture, pixel_aspect_of(frame.info))
+        if frame.info.interlaced:
+            picture = marked_as_interlaced(picture, frame.info.bottom_field_first)
+        self._graph.push(picture)
+        self._unsettled[self._fed] = self._latest = frame.info
+        self._fed += 1
+        del picture
         return self.take()
 
     def end(self) -> Progress:
@@ -94,19 +102,27 @@ class SourceFilter:
     def take(self) -> Progress:
         """Return the next results."""
         frames: list[Frame] = []
-        consumed, graph = 0, self._graph
+        before, graph = len(self._unsettled), self._graph
         while graph and len(frames) < _FRAMES_AT_ONCE and (picture := graph.pull()) is not None:
-            tag, picture.opaque = picture.opaque, None
-            if isinstance(tag, _Tag):
-                consumed += tag in self._unused
-                self._unused.discard(tag)
-            info = tag.info if isinstance(tag, _Tag) else replace(self._latest, index=None)
-            frames.append(self._to_frame(picture, info))
+            frames.append(self._to_frame(picture, self._settle_origin(picture)))
+        consumed, has_more = before - len(self._unsettled), len(frames) == _FRAMES_AT_ONCE
+        while self._freed and not has_more:
+            self._unsettled.pop(self._freed.pop(), None)
         if graph and graph.has_ended:
-            self._unused.clear()
-        waiting = len(self._unused)
-        filtered, self._unsettled = self._unsettled - consumed - waiting, waiting
-        return Progress(frames, consumed, filtered, len(frames) == _FRAMES_AT_ONCE)
+            self._unsettled.clear()
+        return Progress(frames, consumed, before - consumed - len(self._unsettled), has_more)
+
+    def _settle_origin(self, picture: av.VideoFrame) -> FrameInfo:
+        """Return the info of the input that a result was made from, which now has its outcome."""
+        tag, picture.opaque = picture.opaque, None
+        if isinstance(tag, _Tag):
+            self._unsettled.pop(tag.number, None)
+            return tag.info
+        # Filters that join pictures, such as hstack, keep the time but not the tag.
+        for number, info in self._unsettled.items():
+            if _time_of(picture, info) == info.time:
+                return self._unsettled.pop(number)
+        return replace(self._latest, index=None)
 
     def _to_frame(self, picture: av.VideoFrame, origin: FrameInfo) -> Frame:
         spec = PictureSpec.of(picture, PixelOptions(), Crop(), UPRIGHT)
@@ -115,6 +131,7 @@ class SourceFilter:
             origin,
             time=_time_of(picture, origin),
             interlaced=picture.interlaced_frame,
+            bottom_field_first=self._field_order.is_bottom_first(picture),
             color_transfer=_tag_name(ColorTrc, picture.color_trc),
             color_primaries=_tag_name(ColorPrimaries, picture.color_primaries),
         )
@@ -152,6 +169,8 @@ def _time_of(picture: av.VideoFrame, origin: FrameInfo) -> float:
     """Return a result's time, which is exactly its origin's if the filters have not changed it."""
     if picture.pts is None or not (base := picture.time_base):
         return origin.time
+    if abs(picture.pts) >= 2**61:  # FFmpeg's arithmetic gives this when it divides by a rate of 0.
+        raise ValueError(f"a filter {NEEDS_RATE}")
     time = Fraction(picture.pts * base.numerator, base.denominator)
     return origin.time if time * TICKS_PER_SECOND == _ticks(origin) else float(time)
 

@@ -28,8 +28,8 @@ class VideoFilter(Stage[Frame, Frame]):
             be trusted: filters can read and write files, and reach the network.
 
     Raises:
-        ArgumentError: The syntax is bad, or a filter is unknown. Bad options and labels are found
-            at the first frame.
+        ArgumentError: The syntax is bad, or a filter is unknown, or one that needs a frame rate has
+            no "fps" before it. Bad options and labels are found at the first frame.
     """
 
     def __init__(self, graph: str) -> None:

@@ -1,6 +1,7 @@
 """Reads FFmpeg's text for a filter graph. PyAV adds and links filters, but has no parser."""
 
 import difflib
+import itertools
 import re
 from typing import NamedTuple
 
@@ -18,6 +19,10 @@ _FILTER = re.compile(
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
 _ESCAPED_OR_QUOTED = re.compile(r"\\(.)|'([^']*)'", re.DOTALL)
+# Frames carry times but no rate, so these filters have one only after a filter that sets it.
+_USE_RATE = {"decimate", "dejudder", "detelecine", "estdif", "loop", "telecine", "tpad"}
+_SET_RATE = {"fps", "framerate", "minterpolate"}
+NEEDS_RATE = "needs a constant frame rate; state it first, as with 'fps=30000/1001,'"
 
 
 class FilterText(NamedTuple):
@@ -45,7 +50,7 @@ class FilterText(NamedTuple):
 
 
 def parse_graph(text: str) -> tuple[FilterText, ...]:
-    """Raise ValueError for bad syntax, or for a filter that this FFmpeg lacks."""
+    """Raise ValueError for bad syntax, or for a filter that this FFmpeg lacks or cannot run."""
     filters: list[FilterText] = []
     place = 0
     while not filters or filters[-1].is_chained or text[place:].strip():
@@ -60,7 +65,15 @@ def parse_graph(text: str) -> tuple[FilterText, ...]:
         is_chained, place = found["separator"] == ",", found.end()
         filters.append(FilterText(found["name"], arguments, inputs, outputs, is_chained))
         _check_exists(filters[-1].kind)
+    _check_rate_is_known(filters)
     return tuple(filters)
+
+
+def _check_rate_is_known(filters: list[FilterText]) -> None:
+    for text in itertools.takewhile(lambda text: text.kind not in _SET_RATE, filters):
+        is_in_formula = text.kind == "setpts" and re.search(r"\b(FR|FRAME_RATE)\b", text.arguments)
+        if text.kind in _USE_RATE or is_in_formula:
+            raise ValueError(f"{text.kind} {NEEDS_RATE}")
 
 
 def _check_exists(kind: str) -> None:

@@ -110,6 +110,7 @@ class FrameInfo:
             the camera has sent an RTCP report.
         connection: 0 at first, and one more each time that the source reconnects or loops.
         values: The user's own, by name. `Frame.with_values` adds to them.
+        bottom_field_first: The frame is interlaced, and its bottom field is shown first.
     """
 
     source: str
@@ -130,6 +131,7 @@ class FrameInfo:
     sender_time: float | None = None
     connection: int = 0
     values: Mapping[str, Any] = field(default=_NO_VALUES, compare=False)
+    bottom_field_first: bool = False
 
     @property
     def hdr(self) -> bool:
@@ -164,6 +166,7 @@ def moved(info: FrameInfo, step: Geometry, region: Box | None = None) -> FrameIn
         height=info.height,
         pixel_aspect=info.pixel_aspect,
         interlaced=info.interlaced,
+        bottom_field_first=info.bottom_field_first,
         color_transfer=info.color_transfer,
         color_primaries=info.color_primaries,
         region=region or info.region,

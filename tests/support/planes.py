@@ -42,7 +42,7 @@ def write_pictures(path, pictures, codec=None, options=None, rotation=0, **tags)
     with av.open(str(path), "w") as container:
         codec = codec or ("rawvideo" if path.suffix == ".nut" else "ffv1")
         stream = container.add_stream(codec, 25, options, width=first.width, height=first.height)
-        stream.pix_fmt, stream.codec_context.thread_count = first.format.name, 1
+        stream.codec_context.pix_fmt, stream.codec_context.thread_count = first.format.name, 1
         if rotation:
             stream.set_display_rotation(rotation)
         for name, value in tags.items():

@@ -12,6 +12,7 @@ from stages.items._frame import Frame
 from stages.items._info import FrameInfo
 from stages.items._resized_frame import ResizedFrame
 from stages.media.codec._codec import Codec
+from stages.media.codec._field_order import FieldOrder
 from stages.media.codec._pictures import (
     UPRIGHT,
     PictureSpec,
@@ -74,6 +75,7 @@ class FrameMaker:
         self._codec = codec
         self._options = options
         self._planes = PlaneReader()
+        self._field_order = FieldOrder()
         self._key_orientation = UPRIGHT
         self._format: tuple[object, ...] = ()
         self._kind: object = None
@@ -136,7 +138,8 @@ class FrameMaker:
             picture.colorspace,
             picture.color_range,
             picture.rotation,
-            picture.interlaced_frame,
+            (interlaced := picture.interlaced_frame),
+            interlaced and self._field_order.is_bottom_first(picture),
         )
         if picture_format != self._format:
             before = self._kind
@@ -174,6 +177,7 @@ class FrameMaker:
             "height": height,
             "pixel_aspect": 1 / aspect if spec.transpose else aspect,
             "interlaced": picture.interlaced_frame,
+            "bottom_field_first": self._field_order.is_bottom_first(picture),
             "color_transfer": _TRANSFERS.get(picture.color_trc),
             "color_primaries": _PRIMARIES.get(picture.color_primaries),
         }

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import numpy as np
@@ -44,7 +45,7 @@ def compressed(nits):
         return nits
     points = [knee, knee + (pq(1000) - knee) / 3, pq(203), pq(203)]
     while len(points) > 1:
-        points = [a + (b - a) * t for a, b in zip(points, points[1:], strict=False)]
+        points = [a + (b - a) * t for a, b in itertools.pairwise(points)]
     return nits_of(points[0])
 
 
