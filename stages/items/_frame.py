@@ -75,7 +75,8 @@ class Frame:
     def from_rgb(cls, rgb: ArrayLike, *, info: FrameInfo | None = None) -> "Frame":
         """Return a frame that holds a copy of (H, W, 3) RGB or of (H, W) gray, in uint8 or uint16.
 
-        Nothing is lost. Its `y` and `uv` are full-range BT.601.
+        Nothing is lost. Its `y` and `uv` are full-range BT.601. `info` gives it a source and a
+        time; frames that have none make a video of 25 frames a second.
         """
         array = np.asarray(rgb)
         is_picture = array.ndim >= 2 and array.shape[2:] in ((), (3,)) and array.size
@@ -84,6 +85,8 @@ class Frame:
                 "Frame.from_rgb: needs uint8 or uint16 of shape (H, W, 3) or (H, W), "
                 f"not {describe(array)}"
             )
+        if not isinstance(info, FrameInfo | None):
+            raise ArgumentError(f"Frame.from_rgb: info must be a FrameInfo, not {info!r:.80}")
         array = array.astype(array.dtype.newbyteorder("="), copy=False)
         if array.ndim == 3:
             picture = Picture.of_rgb(array, "bt601", "full")

@@ -115,6 +115,8 @@ class FrameClock:
         # Matroska counts in milliseconds, and no two frames may share one.
         earliest = self._pts + CLOCK // 1000
         pts = max(earliest, self._start_pts + round((time - self._start_time) * CLOCK))
+        if not (time or arrived) and frame.info.index is None:  # It was made with no info.
+            pts = self._pts + self.gap
         if not starts_again:
             self.gap = pts - self._pts
         self._pts = pts

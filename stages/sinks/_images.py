@@ -35,7 +35,8 @@ class ImageSink(Sink[Frame | FrameBatch]):
     """Writes frame_000000.jpg and so on into a folder, and lists them in its index.jsonl.
 
     Args:
-        format: "jpg" or "png". A PNG has 16 bits a sample if the frame is deep gray or deep RGB.
+        format: "jpg" or "png". A PNG has 16 bits a sample if the frame has more than 8 and is
+            gray, RGB or in full range.
         overwrite: Remove such files of an earlier run first. Otherwise they fail the run at its
             start; or, if that run was left unfinished, they are moved into a subfolder.
         resume: Add to the images of an earlier run, and pass over the frames that it has.
@@ -198,8 +199,9 @@ class _Writer:
 
 
 def _for_png(picture: Picture) -> av.VideoFrame:
-    """Deep gray and deep RGB get 16 bits a sample. Everything else becomes 8-bit RGB."""
-    if picture.format.model == "yuv" or picture.format.bits == 8:
+    """Deep gray and deep RGB get 16 bits a sample, also once a resize has made them YUV."""
+    is_video = picture.format.model == "yuv" and picture.color_range == "limited"
+    if is_video or picture.format.bits == 8:
         return av.VideoFrame.from_numpy_buffer(picture.to_rgb(), "rgb24")
     rgb = picture.to_rgb(16)
     if picture.format.model == "gray":

@@ -20,6 +20,7 @@ from tests.support.clips import write_moving
 from tests.support.cluster import local_cluster, second_node
 from tests.support.corpus import PREPARE, local_summary, summary, write_corpus
 from tests.support.models import means
+from tests.support.planes import HLG, write_noise
 from tests.support.servers import s3_server, web_server
 
 pytestmark = [
@@ -69,6 +70,18 @@ def test_the_rows_equal_a_local_runs(read_videos, videos, monkeypatch):
     assert dataset.columns() == ["source", "index", "time", "array", "error"]
     assert summary(dataset.take_all()) == local_summary(names)
     assert dataset.take_batch(50)["array"].shape == (50, 3, 24, 32)
+
+
+def test_tone_map_and_background_reach_the_workers(read_videos, tmp_path):
+    hdr, _ = write_noise(tmp_path / "hdr.mkv", "yuv420p10le", **HLG)
+    transparent, _ = write_noise(tmp_path / "alpha.mkv", "yuva420p")
+    how = {"tone_map": True, "background": (10, 200, 90)}
+    rows = read_videos([hdr, transparent], Format(dtype="uint8"), **how).take_all()
+    assert len(rows) == 2
+    for row in rows:
+        (expected,), (plain,) = (Decode(row["source"], **k).collect_blocking() for k in (how, {}))
+        assert np.array_equal(row["array"], expected)
+        assert not np.array_equal(row["array"], plain)
 
 
 def test_a_row_for_each_clip_with_its_span(read_videos, tmp_path):

@@ -178,6 +178,23 @@ async def test_an_array_passes_through_format_and_a_png_unchanged(tmp_path, shap
         assert np.array_equal(batch.array[0].squeeze(), expected)
 
 
+async def test_a_resized_depth_map_keeps_its_values_in_a_png(tmp_path):
+    (depth,) = noise_planes("gray16le", 30, 18)
+    resized = Source([Frame.from_rgb(depth)]) | Resize(10, 6, interpolation="nearest")
+    await (resized | ImageSink(tmp_path, format="png")).run()
+    (frame,) = await Decode(tmp_path / "frame_000000.png").collect()
+    assert are_equal(frame.planes, [depth[1::3, 1::3]] * 3)
+
+
+@pytest.mark.parametrize("rate", [None, 10])
+async def test_arrays_make_a_video_at_their_own_times_or_at_25_a_second(tmp_path, rate):
+    infos = [rate and FrameInfo(source="a", time=n / rate, width=16, height=16) for n in range(5)]
+    frames = [Frame.from_rgb(np.zeros((16, 16, 3), np.uint8), info=info) for info in infos]
+    await (Source(frames) | VideoSink(tmp_path / "a.mp4")).run()
+    times = [frame.info.time for frame in await Decode(tmp_path / "a.mp4").collect()]
+    assert times == pytest.approx(np.arange(5) / (rate or 25))
+
+
 def test_drawing_on_rgb_loses_nothing():
     first, second = np.random.default_rng(0).integers(0, 256, (2, 5, 7, 3), np.uint8)
     info = FrameInfo(source="drawn", width=7, height=5)
@@ -194,6 +211,11 @@ def test_drawing_on_rgb_loses_nothing():
 def test_from_rgb_says_what_it_needs(array):
     with pytest.raises(InputError, match=r"from_rgb: needs uint8 or uint16 of shape \(H, W, 3\)"):
         Frame.from_rgb(array)
+
+
+def test_from_rgb_refuses_another_info():
+    with pytest.raises(ArgumentError, match="from_rgb: info must be a FrameInfo, not 'door'"):
+        Frame.from_rgb(np.zeros((4, 4), np.uint8), info="door")
 
 
 def test_uint16_takes_no_mean():

@@ -15,6 +15,7 @@ from stages import (
     Format,
     Resize,
     VideoReader,
+    video_inputs,
 )
 from stages.transform import _hdr
 from streamkit import ArgumentError
@@ -102,6 +103,15 @@ def test_the_datasets_pass_it_on(tmp_path):
     videos = [path, Decode(path, count=1)]
     rows = list(VideoDataset(videos, Format(dtype="uint8"), tone_map=True))
     assert [bool(row["array"].min() > 225) for row in rows] == [True] * 3
+
+
+@pytest.mark.parametrize("processor", ["Qwen2VL", "VideoMAE"])
+def test_a_video_models_input_is_tone_mapped(tmp_path, processor):
+    path = write_flat(tmp_path / "a.mkv", "yuv420p10le", (180.25, 128, 128), **HLG)
+    config = {"video_processor_type": f"{processor}VideoProcessor"}
+    for tone_map, level in (False, 191), (True, 230):
+        pixels, *_ = video_inputs(config, path, tone_map=tone_map, do_normalize=False).values()
+        assert np.abs(255 * pixels - level).max() < 1
 
 
 def test_it_runs_after_the_resize(tmp_path, monkeypatch):

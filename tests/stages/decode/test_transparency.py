@@ -3,7 +3,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stages import Decode, DecodePackets, Demux, Format, Resize, VideoReader
+from stages import (
+    AsyncVideoReader,
+    Decode,
+    DecodePackets,
+    Demux,
+    Format,
+    Resize,
+    VideoReader,
+    video_inputs,
+)
 from streamkit import ArgumentError
 from tests.support.planes import (
     depth_of,
@@ -77,6 +86,30 @@ def test_the_alpha_that_webm_stores_beside_its_frames(tmp_path, codec):
     expected = np.where(np.eye(6)[:, :, None], 130, BACKGROUND)
     for frames in results:
         assert largest_error(np.stack(frames)[:, 8, 8::16], expected) <= 2
+
+
+@pytest.fixture
+def invisible(tmp_path):
+    Image.new("RGBA", (32, 32), (255, 0, 0, 0)).save(tmp_path / "a.png")
+    return tmp_path / "a.png"
+
+
+async def test_the_async_reader_and_a_models_input_take_a_background(invisible):
+    async with AsyncVideoReader(invisible.read_bytes(), background=BACKGROUND) as video:
+        assert (await video[0] == BACKGROUND).all()
+    config = {"video_processor_type": "VideoMAEVideoProcessor"}
+    inputs = video_inputs(config, invisible, background=BACKGROUND, do_normalize=False)
+    assert np.abs(255 * np.moveaxis(inputs["pixel_values"], 2, -1) - BACKGROUND).max() < 0.01
+
+
+def test_the_datasets_take_a_background(invisible):
+    pytest.importorskip("torch")
+    from stages.torch import ClipDataset, VideoDataset
+
+    clip = ClipDataset([invisible], frames=2, layout="thwc", background=BACKGROUND)[0]["video"]
+    (row,) = VideoDataset([invisible], Format(dtype="uint8"), background=BACKGROUND)
+    assert (np.asarray(clip) == BACKGROUND).all()
+    assert (np.asarray(row["array"]) == BACKGROUND).all()
 
 
 def test_an_opaque_video_is_untouched(tmp_path):
