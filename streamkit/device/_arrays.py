@@ -24,7 +24,7 @@ def map_arrays(item: Any, fn: Callable[[Any], Any], also: tuple[type, ...] = ())
     return method(fn) if callable(method) else item
 
 
-def arrays_in(item: Any) -> list[Any]:
+def arrays_in(item: Any, also: tuple[type, ...] = ()) -> list[Any]:
     """Return the arrays that `map_arrays` finds in `item`."""
     found: list[Any] = []
 
@@ -32,8 +32,13 @@ def arrays_in(item: Any) -> list[Any]:
         found.append(array)
         return array
 
-    map_arrays(item, note)
+    map_arrays(item, note, also)
     return found
+
+
+def can_upload(array: Any) -> bool:
+    """Whether `array` is one that devices hold. Lone values and objects stay on the host."""
+    return bool(array.size and array.ndim and array.dtype.kind in "biufc")
 
 
 def frozen(array: Any) -> Any:

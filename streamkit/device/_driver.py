@@ -9,10 +9,11 @@ from typing import Any
 
 from streamkit._errors import ArgumentError
 from streamkit.device._after_fork import reset_in_children
-from streamkit.device._arrays import arrays_in
+from streamkit.device._arrays import arrays_in, can_upload
 from streamkit.device._device_array import on_device
 from streamkit.device._errors import raise_for
 from streamkit.device._faults import FaultInjector, Faults, RequestKind
+from streamkit.device._host_arrays import HostArrayChecks, hand_over
 from streamkit.device._launching import LaunchSettings, run_launch
 from streamkit.device._layout import check_alignment
 from streamkit.device._op import Op
@@ -46,6 +47,7 @@ class Driver:
         self.backend = backend
         self.counts: Counter[str] = Counter()
         self._injector = FaultInjector(faults)
+        self._host_arrays = HostArrayChecks() if backend._checks_host_arrays else None
         self._warned: set[tuple[str, ...]] = set()
         self._lock = threading.Lock()
         reset_in_children(self)
@@ -88,7 +90,13 @@ class Driver:
             cores=how.cores,
             channel=how.channel,
         )
-        self._accept(work, launches=1)
+        if not uses:
+            hand_over(earlier)
+            op.follows_host_call = True
+        self._accept(work, False, launches=1)
+        # The kernel "source" only stands for the cost of decoding, which is the host's work.
+        if self.backend.profile.memory is not None and how.kernel != "source":
+            self._warn_of_host_arrays(work)
         return work
 
     def copy(
@@ -98,6 +106,7 @@ class Driver:
         queue: str,
         channel: int,
         earlier: Sequence[Op | None],
+        is_awaited_at_once: bool,
     ) -> Work:
         """Check a copy of each (target, source) pair, and return the work that does it."""
         arrays = [use for target, source in pairs for use in ((target, True), (source, False))]
@@ -112,10 +121,11 @@ class Driver:
             channel=channel,
         )
         kind = "_to_".join("device" if on_device(array) else "host" for array in pairs[0][::-1])
-        self._accept(work, copied_bytes=work.nbytes, **{kind: 1} if work.uses else {})
+        counts = {"copied_bytes": work.nbytes} | ({kind: 1} if work.uses else {})
+        self._accept(work, is_awaited_at_once, **counts)
         return work
 
-    def _accept(self, work: Work, **counts: int) -> None:
+    def _accept(self, work: Work, is_awaited_at_once: bool, **counts: int) -> None:
         op = work.op
         for array, writes in work.uses:
             if array.allocation.backend is not self.backend:
@@ -125,8 +135,12 @@ class Driver:
             if writes and not array.flags.writeable:
                 raise ArgumentError(f"{op.label}: it writes {array!r}, which is read-only")
             array.allocation.check_use(op.label, array.shadow, writes, op)
+        checks = self._host_arrays
+        watched = [] if checks is None else checks.check(work, is_awaited_at_once)
         self.inject_fault("copy" if work.is_copy else "launch", op.label)
         self.backend._admit(work)
+        if checks is not None:
+            checks.watch(op, watched)
         for array, writes in work.uses:
             array.allocation.record_use(op, array.shadow, writes)
         with self._lock:
@@ -148,6 +162,16 @@ class Driver:
             f"host, on {'mapped memory' if profile.mapped else 'copies of its arrays'}. To keep it "
             "on the device, add a kernel to the back end's kernels, and give its name in kernel=.",
         )
+
+    def _warn_of_host_arrays(self, work: Work) -> None:
+        if found := [array for array, _ in work.host_uses if can_upload(array)]:
+            self._warn_once(
+                ("host array", work.op.label),
+                f"A {found[0].dtype} {found[0].shape} array in the host's memory was given to "
+                f"{work.op.label}, but a kernel on the {self.backend.profile.name!r} device cannot "
+                "reach it. Move it with queue.upload, or allocate it with Device.empty. If the "
+                "call is the host's own work, make it on a device.queue(kernels=False).",
+            )
 
     def _warn_once(self, key: tuple[str, ...], message: str) -> None:
         if key not in self._warned:

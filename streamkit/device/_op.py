@@ -4,7 +4,11 @@ The checks follow what the program launched and awaited, and never what happened
 So they fail on every run, whatever the timing.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from streamkit.device._host_arrays import PendingArray
 
 
 class Op:
@@ -13,14 +17,19 @@ class Op:
     Attributes:
         earlier: The operations that this one is ordered after.
         awaited: The host has waited for this operation, or for one that is ordered after it.
+        host_arrays: The host arrays that the checks watch until then.
+        follows_host_call: The operation is, or is ordered after, a call that works on the host's
+            memory. Such a call may change any host array.
     """
 
-    __slots__ = ("awaited", "earlier", "label")
+    __slots__ = ("__weakref__", "awaited", "earlier", "follows_host_call", "host_arrays", "label")
 
     def __init__(self, label: str, earlier: Iterable["Op | None"]) -> None:
         self.label = label
         self.awaited: bool = False
         self.earlier: list[Op] = [op for op in earlier if op is not None and not op.awaited]
+        self.host_arrays: Sequence[PendingArray] = ()
+        self.follows_host_call: bool = any(op.follows_host_call for op in self.earlier)
 
     def history(self) -> set["Op"]:
         """Return this operation and all that it is ordered after, except the awaited ones."""
@@ -32,5 +41,18 @@ class Op:
         return seen
 
     def mark_awaited(self) -> None:
-        for op in self.history():
+        """Note that the host has waited. Fail if it changed the source of a copy before that."""
+        history = self.history()
+        for op in history:
             op.awaited, op.earlier = True, []
+        release_host_arrays(history)
+
+
+def release_host_arrays(ops: Iterable[Op]) -> None:
+    """Give the host its arrays back, since it knows that `ops` have ended."""
+    released: list[PendingArray] = []
+    for op in ops:
+        released += op.host_arrays
+        op.host_arrays = ()
+    for use in released:
+        use.check_unchanged()

@@ -7,6 +7,7 @@ from typing import Any
 
 from streamkit.device._call_site import call_site
 from streamkit.device._errors import DeviceCheckError
+from streamkit.device._op import Op
 
 _numbers = itertools.count(1)
 
@@ -22,6 +23,7 @@ class Owner:
         held: The bytes that the stage holds of a device's own memory.
         peak: The most bytes that the stage has held at once.
         spans: Where the calls on the stage's queues are recorded, if the run is traced.
+        downloads: The stage's copies to host arrays, of which some may not have been awaited.
     """
 
     def __init__(self, name: str, run: object) -> None:
@@ -31,6 +33,12 @@ class Owner:
         self.check_error: DeviceCheckError | None = None
         self.largest = self.held = self.peak = 0
         self.spans: deque[Any] | None = None
+        self.downloads: list[Op] = []
+
+    def note_download(self, op: Op) -> None:
+        """Remember a copy to a host array, so that the stage cannot pass that on too early."""
+        if self.run is not None:
+            self.downloads = [*(each for each in self.downloads if each.host_arrays), op]
 
     def set_waiting(self, waiting: bool) -> None:
         """Called with True and then False around each wait for memory."""

@@ -25,15 +25,18 @@ from numpy.typing import NDArray
 
 from streamkit._arguments import whole
 from streamkit._errors import ArgumentError, ClosedError
-from streamkit.device._arrays import arrays_in, map_arrays
+from streamkit.device._arrays import arrays_in, can_upload, map_arrays
 from streamkit.device._device_array import on_device
+from streamkit.device._errors import DeviceCheckError
 from streamkit.device._executor import Executor, JobSequence, QueueJob, WorkerThread
+from streamkit.device._host_arrays import hand_over
 from streamkit.device._launching import LaunchSettings
 from streamkit.device._loop import Signal, from_any_thread, wait_until
-from streamkit.device._op import Op
+from streamkit.device._op import Op, release_host_arrays
 from streamkit.device._owner import OWNER
 from streamkit.device._profile import Cost
 from streamkit.device._stream import Stream
+from streamkit.device._unawaited import FailureWatch
 from streamkit.device._work import Work
 
 if TYPE_CHECKING:
@@ -69,16 +72,24 @@ class DeviceEvent(Generic[T]):
     Cancelling the wait leaves the work on its queue.
     """
 
-    def __init__(self, executor: Executor, job: QueueJob) -> None:
+    def __init__(
+        self, executor: Executor, job: QueueJob, watch: FailureWatch | None = None
+    ) -> None:
         self._executor = executor
         self._job = job
+        self._watch = watch
 
     @property
     def done(self) -> bool:
         """Whether the work has ended, with a result or an error."""
-        return self._job.done
+        job = self._job
+        if (done := job.done) and job.op is not None:
+            release_host_arrays(job.op.history())
+        return done
 
     def __await__(self) -> Generator[Any, None, T]:
+        if self._watch is not None:
+            self._watch.is_awaited = True
         yield from _wait_done(self._executor, self._job).__await__()
         _mark_awaited(self._job.op)
         if self._job.error is not None:
@@ -160,20 +171,25 @@ class DeviceQueue:
         If cancelled, nothing was queued.
 
         Args:
-            writes: The arguments that `fn` writes. On a device with its own memory, the others are
-                read-only.
-            kernel: The kernel's name. A back end's kernel of this name runs in place of `fn`. The
-                profile's costs go by this name too, or else by the stage's.
-            native: `fn` takes the back end's own arrays, and so needs no copies on the host. The
-                launch is done when `fn` has returned and the back end's queue is idle.
-            cores: How many of the device's cores share the work.
-            channel: The memory channel that the kernel is pinned to.
-            reformats: Whether the kernel can read tensors with any number of channels.
-            threads: How many of the host's cores the call keeps busy. It waits for that much of the
-                thread budget. By default a kernel takes one, and any other call none.
-            background: Start the call only while the budget has a thread idle, and make no other
-                call wait for it. This is for reading ahead, some milliseconds at a time. Kernels on
-                a card ignore this and `threads`.
+            fn: The function for numpy arrays.
+            *args: Its arguments.
+            after: Events of any queue, also on another device.
+
+        Keyword Args:
+            writes (object): The arguments that `fn` writes. On a device with its own memory, the
+                others are read-only.
+            kernel (str): The kernel's name. A back end's kernel of this name runs in place of `fn`.
+                The profile's costs go by this name too, or else by the stage's.
+            native (bool): `fn` takes the back end's own arrays, and so needs no copies on the host.
+                The launch is done when `fn` has returned and the back end's queue is idle.
+            cores (int): How many of the device's cores share the work.
+            channel (int | None): The memory channel that the kernel is pinned to.
+            reformats (bool): Whether the kernel can read tensors with any number of channels.
+            threads (int): How many of the host's cores the call keeps busy. It waits for that much
+                of the thread budget. By default a kernel takes one, and any other call none.
+            background (bool): Start the call only while the budget has a thread idle, and make no
+                other call wait for it. This is for reading ahead, some milliseconds at a time.
+                Kernels on a card ignore this and `threads`.
         """
         if not how.keys() <= _OPTIONS:
             raise TypeError(f"launch got an unexpected keyword argument {min({*how} - _OPTIONS)!r}")
@@ -199,23 +215,22 @@ class DeviceQueue:
     async def copy(
         self, target: NDArray[Any], source: NDArray[Any], *, after: Iterable[DeviceEvent[Any]] = ()
     ) -> DeviceEvent[None]:
-        """Queue a copy to, from or within the device, as `launch` queues a call."""
+        """Queue a copy to, from or within the device, as `launch` queues a call.
+
+        Await the event that this returns before you read `target` or change `source`.
+        """
         if (target.shape, target.dtype) != (source.shape, source.dtype):
             raise ArgumentError(
                 f"copy: the source is {source.dtype} {source.shape}, "
                 f"but the target is {target.dtype} {target.shape}"
             )
-        return await self._copy([(target, source)], after)
+        return await self._copy([(target, source)], after, False)
 
     async def upload(self, item: T) -> T:
         """Return `item` with its arrays in device memory. On the host, it is `item` itself."""
         if self._device.uses_host_memory:
             return item
-        sources = [
-            array
-            for array in arrays_in(item)
-            if not on_device(array) and array.size and array.ndim and array.dtype.kind in "biufc"
-        ]
+        sources = [a for a in arrays_in(item) if not on_device(a) and can_upload(a)]
         if not sources:
             return item
         targets = await self._device.empty(*((array.shape, array.dtype) for array in sources))
@@ -279,12 +294,15 @@ class DeviceQueue:
         self._closed = True
         for job in reversed(list(self._unfinished)):
             self._executor.withdraw(job)
+        failed_check = None
         try:
             try:
                 for job in list(self._unfinished):
                     await wait_for(job)
                 if not self._unfinished:
                     _mark_awaited(self._last_op)
+            except DeviceCheckError as error:
+                failed_check = error
             finally:
                 self._abandon_running()
                 cleanup = self._start_cleanup()
@@ -296,6 +314,8 @@ class DeviceQueue:
                 take_result(cleanup)
         finally:
             await _retire_threads(self._executor)
+        if failed_check is not None:
+            raise failed_check
 
     def _keep_alive(self, seconds: float) -> None:
         self._alive_until = time.monotonic() + seconds
@@ -320,7 +340,13 @@ class DeviceQueue:
 
     def _earlier(self, events: Sequence[DeviceEvent[Any]]) -> list[Op | None]:
         """Return the operations that a new one is ordered after, for the checks."""
-        return [self._sequence.last_op, *(event._job.op for event in events)]
+        earlier = [self._sequence.last_op, *(event._job.op for event in events)]
+        jobs = *self._unfinished.copy(), *(event._job for event in events)
+        if any(job.op is None and not job.done for job in jobs):
+            # A call that is no kernel has no operation of its own, so this one stands for it.
+            earlier.append(host_call := Op("a call on the host", ()))
+            host_call.follows_host_call = True
+        return earlier
 
     def _enqueue(
         self,
@@ -332,9 +358,14 @@ class DeviceQueue:
         background: bool = False,
     ) -> DeviceEvent[Any]:
         earlier = [e._job for e in events if e._executor.watch(e._job, self._executor.recheck)]
-        return DeviceEvent(
-            self._executor, self._submit(fn, args, earlier, work, threads, background)
-        )
+        watch = None
+        if work is not None:
+            watch = FailureWatch(work.op.label)
+            fn = partial(watch.call, fn)
+        elif events or self._sequence.last_op is not None:
+            hand_over([self._sequence.last_op, *(event._job.op for event in events)])
+        job = self._submit(fn, args, earlier, work, threads, background)
+        return DeviceEvent(self._executor, job, watch)
 
     def _submit(
         self,
@@ -373,6 +404,8 @@ class DeviceQueue:
     async def _result(self, event: DeviceEvent[Any]) -> Any:
         """Wait for a job's result. If cancelled, the job is withdrawn unless it has started."""
         job = event._job
+        if event._watch is not None:
+            event._watch.is_awaited = True
         held_up = self._executor.clock() if job.threads and job.started is None else None
         try:
             await _wait_done(self._executor, job)
@@ -385,17 +418,20 @@ class DeviceQueue:
         return take_result(job)
 
     async def _copy(
-        self, pairs: Sequence[tuple[Any, Any]], after: Iterable[DeviceEvent[Any]]
+        self,
+        pairs: Sequence[tuple[Any, Any]],
+        after: Iterable[DeviceEvent[Any]],
+        is_awaited_at_once: bool,
     ) -> DeviceEvent[None]:
         events = await self._make_room(after)
         if (driver := self._device._driver) is None or self._stream is None:
             return self._enqueue(np.copyto, pairs[0], events)
         channel, earlier = self._sequence.channel, self._earlier(events)
-        work = driver.copy(self._stream, pairs, self._name, channel, earlier)
+        work = driver.copy(self._stream, pairs, self._name, channel, earlier, is_awaited_at_once)
         return self._enqueue(work.call, (), events, work)
 
     async def _move(self, item: T, targets: list[Any], sources: list[Any]) -> T:
-        await self._result(await self._copy(list(zip(targets, sources, strict=True)), ()))
+        await self._result(await self._copy(list(zip(targets, sources, strict=True)), (), True))
         moved = dict(zip(map(id, sources), targets, strict=True))
         return cast(T, map_arrays(item, lambda array: moved.get(id(array), array)))
 

@@ -1,6 +1,7 @@
 """Each check has a deliberately wrong stage, and the same stage mended."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -91,6 +92,18 @@ def overrun(step):
     return body
 
 
+def overrun_into_neighbour(number, step):
+    async def body(context, buffer, array, wrong):
+        def spill(array):
+            as_strided(array[::step], (16 + wrong,), (4 * step,))[:] = 1
+
+        pair = await context.device.empty(((16,), "f4"), ((16,), "f4"))
+        await context.queue.run(spill, pair[number], writes=pair[number])
+        return await context.queue.run(total, pair[number])
+
+    return body
+
+
 async def unwritten(context, buffer, array, wrong):
     await context.queue.run(lambda a: ones(a[: 12 if wrong else 16]), array, writes=array)
     await context.queue.run(total, array[:12])
@@ -175,6 +188,18 @@ async def test_a_wrong_stage_is_caught_under_any_policy(body, profile, check, op
         assert caught.value.check == check
         assert "buffer 'scratch' (64 bytes)" in str(caught.value)
         assert "by 'Scratch'" in str(caught.value)
+        places = re.findall(r"test_checks\.py:\d+", str(caught.value))
+        assert len(places) == (1 if check == "leak" else 2)
+        assert re.search(r"\. [A-Z][a-z]+ .*\.$", str(caught.value)), "it must end with a fix"
+
+
+@pytest.mark.parametrize("profile", ALL)
+@pytest.mark.parametrize(("number", "step"), [(0, 1), (1, -1)])
+async def test_an_overrun_into_the_next_array_of_a_buffer_is_caught(profile, number, step):
+    body = overrun_into_neighbour(number, step)
+    assert await (Source([0]) | Scratch(body, wrong=False)).collect(Device(profile)) == [16]
+    with pytest.raises(DeviceCheckError, match=r"spill .*py:\d+ wrote .* of array \d of .*py:\d+"):
+        await (Source([0]) | Scratch(body, wrong=True)).run(Device(profile))
 
 
 class Model(Stage):

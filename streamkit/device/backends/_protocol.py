@@ -152,6 +152,8 @@ class Backend:
     _guard_bytes = 0
     # Stages may do each other's work, as on the host. This is for a plan of the host.
     _allows_fusion = False
+    # The host arrays of each `queue.copy` are watched, which takes a checksum of each source.
+    _checks_host_arrays = False
 
     def _admit(self, work: "Work") -> None:
         """Inspect or amend a launch or a copy, on the event loop, just before it is queued."""

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from streamkit.device._arrays import arrays_in
 from streamkit.device._device_array import on_device
 from streamkit.device._errors import DeviceCheckError
+from streamkit.device._host_arrays import check_passed_on
 from streamkit.device._memory import Memory, Waiter
 from streamkit.device._owner import Owner
+from streamkit.device._queue import DeviceEvent
 
 if TYPE_CHECKING:
     from streamkit.flow.engine._graph import Graph
@@ -30,6 +32,12 @@ class NodeAsOwner(Owner):
         self.spans = node.graph.spans
         self._node = node
         self._allocations_waiting = 0
+
+    def check_result(self, item: Any) -> None:
+        """Fail if the stage is passing on the target of a copy that it has not awaited."""
+        self.downloads = [op for op in self.downloads if op.host_arrays]
+        if self.downloads:
+            check_passed_on(item, self.downloads, DeviceEvent)
 
     @property
     def waits_only_for_memory(self) -> bool:

@@ -101,6 +101,8 @@ class SourceNode(WorkNode):
         self.source = self.state = SourceState(self.state.name)
 
     def push(self, item: Any) -> None:
+        if self.owner.downloads:
+            self.owner.check_result(item)
         parcel = Parcel.first(item, self.state, self._index)
         self._index += parcel.frames
         self.push_new(parcel)

@@ -157,6 +157,8 @@ class StageNode(WorkNode):
     async def emit(self, item: Any) -> None:
         if not self.outputs:
             raise UsageError(f"{self.name!r} is a sink, so it cannot emit")
+        if self.owner.downloads:
+            self.owner.check_result(item)
         await self.send((self.current or self._placeholder()).derive(item))
 
     async def send(self, parcel: Parcel, output: int = 0) -> None:

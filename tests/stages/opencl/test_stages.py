@@ -1,5 +1,6 @@
 """Pipelines give on an OpenCL device what they give on the host."""
 
+import anyio
 import numpy as np
 import pytest
 
@@ -171,6 +172,20 @@ async def test_frames_that_are_each_in_a_buffer_of_their_own_share_a_batch(devic
 
     frames = [noise_frame(6, 4, seed) for seed in range(SLOTS + 1)]
     await check(Source(frames) | OnDevice(keep) | Resize(3, 3, batch_size=len(frames)), device)
+
+
+async def test_a_batch_that_fills_slowly_and_is_retried_by_rows_stays_on_the_device(device):
+    async def slowly():
+        for item in [*FRAMES, "no frame"]:
+            await anyio.wait_all_tasks_blocked()
+            yield item
+
+    resize = Resize(4, 4, batch_size=4).configure(on_error="skip")
+    expected = [contents(item) for item in await (Source(FRAMES) | Resize(4, 4)).collect()]
+    assert [
+        contents(item) for item in await (Source(slowly()) | resize).collect(device)
+    ] == expected
+    assert (device.stats().launches, device.stats().fallbacks) == (3, 0)
 
 
 async def test_the_queued_resize_works(device):

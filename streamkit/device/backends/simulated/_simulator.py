@@ -37,6 +37,7 @@ class SimulatedBackend(Backend):
     def __init__(self, profile: Profile, pool: HostPool | None = None, dry: bool = False) -> None:
         self.profile = profile
         self.dry = dry
+        self._checks_host_arrays = profile.memory is not None and not dry
         self._pool = pool or HostPool()
         self._cores = Resource(profile.cores)
         self._channels = [Resource(1) for _ in range(profile.memory_channels)]
