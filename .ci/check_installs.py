@@ -1,4 +1,8 @@
-"""Installs the project in each way that a user can, and runs the README's example elsewhere."""
+"""Installs the project from source, with and without a compiler, and runs the README's example.
+
+Usage: check_installs.py DIST_FOLDER, where scripts/dist.py has filled the folder. The wheels there
+are for .ci/newest and .ci/windows to check.
+"""
 
 import os
 import subprocess
@@ -25,8 +29,8 @@ def check(way, requirement, expected, folder, **environment):
     venv = folder / "venv"
     python = venv / "bin" / "python"
     if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    pip = [python, "-m", "pip", "--quiet", "--no-cache-dir"]
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", python, "--quiet", "--no-cache-dir"]
     subprocess.run([*pip, "install", requirement], check=True, env=os.environ | environment)
     program = code_blocks("README.md")[0] + REPORT
     result = subprocess.run([python, "-c", program], cwd=folder, capture_output=True, text=True)
@@ -37,14 +41,10 @@ def check(way, requirement, expected, folder, **environment):
     subprocess.run([*pip, "uninstall", "--yes", "streamkit-video"], check=True)
 
 
+(sdist,) = Path(sys.argv[1]).resolve().glob("*.tar.gz")
 with tempfile.TemporaryDirectory() as name:
     folder = Path(name)
     write_example_clips(folder)
-    subprocess.run(
-        [sys.executable, "-m", "build", "-o", folder, ROOT], check=True, stdout=subprocess.DEVNULL
-    )
-    (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    check("wheel", wheel, "native", folder)
-    check("sdist", sdist, "native", folder)
-    check("git", f"git+{ROOT.as_uri()}", "native", folder)
+    # Optimising takes most of an install's time, and the tests run on an optimised build already.
+    check("git", f"git+{ROOT.as_uri()}", "native", folder, CFLAGS="-O0")
     check("sdist with no compiler", sdist, "fallback", folder, CC="no-such-compiler")

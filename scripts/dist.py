@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -29,6 +30,20 @@ def build(kind: str, source: Path, folder: Path, tag: str = "") -> Path:
     return built
 
 
+def check_contents(wheel: Path) -> None:
+    """Exit if the wheel lacks a file of the packages, such as one that .gitignore hides."""
+    with zipfile.ZipFile(wheel) as archive:
+        packed = set(archive.namelist())
+    files = [file for package in ("stages", "streamkit") for file in ROOT.glob(f"{package}/**/*.*")]
+    wanted = {
+        file.relative_to(ROOT).as_posix()
+        for file in files
+        if "__pycache__" not in file.parts and not file.name.startswith(".")
+    }
+    if missing := wanted - packed:
+        sys.exit(f"error: {wheel.name} lacks {', '.join(sorted(missing))}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "dist", help="a folder; by default dist")
@@ -44,6 +59,7 @@ def main() -> None:
         (source,) = (scratch / "source").iterdir()
         for tag in args.only:
             files.append(build("--wheel", source, scratch, tag))
+            check_contents(files[-1])
             print(f"{tag}: {check_tag(files[-1])}", flush=True)
         subprocess.run([sys.executable, "-m", "twine", "check", "--strict", *files], check=True)
         args.out.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@ import functools
 import inspect
 import os
 import platform
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption("--real-models", action="store_true", help="fetch and run real models")
     parser.addoption("--require-media", action="store_true", help="skip no test of a real video")
     parser.addoption("--kernel-library", type=Path, help="test this build of the C kernels")
+    parser.addoption("--wheel", action="store_true", help="require an installed wheel's kernels")
 
 
 def pytest_configure(config):
@@ -29,6 +31,11 @@ def pytest_configure(config):
         _library.PATH = path.resolve()
         if not _library.natives():
             raise pytest.UsageError(f"{path} does not load")
+    if config.getoption("--wheel"):
+        if not _library.PATH.is_relative_to(sys.prefix):
+            raise pytest.UsageError(f"{_library.PATH} does not come from an installed wheel")
+        if "numpy" in kernels.implementations().values():
+            raise pytest.UsageError(f"the kernels in {_library.PATH} did not all load")
 
 
 def pytest_collection_modifyitems(items):
