@@ -20,7 +20,7 @@ class SourceTimeoutError(DecodeError, TimeoutError):
 
 
 class TruncatedError(DecodeError):
-    """A recording ends before it should. The frames that it has were emitted first."""
+    """A stored video ends before it should. The frames that it has were emitted first."""
 
 
 class ModelError(StreamkitError):

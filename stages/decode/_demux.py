@@ -32,10 +32,10 @@ class Demux(Producer[Packet]):
     are those of `Decode`.
 
     Args:
-        sound: Emit the packets of the main sound too.
-        backlog: The seconds of packets that a live source keeps for a slow pipeline. Beyond that
-            it drops its oldest GOPs, each as a whole.
-        on_damage: Whether a recording that is cut short is an error, or only an event.
+        audio: Emit the packets of the main audio stream too.
+        backlog_seconds: How much a live source keeps for a slow pipeline. Beyond that it drops its
+            oldest GOPs, each as a whole.
+        on_damage: Whether a stored video that is cut short is an error, or only an event.
     """
 
     def __init__(
@@ -43,13 +43,13 @@ class Demux(Producer[Packet]):
         source: VideoSource,
         *,
         name: str | None = None,
-        sound: bool = True,
+        audio: bool = True,
         stream: int | None = None,
         on_damage: Literal["raise", "skip"] | None = None,
         allow: Collection[Literal["files", "network"]] = (),
         live: bool | None = None,
         loop: bool = False,
-        backlog: float = 10.0,
+        backlog_seconds: float = 10.0,
         reconnect: bool | None = None,
         backoff: tuple[float, float] = (0.25, 8.0),
         open_timeout: float = 10.0,
@@ -65,7 +65,7 @@ class Demux(Producer[Packet]):
             raise ArgumentError("Demux: loop needs live=True")
         self._stream = None if stream is None else integer("Demux", "stream", stream, least=0)
         self._on_damage = one_of("Demux", "on_damage", on_damage, (None, "raise", "skip"))
-        self._backlog = positive("Demux", "backlog", backlog)
+        self._backlog_seconds = positive("Demux", "backlog_seconds", backlog_seconds)
         self._live = LiveOptions.checked("Demux", loop, reconnect, backoff)
         self._opening = OpenOptions.checked(
             "Demux",
@@ -79,7 +79,7 @@ class Demux(Producer[Packet]):
             options=options,
             rereads=loop,
             reads_all=True,
-            sound=sound,
+            sound=one_of("Demux", "audio", audio, (True, False)),
         )
 
     def default_name(self) -> str:
@@ -131,7 +131,9 @@ class _Run:
     async def _emit_live(self, packets: Iterator[Packet]) -> None:
         """The stage's own queue reads. Another waits for it, so the loop never holds it up."""
         context = self._context
-        backlog = GopBacklog(self._stage._backlog, lambda gop: context.count("dropped", len(gop)))
+        backlog = GopBacklog(
+            self._stage._backlog_seconds, lambda gop: context.count("dropped", len(gop))
+        )
         if (idle := context.take_offer(IdleSources)) is None:
             idle = IdleSources()
 

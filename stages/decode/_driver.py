@@ -1,4 +1,4 @@
-"""Decodes a recording on several decoders at once, and emits its frames in order.
+"""Decodes a stored video on several decoders at once, and emits its frames in order.
 
 Every kind of recording comes this way: a path, bytes, a file object, an upload or a URL.
 """

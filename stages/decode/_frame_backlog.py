@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-# A recording is decoded this far ahead of the pipeline.
+# A stored video is decoded this far ahead of the pipeline.
 _MOST_FRAMES, _MOST_BYTES = 16, 12_000_000
 # While it catches up, a camera waits for the pipeline only as long as it stays this much faster
 # than real time.
@@ -14,7 +14,7 @@ _CATCH_UP = 2.0
 
 
 class FrameBacklog:
-    """A recording waits for room. A live source keeps its newest frames instead.
+    """A stored video waits for room. A live source keeps its newest frames instead.
 
     Args:
         live_frames: How many a live source keeps.
@@ -31,7 +31,7 @@ class FrameBacklog:
         self._taken = threading.Condition()
 
     def put(self, frame: Any) -> None:
-        """Add a recording's frame."""
+        """Add a stored video's frame."""
         most = max(2, min(_MOST_FRAMES, _MOST_BYTES // frame.nbytes))
         with self._taken:
             if len(self._frames) >= most:

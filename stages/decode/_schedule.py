@@ -1,4 +1,4 @@
-"""Deals a recording's work out to its decoders, and keeps their frames in order.
+"""Deals a stored video's work out to its decoders, and keeps their frames in order.
 
 A decoder works in turns of some milliseconds, so that it shares the thread budget with other
 stages. The rules for cores and memory are the pure functions of `stages.media.plan._cores`.

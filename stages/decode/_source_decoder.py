@@ -38,7 +38,7 @@ Outcome = Literal["consumed", "filtered", "dropped", "failed", "discarded"]
 _MOST_LAG = 4.0
 # An idle camera that is silent for this many seconds may never send the next keyframe.
 _LONGEST_SILENCE = 3.0
-# This much of a recording waits for the decoder.
+# This much of a stored video waits for the decoder.
 _MOST_PACKETS, _MOST_BYTES = 64, 4_000_000
 # A live decoder holds no more packets than this. Any others without an outcome showed no frame.
 _MOST_HELD = 2048

@@ -105,7 +105,7 @@ class FrameInfo:
         frame: The source frame, if `Decode` was given `keep_frame`.
         others: After `Concat`, the infos of the frames that were joined to this one.
         wall_time: When a live source's frame was received, in Unix seconds on this machine's
-            clock, with the network's jitter taken out. None for a recording.
+            clock, with the network's jitter taken out. None for a stored video.
         sender_time: When it was taken, in Unix seconds on the camera's own clock. None until
             the camera has sent an RTCP report.
         connection: 0 at first, and one more each time that the source reconnects or loops.

@@ -91,8 +91,8 @@ class Packet:
         pts: The container's own, like `dts` and `duration`. They start anew with each connection.
         time: Seconds from the source's first frame, as in `FrameInfo`. Sound is on the same
             timeline, which runs on across reconnections. With B-frames it does not always rise.
-        wall_time: Unix seconds on this machine's clock, as in `FrameInfo`. For a recording, it
-            is `time` after the moment when the recording was opened.
+        wall_time: Unix seconds on this machine's clock, as in `FrameInfo`. For a stored video, it
+            is `time` after the moment when the stored video was opened.
         sender_time: Unix seconds on the camera's clock, once RTCP has given that.
         connection: 0 at first, and one more after each reconnection or loop.
         number: How many packets of its stream came before it by this connection.
@@ -119,7 +119,7 @@ class Packet:
     is_corrupt: bool = False
     is_discard: bool = False
     side_data: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
-    # `DecodePackets` reads these two: the facts of the connection, and how a recording has ended.
+    # `DecodePackets` reads these two: the connection's facts, and how a stored video has ended.
     _opening: Any = field(default=None, repr=False, compare=False)
     _ending: Literal["whole", "cut"] | None = field(default=None, repr=False, compare=False)
 

@@ -94,7 +94,7 @@ class PacketRead:
             decoder=describer.decoder,
             settings=describer.settings,
         )
-        # A recording is read one frame ahead, so that its last packet can say how it ends.
+        # A stored video is read one frame ahead, so that its last packet can say how it ends.
         while waiting or demuxer.read(or_sound=True) is not None:
             if not opening.is_camera:
                 self._read_until(2)

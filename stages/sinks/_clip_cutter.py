@@ -213,7 +213,7 @@ class ClipCutter:
         self._recorder.finish()
 
     def _trim(self, now: float) -> None:
-        """A recording is read faster than it plays, so `lag` must pass on both clocks."""
+        """A stored video is read faster than it plays, so `lag` must pass on both clocks."""
         settings, arrivals, ring = self._settings, self._arrivals, self._ring
         while arrivals and arrivals[0][0] <= now - settings.lag:
             self._horizon = arrivals.popleft()[1]

@@ -203,7 +203,7 @@ class Recorder:
         if not self._has_warned_of_sound:
             self._has_warned_of_sound = True
             self._outbox.warn(
-                "sound_left_out",
+                "audio_left_out",
                 f"MP4 cannot hold the {sound.stream.codec} sound of {self._source!r}, so only its "
-                "video is recorded; set the camera to AAC or Opus, or pass Demux(sound=False)",
+                "video is recorded; set the camera to AAC or Opus, or pass Demux(audio=False)",
             )

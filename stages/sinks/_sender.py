@@ -89,7 +89,7 @@ class Sender:
             if not self._has_warned_of_sound:
                 self._has_warned_of_sound = True
                 self._outbox.warn(
-                    "sound_left_out",
+                    "audio_left_out",
                     f"{self._output.shown} cannot carry the {packet.stream.codec} sound of "
                     f"{packet.source!r}, so only its video is sent",
                 )

@@ -199,7 +199,7 @@ class SequentialDecoding:
         return frame
 
     def _is_cut_off(self) -> Generator[Damage | None, None, bool]:
-        """Tell whether the damage just found is at the end of a recording. If so, yield that."""
+        """Tell whether the damage just found is at the end of a stored video. If so, yield that."""
         if self._is_camera or self._failure is not None:
             return False
         self._peeked = yield from self._read()

@@ -246,7 +246,7 @@ class Demuxer:
         return TruncatedError(f"{self.shown} is cut short: it ends {reached} that it declares")
 
     def raise_read_failure(self) -> None:
-        """Raise what ended the packets, unless that was their end or bad data in a recording."""
+        """Raise what ended the packets, unless that was their end or bad data in a stored video."""
         if self.failure is None:
             return
         is_bad_data = isinstance(self.failure.__cause__, av.InvalidDataError | FileNotFoundError)

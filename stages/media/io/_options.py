@@ -69,7 +69,7 @@ class OpenOptions:
             options={str(key): str(value) for key, value in (options or {}).items()},
             rereads=rereads,
             reads_all=reads_all,
-            sound=one_of(owner, "sound", sound, (True, False)),
+            sound=sound,
         )
 
 

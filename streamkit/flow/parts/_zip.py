@@ -32,7 +32,7 @@ class Zip(Pipeline[T_co]):
 
     Args:
         by: "order" pairs each input's n-th frame. "time" and "arrived" pair frames by that field
-            of their infos: the first suits recordings that start together, the second cameras.
+            of their infos: the first suits files that start together, the second cameras.
         tolerance: The most seconds between paired frames. A frame that has no such partner is
             counted as dropped. Half a frame period or more pairs nearly all.
     """

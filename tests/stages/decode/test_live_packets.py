@@ -73,7 +73,7 @@ async def test_a_stalled_recorder_costs_whole_gops_and_decoding_goes_on_after_th
         await opened.wait()
         return packet
 
-    camera = Demux(fast_clip, name="a", live=True, loop=True, backlog=0.05)
+    camera = Demux(fast_clip, name="a", live=True, loop=True, backlog_seconds=0.05)
     async with (camera | Map(stall) | tapped(packets) | DecodePackets(backlog=999)).open() as run:
         await until(lambda: run.stats()["Demux(a)"].dropped >= 24)
         opened.set()

@@ -157,7 +157,7 @@ async def test_packets_are_the_stored_ones_and_plain_values(with_sound):
     assert [p.time for p in sound] == pytest.approx([p.pts / 44100 for p in sound])
     assert [p.number for p in sound] == list(range(len(sound)))
     assert copy.deepcopy(packets) == packets
-    assert {p.kind for p in await Demux(with_sound, sound=False).collect()} == {"video"}
+    assert {p.kind for p in await Demux(with_sound, audio=False).collect()} == {"video"}
     kept = await (Source(pickle.loads(pickle.dumps(packets))) | DecodePackets()).collect()
     assert list(map(facts, kept)) == list(map(facts, await Decode(with_sound).collect()))
 
@@ -316,7 +316,7 @@ async def test_bad_input_is_named(tmp_path):
         (lambda: DecodePackets(fps=1, every=2), "^DecodePackets: fps and every"),
         (lambda: DecodePackets(motion=True), "^DecodePackets: motion must be"),
         (lambda: Demux("a.mp4", loop=True), "^Demux: loop needs"),
-        (lambda: Demux("a.mp4", backlog=0), "^Demux: backlog"),
+        (lambda: Demux("a.mp4", backlog_seconds=0), "^Demux: backlog_seconds"),
         (lambda: Demux("a.mp4", backoff=1), "^Demux: backoff"),
         (lambda: Demux(["a.mp4"]), "^Demux: source must .* see Merge"),
     ]:

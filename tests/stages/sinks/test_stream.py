@@ -77,7 +77,7 @@ async def test_sound_that_hls_cannot_carry_is_left_out(tmp_path):
     packets = sample(2, sound="pcm_alaw", suffix=".mkv")
     stats, events = await events_of(Source(packets) | StreamSink(tmp_path / "a.m3u8"))
     assert (stats.consumed, stats.filtered) == (20, len(packets) - 20)
-    assert len(events["sound_left_out"]) == 1
+    assert len(events["audio_left_out"]) == 1
 
 
 @pytest.fixture
