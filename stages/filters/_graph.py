@@ -83,12 +83,13 @@ class Graph:
     def pull(self) -> av.VideoFrame | None:
         """Return the next picture, or None if the graph needs more input or has ended."""
         try:
-            picture: av.VideoFrame = self._sink.pull()
+            picture = self._sink.pull()
         except av.BlockingIOError:
             return None
         except av.EOFError:
             self.has_ended = True
             return None
+        assert isinstance(picture, av.VideoFrame)
         return picture
 
     def _add_all(self, filters: Sequence[FilterText]) -> tuple[_Pad, _Pad]:

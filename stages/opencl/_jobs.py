@@ -102,7 +102,7 @@ def format_grids(
         rows, columns = ([*(n for on, n in lines if on == axis), -1, -1][:2] for axis in (0, 1))
         colours = _general_colours(spec, matrix, color_range, own)
         sampling = own.bits, own.pitch_x - 1, own.pitch_y - 1
-        fields = *sampling, colours, len(colours), lanes, kind, *rows, *columns
+        fields: list[Any] = [*sampling, colours, len(colours), lanes, kind, *rows, *columns]
         jobs.append(Job(views, out.width, out.height, fields))
     return list(grids("format_planes", jobs))
 
@@ -139,7 +139,7 @@ def _pictures(frames: FrameBatch | Sequence[Frame]) -> list[Picture]:
         own = YUV444 if frames.subsampling == "4:4:4" else YUV420
         rows = zip(frames.y, frames.uv, frames.color_matrices, frames.color_ranges, strict=False)
         is_whole = frames.y.shape[0] == frames.uv.shape[0] == len(frames)
-        return [Picture((y, uv), own, *tags) for y, uv, *tags in rows] if is_whole else []
+        return [Picture((y, uv), own, m, r) for y, uv, m, r in rows] if is_whole else []
     return [Picture(f._planes, f._format, f.color_matrix, f.color_range) for f in frames]
 
 

@@ -1,7 +1,7 @@
 """Checks that use a back end as stages do. Each one's docstring is its rule."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +43,8 @@ async def unknown_kernels(device: Device) -> None:
     async with device.queue() as queue:
         values, expected = noise((4, 6), "i4"), noise((4, 6), "i4", 1)
         step, total = await queue.upload((values, expected.copy()))
-        for how in cast(list[Any], [{}, {"kernel": "a kernel that no back end has"}]):
+        ways: list[Any] = [{}, {"kernel": "a kernel that no back end has"}]
+        for how in ways:
             part = total[:, 1::2]
             result = await queue.run(add, step[:, ::2], part, writes=part, **how)
             wanted = add(values[:, ::2], expected[:, 1::2])
