@@ -5,6 +5,7 @@ no protocol enabled, so a playlist or a movie that refers to other files cannot 
 makes its own connections only to cameras and capture devices.
 """
 
+import errno
 import os
 import stat
 import sys
@@ -139,6 +140,8 @@ class Access:
                     return
                 message = f"cannot open {self.shown}: there is no such file"
                 raise SourceNotFoundError(message) from None
+            if stat.S_ISDIR(status.st_mode):  # Windows would say "Permission denied".
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
             if _is_video4linux(status):
                 target.kind, target.format = "camera", "v4l2"
                 return

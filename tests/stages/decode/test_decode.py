@@ -223,7 +223,8 @@ async def test_bad_files_name_the_stage_the_file_and_the_cause(tmp_path, name, m
     make(tmp_path / name)
     with pytest.raises(DecodeError, match=f"{name}.*{message}") as caught:
         await (Decode(tmp_path / name) | Resize(8, 8)).run()
-    assert caught.value.__notes__ == [f"in stage 'Decode({tmp_path / name})'"]
+    stage = f"Decode({tmp_path / name})"
+    assert caught.value.__notes__ == [f"in stage {stage!r}"]
     assert isinstance(caught.value, FileNotFoundError) == (name == "missing.mp4")
 
 

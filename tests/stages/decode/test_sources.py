@@ -15,6 +15,7 @@ from tests.support.clips import Unseekable, digest, read_plainly, write_moving
 from tests.support.media import ffmpeg, real_video
 from tests.support.parts import Boom, until
 from tests.support.servers import PASSWORD, web_server
+from tests.support.systems import IS_WINDOWS
 
 
 @pytest.fixture(scope="module")
@@ -36,19 +37,12 @@ async def chunks_of(data, size=1000):
         yield data[at : at + size]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "a:b.mp4",
-        "-",
-        "100%d é.mp4",
-        "rtsp:x",
-        "a?b#c*[1].mp4",
-        "a\nb",
-        os.fsdecode(b"\xff\xfe.mp4"),
-    ],
-    ids=ascii,
-)
+NAMES = ["-", "100%d é.mp4", "#[1] 映像.mp4"]
+if not IS_WINDOWS:
+    NAMES += ["a:b.mp4", "rtsp:x", "a?b#c*[1].mp4", "a\nb", os.fsdecode(b"\xff\xfe.mp4")]
+
+
+@pytest.mark.parametrize("name", NAMES, ids=ascii)
 async def test_any_legal_name(tmp_path, clip, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     (tmp_path / name).write_bytes(clip.read_bytes())

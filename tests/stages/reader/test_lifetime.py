@@ -24,6 +24,7 @@ from tests.support.clips import Unseekable, write_moving
 from tests.support.media import ffmpeg
 from tests.support.parts import Gate, until
 from tests.support.servers import web_server
+from tests.support.systems import posix_only
 
 
 def test_every_kind_of_source_that_seeks(tmp_path, clip, whole):
@@ -42,6 +43,7 @@ def test_every_kind_of_source_that_seeks(tmp_path, clip, whole):
         assert_random_reads(video, whole, seed=0, rounds=4)
 
 
+@posix_only
 def test_live_sources_and_one_shot_streams_are_refused(tmp_path, clip):
     async def upload():
         yield b""
@@ -108,6 +110,7 @@ print(os.waitpid(child, 0)[1], (video[59] == frames[59]).all())
 """
 
 
+@posix_only
 def test_a_forked_child_opens_its_own_and_exits_cleanly(tmp_path):
     command = [sys.executable, "-c", FORKING, write_moving(tmp_path / "one-gop.mp4")]
     assert subprocess.check_output(command, cwd=ROOT, timeout=60, text=True) == "0 True\n"

@@ -12,6 +12,9 @@ import pytest
 from stages import JsonLinesSink, OutputExistsError
 from streamkit import Source
 from tests.support import ROOT
+from tests.support.systems import posix_only
+
+pytestmark = posix_only
 
 PARENT = """
 import anyio, os, signal, sys

@@ -10,6 +10,7 @@ from stages import CallbackSink, NpySink, OutputExistsError
 from streamkit import Inlet, InputError, Source
 from tests.support.media import tensors
 from tests.support.parts import Boom, then_failing, then_silent, until
+from tests.support.systems import IS_WINDOWS
 
 BATCHES = [np.full((n, 2, 3, 4), n, np.float16) for n in (4, 4, 1)]
 
@@ -71,7 +72,7 @@ async def test_a_failure_before_any_row_leaves_no_file(path):
 async def test_draining_is_a_good_end_and_leaving_is_not(path, drain, name):
     async with (Source(then_silent(BATCHES)) | NpySink(path)).open() as run:
         await until(lambda: run.stats()["NpySink"].consumed == 3)
-        assert names(path) == ["out.npy.partial"]
+        assert names(path) == ["out.npy.partial"] + ["out.npy.partial.lock"] * IS_WINDOWS
         if drain:
             await run.drain()
     assert (names(path), len(np.load(path.parent / name))) == ([name], 9)
@@ -105,7 +106,7 @@ async def test_rows_of_another_kind_are_refused_and_nothing_after_them_is_writte
 
 
 async def test_bad_places(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"nowhere/out\.npy"):
+    with pytest.raises(FileNotFoundError, match=r"nowhere[/\\]+out\.npy"):
         await (Source(BATCHES) | NpySink(tmp_path / "nowhere" / "out.npy")).run()
     with pytest.raises(IsADirectoryError):
         await (Source(BATCHES) | NpySink(tmp_path, overwrite=True)).run()
@@ -114,7 +115,7 @@ async def test_bad_places(tmp_path):
 @pytest.fixture
 def small_disk(tmp_path):
     command = ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", tmp_path]
-    if os.geteuid() or subprocess.run(command, capture_output=True).returncode:
+    if IS_WINDOWS or os.geteuid() or subprocess.run(command, capture_output=True).returncode:
         pytest.skip("mounting a small file system needs root")
     yield tmp_path
     subprocess.run(["umount", tmp_path], check=True)

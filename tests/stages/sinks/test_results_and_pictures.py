@@ -1,7 +1,6 @@
 """What the sinks write, and what is on disk when a run does not end well."""
 
 import json
-import signal
 import subprocess
 import sys
 
@@ -26,6 +25,7 @@ from streamkit import ArgumentError, InputError, Merge, Source
 from tests.support import ROOT, reference
 from tests.support.media import ffmpeg, flat_frame, noise_frame, number_of, write_clip
 from tests.support.parts import Boom, then_failing, then_silent, until
+from tests.support.systems import IS_WINDOWS, KILLED
 
 MODEL = Resize(32, 32) | Format() | Infer(lambda array: array[:, 0, :, 0])
 SINKS = {
@@ -120,29 +120,32 @@ async def test_a_restart_logs_what_it_keeps_and_only_overwrite_erases_it(tmp_pat
                 Source(then_failing(frames(count))) | SINKS[name](path, overwrite=overwrite)
             ).run()
     (message,) = caplog.messages
-    assert f"left {str(path)!r} unfinished; its work is kept as '{kept_as(path, 2)}" in message
+    kept = repr(str(kept_as(path, 2))).removesuffix("'")
+    assert f"left {str(path)!r} unfinished; its work is kept as {kept}" in message
     assert_partial(kept_as(path, 2), 4, 4)
     assert_partial(path, 5, 5)
     assert taken.read_text() == "precious"
 
 
 CHILD = """
-import anyio, os, resource, signal, sys
+import anyio, signal, sys
 from pathlib import Path
 from streamkit import Source
 from tests.stages.sinks.test_results_and_pictures import SINKS, frames
 from tests.support.parts import then_silent, until
+from tests.support.systems import die
 
 async def main(path, ending):
     sink = SINKS[path.name](path)
     if ending == "full":
+        import resource
         limit = 8000 if path.suffix == "" else 40_000
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
         await (Source(frames(2000)) | sink).run()
     async with (Source(then_silent(frames(150))) | sink).open() as run:
         await until(lambda: run.stats().stages[-1].consumed == 150)
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
 
 anyio.run(main, Path(sys.argv[1]), sys.argv[2])
 """
@@ -151,10 +154,12 @@ anyio.run(main, Path(sys.argv[1]), sys.argv[2])
 @pytest.mark.parametrize("ending", ["full", "kill"])
 @pytest.mark.parametrize("name", SINKS)
 def test_a_full_disk_or_a_kill_leaves_a_readable_partial_file(tmp_path, name, ending):
+    if ending == "full" and IS_WINDOWS:
+        pytest.skip("Windows cannot limit the size of a process's files")
     command = [sys.executable, "-B", "-c", CHILD, tmp_path / name, ending]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if ending == "kill":
-        assert result.returncode == -signal.SIGKILL, result.stderr
+        assert result.returncode == KILLED, result.stderr
         is_video = name in ("a.mp4", "a.mkv", "a.webm")  # its encoder holds some frames
         assert_partial(tmp_path / name, 50 if is_video else 150, 150)
     else:

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-import signal
+import re
 import subprocess
 import sys
 
@@ -28,6 +28,7 @@ from streamkit import ArgumentError, Inlet, InputError, Merge, Source, UsageErro
 from tests.support import ROOT
 from tests.support.media import noise_frame, write_clip
 from tests.support.parts import Boom, then_failing, until
+from tests.support.systems import KILLED
 
 SINKS = {"a.jsonl": JsonLinesSink, "a.npy": NpySink, "pictures": ImageSink}
 INDEXES = {"a.jsonl": "a.jsonl", "a.npy": "a.npy.jsonl", "pictures": "pictures/index.jsonl"}
@@ -190,7 +191,8 @@ async def test_a_file_that_cannot_be_read_is_refused_and_left_alone(out, name, s
     index = out / f"{INDEXES[name]}.partial"
     index.write_bytes(spoil(index.read_bytes()))
     before = contents(out)
-    with pytest.raises(InputError, match=f"Sink cannot resume '{index}': {message}"):
+    expected = re.escape(f"Sink cannot resume {str(index)!r}: {message}")
+    with pytest.raises(InputError, match=expected):
         await finish(sink, range(5))
     assert contents(out) == before
 
@@ -339,21 +341,24 @@ def job(clips, sink, sampling):
 
 
 CHILD = """
-import anyio, itertools, os, signal, sys
+import anyio, itertools, sys
 from pathlib import Path
+from stages.sinks._locking import locked_file
 from tests.stages.sinks.test_resume import job, sink_in
+from tests.support.systems import die
 
 folder, name, sampling, fatal, *clips = sys.argv[1:]
-pwrite, calls = os.pwrite, itertools.count(1)
+File = type(locked_file(Path(name)))
+write_at, calls = File.write_at, itertools.count(1)
 
-def dying(descriptor, data, offset):
+def dying(file, offset, data):
     if next(calls) == int(fatal):
         if offset:
-            pwrite(descriptor, data[: len(data) * 2 // 3], offset)
-        os.kill(os.getpid(), signal.SIGKILL)
-    return pwrite(descriptor, data, offset)
+            write_at(file, offset, data[: len(data) * 2 // 3])
+        die()
+    return write_at(file, offset, data)
 
-os.pwrite = dying
+File.write_at = dying
 anyio.run(job(clips, sink_in(Path(folder), name), sampling).run)
 """
 
@@ -386,7 +391,7 @@ def test_killed_runs_on_several_videos_add_up_to_one(tmp_path, name, sampling, f
     for fatal in fatal_writes:
         command = [sys.executable, "-B", "-c", CHILD, out, name, sampling, str(fatal), *clips]
         result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-        assert result.returncode == -signal.SIGKILL, result.stderr
+        assert result.returncode == KILLED, result.stderr
     resumed, at_once = (
         anyio.run(job(clips, sink_in(folder, name), sampling).run).stages[-1]
         for folder in (out, whole)

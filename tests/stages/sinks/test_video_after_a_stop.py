@@ -12,6 +12,7 @@ from streamkit import Source
 from tests.support import ROOT
 from tests.support.media import flat_frame
 from tests.support.parts import Boom, then_failing
+from tests.support.systems import posix_only
 
 
 def numbered_frames(count, width, height):
@@ -68,6 +69,7 @@ pipeline = Source(then_silent(numbered_frames(30, 64, 48))) | VideoSink(sys.argv
 """
 
 
+@posix_only
 @pytest.mark.parametrize(
     "main",
     [
