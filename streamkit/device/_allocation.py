@@ -1,5 +1,6 @@
 """One allocation in a device's own memory, and the checks on its use, for every back end."""
 
+import copy
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -49,6 +50,16 @@ class Allocation:
         self._stale: Op | None = None
         self._uses: list[tuple[Op, NDArray[Any], bool]] = []
         self.memory = backend.allocate(len(self.shadow))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Allocation":
+        """This needs a back end whose memory Python can copy. The copy is not counted."""
+        twin = copy.copy(self)
+        twin.memory = copy.deepcopy(self.memory, memo)
+        twin.shadow = self.shadow.copy()
+        twin.address = twin.shadow.ctypes.data
+        twin.release = twin.disown = lambda: None
+        twin._uses = []
+        return twin
 
     def bytes_view(self, start: int, end: int) -> Any:
         """Return the back end's array of these bytes."""

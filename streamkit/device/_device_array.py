@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import deepcopy
 from types import EllipsisType
 from typing import Any
 
@@ -43,6 +44,12 @@ class DeviceArray(NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"<{self.shadow.dtype} {self.shadow.shape} in {self.allocation.name}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DeviceArray":
+        twin, view = deepcopy(self.allocation, memo), self.shadow
+        offset = view.ctypes.data - self.allocation.address
+        shadow = np.ndarray(view.shape, view.dtype, twin.shadow, offset, view.strides)
+        return DeviceArray(twin, shadow)
 
     def __len__(self) -> int:
         return len(self.shadow)

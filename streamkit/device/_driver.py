@@ -48,6 +48,7 @@ class Driver:
         self.counts: Counter[str] = Counter()
         self._injector = FaultInjector(faults)
         self._host_arrays = HostArrayChecks() if backend._checks_host_arrays else None
+        self.logs_fallbacks = True
         self._warned: set[tuple[str, ...]] = set()
         self._lock = threading.Lock()
         reset_in_children(self)
@@ -155,6 +156,8 @@ class Driver:
     def _note_fallback(self, function: str, label: str) -> None:
         with self._lock:
             self.counts["fallbacks"] += 1
+        if not self.logs_fallbacks:
+            return
         profile = self.backend.profile
         self._warn_once(
             ("fallback", function),

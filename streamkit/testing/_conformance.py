@@ -60,7 +60,7 @@ async def check_backend(
                 await thread.run(call_check, backend)
     for use_check in USE_CHECKS:
         async with rule(use_check.__doc__):
-            await use_check(Device(backend))
+            await use_check(_quiet_device(backend))
 
     counted = _CountingKernels(backend)
     for number, pipeline in enumerate(pipelines):
@@ -71,12 +71,20 @@ async def check_backend(
         raise AssertionError(f"The kernels {unused} never ran. Give pipelines that launch them.")
 
     # A driver may start threads of its own at its first use, so leaks are looked for last.
-    async with rule(leave_early.__doc__), assert_no_leaks(device := Device(backend)):
+    async with rule(leave_early.__doc__), assert_no_leaks(device := _quiet_device(backend)):
         await leave_early(device)
     if memory_in_use is not None and held is not None:
         gc.collect()
         async with rule("`free` must give the memory back."):
             require((more := memory_in_use() - held) <= 0, f"{more:,} more bytes are in use")
+
+
+def _quiet_device(backend: Backend) -> Device:
+    """Return a device for our own checks, which launch functions without kernels on purpose."""
+    device = Device(backend)
+    if device._driver is not None:
+        device._driver.logs_fallbacks = False
+    return device
 
 
 @asynccontextmanager

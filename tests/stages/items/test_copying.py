@@ -170,13 +170,17 @@ def test_a_pickle_holds_only_the_pixels_of_its_item(tmp_path, protocol):
 
 async def test_a_copy_of_device_memory_stays_on_the_device():
     pipeline = Source([noise_frame(16, 16)]) | Format()
-    async with pipeline.open(Device("npu"), keep_on_device=True) as run:
+    async with pipeline.open(device := Device("npu"), keep_on_device=True) as run:
         (batch,) = [batch async for batch in run]
     assert copy.copy(batch).array is batch.array
     twin = copy.deepcopy(batch)
     assert twin.shape == (1, 16, 16, 3)
     with pytest.raises(DeviceCheckError, match="the host's read"):
         np.asarray(twin.array)
+    async with device.queue() as queue:
+        await queue.run(np.copyto, batch.array, 0, writes=batch.array)
+        (expected,) = await pipeline.collect()
+        assert np.array_equal(await queue.download(twin.array), expected.array)
 
 
 def shapes_seen(item):

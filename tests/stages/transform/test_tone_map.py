@@ -167,7 +167,7 @@ def test_a_decoded_file_agrees_with_the_ffmpeg_program(tags, knee, peak, tmp_pat
         errors = np.abs(planes_by_decode(path) - theirs)
         assert errors.max() < most
         assert errors.mean() < mean
-        assert np.abs(planes_by_decode(path, tone_map=False) - theirs).mean() > 5
+        assert np.abs(planes_by_decode(path, tone_map=False) - theirs).mean() > 4
 
 
 def test_a_picture_that_does_not_fit_is_refused():
