@@ -7,7 +7,7 @@ NELUX ?= $(CURDIR)/build/nelux
 PY := $(VENV)/bin/python
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard stages/kernels/c/*.[ch])
 
-.PHONY: run test test-slow test-torch test-models lint docs dist asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race race-reading race-training race-prompting bench-idle clean
+.PHONY: run test test-slow test-full test-torch test-models lint docs dist asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race race-reading race-training race-prompting bench-idle clean
 .PRECIOUS: $(VENV)/.has-%
 
 run: $(VENV)/.has-examples
@@ -20,6 +20,10 @@ test: $(VENV)/.has-test
 # Clusters, browsers, cameras and whole examples.
 test-slow: $(VENV)/.has-test $(VENV)/.has-track
 	$(PYTEST) -m slow
+
+# Both of those, with every case on both event loops.
+test-full: $(VENV)/.has-test $(VENV)/.has-track
+	$(PYTEST) --both-loops
 
 # MKL starts its threads at its first use, which the leak check would blame on that test.
 test-torch: $(VENV)/.has-test-torch
@@ -55,17 +59,18 @@ asan: $(VENV)/.has-test $(VENV)/.has-dev
 		tests/stages/kernels tests/stages/resize/test_resize.py tests/stages/resize/test_mlu.py
 
 # Needs gcc; for ARM, aarch64-linux-gnu-gcc and qemu-user.
-FUZZ := -std=c11 -O2 -g -ffp-contract=off -Wall -Wextra -Werror -fsanitize=address,undefined \
+ROUNDS ?= 10000
+FUZZ := -std=c11 -O1 -g -ffp-contract=off -Wall -Wextra -Werror -fsanitize=address,undefined \
 	-fno-sanitize-recover=all tests/c/fuzz.c stages/kernels/c/*.c
 fuzz:
 	mkdir -p build
 	gcc $(FUZZ) -o build/fuzz
-	ASAN_OPTIONS=detect_leaks=0 build/fuzz 10000
+	ASAN_OPTIONS=detect_leaks=0 build/fuzz $(ROUNDS)
 
 fuzz-neon:
 	mkdir -p build
 	aarch64-linux-gnu-gcc $(FUZZ) -o build/fuzz-neon
-	ASAN_OPTIONS=detect_leaks=0 qemu-aarch64 -L /usr/aarch64-linux-gnu build/fuzz-neon 2000
+	ASAN_OPTIONS=detect_leaks=0 qemu-aarch64 -L /usr/aarch64-linux-gnu build/fuzz-neon $$(($(ROUNDS) / 5))
 
 soak: $(VENV)/.has-test
 	$(PY) -m pytest -q tests/flow/test_random_graphs.py --graphs=10000

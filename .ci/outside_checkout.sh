@@ -8,7 +8,15 @@ cd "$scratch/tests"
 unset PYTHONPATH PYTEST_ADDOPTS
 
 TEST_TOOLS=(pytest pytest-timeout pillow trio)
-# The main job, the reader, the sinks and the kernels.
+# A few cases of each test of the main job, the reader, the sinks and the kernels.
 WHEEL_TESTS=(
+    --wheel --cases=2 -m "not slow"
     tests/stages/decode/test_decode.py
+    tests/stages/decode/test_sources.py::test_any_legal_name
+    tests/stages/decode/test_sources.py::test_bytes_files_and_file_urls_serve_many_runs
+    tests/stages/resize/test_fusion.py
+    tests/stages/reader/test_{audio,frames,probe}.py
+    tests/stages/sinks/test_{append,npy_and_callback,results_and_pictures,segments}.py
+    tests/stages/sinks/test_resume.py::test_killed_runs_on_several_videos_add_up_to_one
+    tests/stages/kernels
 )

@@ -20,6 +20,8 @@ pytest.register_assert_rewrite("tests.support", "tests.flow.random_graphs")
 
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, default=400, help="how many random graphs to run")
+    parser.addoption("--both-loops", action="store_true", help="run each case on asyncio and trio")
+    parser.addoption("--cases", type=int, help="run at most this many cases of each test")
     parser.addoption("--real-models", action="store_true", help="fetch and run real models")
     parser.addoption("--require-media", action="store_true", help="skip no test of a real video")
     parser.addoption("--kernel-library", type=Path, help="test this build of the C kernels")
@@ -38,8 +40,21 @@ def pytest_configure(config):
             raise pytest.UsageError(f"the kernels in {_library.PATH} did not all load")
 
 
-def pytest_collection_modifyitems(items):
-    """Every async test also proves that it leaves no task, thread or descriptor."""
+def pytest_collection_modifyitems(config, items):
+    from tests.support import cases  # This must follow register_assert_rewrite.
+
+    # Whoever names a case, or a loop with -k, gets what they asked for.
+    chosen = items
+    is_named = config.option.keyword or any("[" in argument for argument in config.args)
+    if not (config.getoption("--both-loops") or is_named):
+        chosen = list(cases.on_loops_in_turn(chosen))
+    if count := config.getoption("--cases"):
+        chosen = cases.some_of_each(chosen, count)
+    kept = set(chosen)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+    # Every async test also proves that it leaves no task, thread or descriptor.
     for item in items:
         if inspect.iscoroutinefunction(getattr(item, "obj", None)):
             item.obj = _leak_checked(item.obj)

@@ -70,13 +70,27 @@ def write_moving(
 ):
     """Write a clip in the coding that its name has in CODINGS. `times` are in milliseconds."""
     codec, usual = CODINGS[coding or path.name]
-    options = options or usual
+    recipe = frames, size, rate, codec, times, options or usual, muxer
+    key = repr((path.suffix, recipe))
+    if key in _ENCODED:
+        path.write_bytes(_ENCODED[key])
+        return path
+    _encode_moving(path, *recipe)
+    if not muxer and times is None and path.suffix != ".m3u8":
+        _ENCODED[key] = path.read_bytes()
+    return path
+
+
+_ENCODED = {}  # Many tests ask for the same clip, and encoding it takes longer than they do.
+
+
+def _encode_moving(path, frames, size, rate, codec, times, options, muxer):
     # PyAV's own AV1 encoder gives the caller real-time priority if it may, and so starves all else.
     if codec == "libaom-av1":
         source = write_moving(path.with_suffix(".nut"), frames, size, rate, "ffv1.mkv", times)
         flags = [part for name, value in options.items() for part in (f"-{name}", value)]
         ffmpeg("-i", source, "-c:v", codec, *flags, path)
-        return path
+        return
     with av.open(str(path), "w", container_options=muxer) as container:
         stream = container.add_stream(codec, rate=rate, options=options)
         encoder = stream.codec_context
@@ -88,7 +102,6 @@ def write_moving(
             picture.pts = n if times is None else times[n]
             container.mux(stream.encode(picture))
         container.mux(stream.encode())
-    return path
 
 
 def remux(source, target, change=lambda n, packet: True, **muxer):
