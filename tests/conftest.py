@@ -40,6 +40,7 @@ def pytest_configure(config):
             raise pytest.UsageError(f"the kernels in {_library.PATH} did not all load")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     from tests.support import cases  # This must follow register_assert_rewrite.
 

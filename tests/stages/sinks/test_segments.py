@@ -45,6 +45,21 @@ def record(packets, folder, **keywords):
     return run.stats()["SegmentSink"]
 
 
+def test_a_file_is_recorded_and_pruned_with_no_other_program(tmp_path):
+    """Most tests here need the ffmpeg program, so this one speaks for Windows."""
+    clip = write_clip(tmp_path / "door.mp4", frames=48, sc_threshold="0")
+    luma = [frame.y[0, 0] for frame in Decode(clip).collect_blocking()]
+
+    def recorded(folder, **limits):
+        (Demux(clip) | SegmentSink(folder, seconds=1, **limits)).run_blocking()
+        files = files_in(folder)
+        return len(files), [f.y[0, 0] for file in files for f in Decode(file).collect_blocking()]
+
+    assert recorded(tmp_path / "all") == (4, luma)
+    largest = max(file.stat().st_size for file in files_in(tmp_path / "all"))
+    assert recorded(tmp_path / "newest", max_bytes=2 * largest) == (2, luma[24:])
+
+
 async def test_segments_start_at_keyframes_and_hold_each_packet_once(tmp_path, packets):
     saved = []
     sink = SegmentSink(tmp_path, seconds=1.5, on_saved=saved.append)
