@@ -21,9 +21,9 @@ test: $(VENV)/.has-test
 test-slow: $(VENV)/.has-test $(VENV)/.has-track
 	$(PYTEST) -m slow
 
-# Both of those, with every case on both event loops.
+# Both of those, with every case of the sweeps, and every case on both event loops.
 test-full: $(VENV)/.has-test $(VENV)/.has-track
-	$(PYTEST) --both-loops
+	$(PYTEST) --full
 
 # MKL starts its threads at its first use, which the leak check would blame on that test.
 test-torch: $(VENV)/.has-test-torch

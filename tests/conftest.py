@@ -20,7 +20,7 @@ pytest.register_assert_rewrite("tests.support", "tests.flow.random_graphs")
 
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, default=400, help="how many random graphs to run")
-    parser.addoption("--both-loops", action="store_true", help="run each case on asyncio and trio")
+    parser.addoption("--full", action="store_true", help="run every case, on asyncio and trio")
     parser.addoption("--cases", type=int, help="run at most this many cases of each test")
     parser.addoption("--real-models", action="store_true", help="fetch and run real models")
     parser.addoption("--require-media", action="store_true", help="skip no test of a real video")
@@ -44,11 +44,11 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     from tests.support import cases  # This must follow register_assert_rewrite.
 
-    # Whoever names a case, or a loop with -k, gets what they asked for.
+    # Whoever picks tests with -k, or names a case, gets all that they asked for.
     chosen = items
     is_named = config.option.keyword or any("[" in argument for argument in config.args)
-    if not (config.getoption("--both-loops") or is_named):
-        chosen = list(cases.on_loops_in_turn(chosen))
+    if not (config.getoption("--full") or is_named):
+        chosen = list(cases.few_of_each_sweep(cases.on_loops_in_turn(chosen)))
     if count := config.getoption("--cases"):
         chosen = cases.some_of_each(chosen, count)
     kept = set(chosen)

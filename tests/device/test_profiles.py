@@ -272,6 +272,7 @@ async def test_results_kept_on_the_device_count_against_it():
         ("lost", DeviceLostError),
     ],
 )
+@pytest.mark.sweep
 async def test_injected_faults_end_in_the_stages_policy_with_nothing_leaked(profile, kind, error):
     if (profile, kind) == ("host", "copy"):
         pytest.skip("the host makes no copies")
@@ -316,7 +317,8 @@ async def test_callers_and_callbacks_get_host_arrays():
         assert values(await run.call(ONE)) == values(seen[0])
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.sweep
 @virtual
 async def test_any_budget_ends_in_the_hosts_values_or_in_an_error_and_ample_ones_work(seed):
     pick = random.Random(seed).choice
@@ -349,6 +351,7 @@ async def test_any_budget_ends_in_the_hosts_values_or_in_an_error_and_ample_ones
 
 @pytest.mark.parametrize("ending", ["break", "cancel", "drain", "error"])
 @pytest.mark.parametrize("profile", ["mlu", "fpga"])
+@pytest.mark.sweep
 async def test_stopping_at_any_moment_leaves_no_buffer_and_trips_no_check(profile, ending):
     def check(batch):
         if ending == "error" and batch.infos[0].source:
@@ -356,7 +359,7 @@ async def test_stopping_at_any_moment_leaves_no_buffer_and_trips_no_check(profil
 
     view = Resize(16, 16, batch_size=3) | Format()
     pipeline = Source([ONE] * 99) | Fork(view, view | Buffer(4)) | Concat() | Map(check)
-    for steps in range(0, 400, 47):
+    for steps in range(0, 400, 23):
         device = Device(replace(Profile.named(profile), memory=300_000))
         async with assert_no_leaks(device):
             with contextlib.suppress(Boom), anyio.CancelScope() as scope:

@@ -164,6 +164,7 @@ def lines_executed(backend, scenario, n):
         wait_in_the_background,
     ],
 )
+@pytest.mark.sweep
 def test_work_grows_in_proportion(scenario, anyio_backend):
     small, large = (lines_executed(anyio_backend, scenario, n) for n in (40, 400))
     assert 5 < large / small < 11.5

@@ -129,6 +129,7 @@ async def stop_once(rand, source, phase, way):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 async def test_a_decoder_stops_at_any_phase_with_no_call_abandoned(
     kind, clips, anyio_backend, missed_stops, caplog
 ):

@@ -27,6 +27,11 @@ def on_loops_in_turn(items):
         yield from (pair[number % 2] for number, pair in enumerate(pairs))
 
 
+def few_of_each_sweep(items):
+    for cases in _by_test(items).values():
+        yield from some_of_each(cases, 3) if cases[0].get_closest_marker("sweep") else cases
+
+
 def some_of_each(items, count):
     """Keep at most `count` cases of each test, the same ones on every run."""
     for name, cases in _by_test(items).items():

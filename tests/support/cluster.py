@@ -22,6 +22,7 @@ def private_environment():
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
             "RAY_USAGE_STATS_ENABLED": "0",
             "AWS_EC2_METADATA_DISABLED": "true",
+            "RAY_gcs_server_port_wait_time_s": "90",  # A busy machine can take over the usual 30.
             # Ray would take 20 seconds to notice that a node is gone.
             "RAY_health_check_initial_delay_ms": "0",
             "RAY_health_check_period_ms": "300",

@@ -51,6 +51,7 @@ def spoiled(tmp_path, name, packet):
 @pytest.mark.parametrize(
     "name", ["no-b.mp4", "h264.mp4", "open.mp4", "one-gop.mp4", "hevc.mp4", "vp9.webm", "av1.mp4"]
 )
+@pytest.mark.sweep
 async def test_a_corrupt_packet_raises_or_is_skipped_and_counted(tmp_path, name, streamed, threads):
     path, good = spoiled(tmp_path, name, 29)
 
@@ -99,6 +100,7 @@ async def test_damage_in_what_sampling_passes_over_is_not_met(tmp_path):
 @pytest.mark.parametrize(
     "name", ["h264.mp4", "no-b.mp4", "h264.mkv", "h264.avi", "h264.flv", "vp9.webm", "ffv1.mkv"]
 )
+@pytest.mark.sweep
 async def test_a_cut_file_is_reported_after_the_frames_that_it_has(
     tmp_path, name, whole_packets, threads
 ):

@@ -55,6 +55,7 @@ def source_of(kind, path):
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 async def test_a_drain_passes_on_every_decoded_frame_with_no_gap(clip, kind, threads):
     with source_of(kind, clip) as source:
         async with Decode(source, name="a").open(Device(threads=threads)) as run:

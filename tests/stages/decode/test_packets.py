@@ -89,6 +89,7 @@ def assert_same(path, on_damage=None, **way):
 
 
 @pytest.mark.parametrize("name", CODINGS)
+@pytest.mark.sweep
 def test_every_coding_gives_what_decode_gives(clip, name):
     frames, error, _ = assert_same(clip(name))
     assert (len(frames), error) == (40, None)

@@ -40,6 +40,7 @@ def expected(shown, way):
 
 
 @pytest.mark.parametrize("name", CODINGS)
+@pytest.mark.sweep
 def test_the_parts_of_each_coding_give_each_frame_once(tmp_path, name):
     path = write_moving(tmp_path / name)
     shown = read_plainly(path, rate=25)

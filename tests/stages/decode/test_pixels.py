@@ -37,6 +37,7 @@ FORMATS = """
 
 @pytest.mark.parametrize("size", ["66x50", "65x49"])
 @pytest.mark.parametrize("name", FORMATS.split())
+@pytest.mark.sweep
 def test_any_pixel_format_shows_as_in_ffmpeg(tmp_path, name, size):
     path = tmp_path / "a.nut"
     if name in ("yuv410p", "yuv411p"):  # At other sizes, FFmpeg stretches their chroma to fit.
@@ -54,6 +55,7 @@ def test_any_pixel_format_shows_as_in_ffmpeg(tmp_path, name, size):
     "matrix", ["bt709", "bt470bg", "smpte170m", "smpte240m", "fcc", "bt2020nc"]
 )
 @pytest.mark.parametrize("name", ["yuv420p", "yuv444p10le"])
+@pytest.mark.sweep
 def test_every_matrix_and_range(tmp_path, name, matrix, levels):
     path, tags = tmp_path / "a.mkv", ["-colorspace", matrix, "-color_range", levels]
     ffmpeg("-f", "lavfi", "-i", SMOOTH, "-c:v", "ffv1", "-pix_fmt", name, *tags, path)
@@ -112,6 +114,7 @@ def write_turned(path, degrees, hflip, vflip, aspect=None):
 @pytest.mark.parametrize(
     ("degrees", "hflip", "vflip"), list(itertools.product([0, 90, 180, -90], [0, 1], [0, 1]))
 )
+@pytest.mark.sweep
 def test_display_matrices_turn_and_mirror_as_in_ffmpeg(tmp_path, degrees, hflip, vflip):
     path = write_turned(tmp_path / "a.mp4", degrees, hflip, vflip)
     frames = anyio.run(Decode(path).collect, Device(threads=2))

@@ -58,6 +58,7 @@ def check(path, shown, way, threads=2, *, indexed=True):
 
 
 @pytest.mark.parametrize("name", CODINGS)
+@pytest.mark.sweep
 def test_each_way_gives_what_a_full_read_would_with_any_threads(tmp_path, name):
     path = write_moving(tmp_path / name)
     shown = read_plainly(path, rate=25)
@@ -77,6 +78,7 @@ def test_a_stream_gives_the_frames_that_its_file_does(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["h264.mp4", "open.mp4", "hevc-open.mkv", "no-b.mp4", "h264.ts"])
+@pytest.mark.sweep
 def test_seeded_ways_on_a_long_clip_of_variable_rate(tmp_path, name):
     chance, times = random.Random(name), [700]
     for _ in range(599):
@@ -111,6 +113,7 @@ def test_an_edit_list_hides_frames_from_every_way(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["h264.ts", "open.ts", "hevc-open.ts", "mpeg2.ts"])
 @pytest.mark.parametrize("lost", [5, 9])
+@pytest.mark.sweep
 def test_a_stream_that_was_joined_late_starts_at_its_first_whole_frame(tmp_path, name, lost):
     whole = write_moving(tmp_path / name, frames=120)
     path = remux(whole, tmp_path / "late.ts", lambda n, _: n >= lost)
@@ -133,6 +136,7 @@ def test_a_stream_that_was_joined_late_starts_at_its_first_whole_frame(tmp_path,
         "mb_no-initial-keyframe.ts",
     ],
 )
+@pytest.mark.sweep
 def test_real_videos(name):
     path = real_video(f"ordinary/{name}")
     shown = read_plainly(path)
@@ -165,6 +169,7 @@ SEQUENTIAL = "one-gop open.avi open.h264 refresh interlaced mpeg4.avi ffv1 wmv"
 @pytest.mark.parametrize(
     "name", [n for n in CODINGS if not n.startswith(tuple(SEQUENTIAL.split()))]
 )
+@pytest.mark.sweep
 def test_what_is_not_wanted_is_not_decoded(tmp_path, name, work):
     path = write_moving(tmp_path / name)
     for way, most in [({"start": 3.9}, 16), ({"count": 2}, 18), ({"end": 0.1}, 6)]:

@@ -29,6 +29,7 @@ def onset(samples, rate):
     ("name", "codec"),
     [("a.mp4", "aac"), ("a.mkv", "flac"), ("a.ts", "mp2"), ("a.mov", "pcm_s16le")],
 )
+@pytest.mark.sweep
 def test_the_beep_comes_with_the_flash(tmp_path, name, codec, video_start, sound_start):
     with VideoReader(flash_and_beep(tmp_path / name, codec, video_start, sound_start)) as video:
         frames = video.frames(slice(None))

@@ -36,12 +36,14 @@ def check(path, stages=None, rounds=8):
 
 
 @pytest.mark.parametrize("name", CODINGS)
+@pytest.mark.sweep
 def test_every_coding(tmp_path, name):
     # An MP4 of this length is read by its table.
     check(write_moving(tmp_path / name, frames=280 if name.endswith("mp4") else 70, size=(64, 64)))
 
 
 @pytest.mark.parametrize("name", samples())
+@pytest.mark.sweep
 def test_real_videos(name):
     path = real_video(name)
     if name.endswith((".mp3", ".flac")):
@@ -117,6 +119,7 @@ def strayed(folder, name):
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
+@pytest.mark.sweep
 def test_unusual_files(tmp_path, make, argument):
     check(make(tmp_path, argument))
 
@@ -238,6 +241,7 @@ def test_images(tmp_path):
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("name", ["no-b.mp4", "h264.mp4", "hevc.mp4", "av1.mp4", "vp9.webm"])
+@pytest.mark.sweep
 def test_a_damaged_gop_fails_only_the_calls_that_need_it(tmp_path, name, threads):
     path = write_moving(tmp_path / name, frames=60)
     whole = whole_read(path)

@@ -30,6 +30,7 @@ def check(path):
 
 
 @pytest.mark.parametrize("name", CODINGS)
+@pytest.mark.sweep
 def test_every_coding(tmp_path, name):
     quick, exact = check(write_moving(tmp_path / name, frames=50))
     assert (exact.fps, exact.duration, exact.has_audio) == (25, pytest.approx(2), False)
@@ -38,6 +39,7 @@ def test_every_coding(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", samples())
+@pytest.mark.sweep
 def test_real_videos_against_a_whole_read_and_ffprobe(name):
     path = real_video(name)
     if name.endswith((".mp3", ".flac")):

@@ -69,6 +69,7 @@ def buffers(monkeypatch):
 
 @pytest.mark.parametrize("fit", ["stretch", "letterbox", "crop"])
 @pytest.mark.parametrize("full_chroma", [False, True])
+@pytest.mark.sweep
 def test_the_values_are_the_same(implementation, changing, fit, full_chroma, buffers):
     resize = Resize(45, 51, batch_size=7, fit=fit, full_chroma=full_chroma)
     apart = anyio.run((Decode(changing) | resize).collect, unfused())
@@ -101,6 +102,7 @@ FORMATS = {
     ],
     ids=["stretch", "odd bars", "full chroma", "side bars", "following"],
 )
+@pytest.mark.sweep
 def test_the_tensors_are_the_same(implementation, changing, resize, format_name):
     def tensors(source, device):
         batches = anyio.run((source | resize | FORMATS[format_name]).collect, device)
@@ -229,7 +231,8 @@ async def test_a_stalled_consumer_is_given_few_blank_arrays(long_clip):
         for _ in range(100):
             await anext(run)
         await until(lambda: run.stats()["Format"].blocked > 0.1)
-    assert run.stats()["Format"].peak_memory < 16_000_000
+    # The link holds 16 tensors and the consumer one. Nine are blanks, and nine share a launch.
+    assert run.stats()["Format"].peak_memory <= 35 * (224 * 224 * 3 * 4)
 
 
 async def test_the_main_job_launches_no_resize_and_copies_no_plane(clip, monkeypatch):

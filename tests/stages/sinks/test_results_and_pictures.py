@@ -153,6 +153,7 @@ anyio.run(main, Path(sys.argv[1]), sys.argv[2])
 
 @pytest.mark.parametrize("ending", ["full", "kill"])
 @pytest.mark.parametrize("name", SINKS)
+@pytest.mark.sweep
 def test_a_full_disk_or_a_kill_leaves_a_readable_partial_file(tmp_path, name, ending):
     if ending == "full" and IS_WINDOWS:
         pytest.skip("Windows cannot limit the size of a process's files")

@@ -385,6 +385,7 @@ def rows_by_source(folder, name):
         ("pictures", "all", (21, 30)),  # in an image, then in the index
     ],
 )
+@pytest.mark.sweep
 def test_killed_runs_on_several_videos_add_up_to_one(tmp_path, name, sampling, fatal_writes):
     clips = [str(write_clip(tmp_path / clip, 75, rate=30)) for clip in ("left.mp4", "right.mkv")]
     out, whole = tmp_path / "out", tmp_path / "whole"

@@ -56,8 +56,8 @@ def test_a_file_is_recorded_and_pruned_with_no_other_program(tmp_path):
         return len(files), [f.y[0, 0] for file in files for f in Decode(file).collect_blocking()]
 
     assert recorded(tmp_path / "all") == (4, luma)
-    largest = max(file.stat().st_size for file in files_in(tmp_path / "all"))
-    assert recorded(tmp_path / "newest", max_bytes=2 * largest) == (2, luma[24:])
+    room = sum(file.stat().st_size for file in files_in(tmp_path / "all")[2:]) + 100
+    assert recorded(tmp_path / "newest", max_bytes=room) == (2, luma[24:])
 
 
 async def test_segments_start_at_keyframes_and_hold_each_packet_once(tmp_path, packets):

@@ -81,6 +81,7 @@ def frames():
 
 @pytest.mark.parametrize("format_name", FORMATS)
 @pytest.mark.parametrize("resize_name", RESIZES)
+@pytest.mark.sweep
 def test_rows_equal_those_of_the_stages(implementation, frames, resize_name, format_name):
     resize, format_stage = RESIZES[resize_name], FORMATS[format_name]
     stages = format_stage if resize is None else resize | format_stage

@@ -54,6 +54,7 @@ async def test_raw_mjpeg_gives_every_frame(tmp_path, name):
 @pytest.mark.parametrize(
     "suffix", ["jpg", "png", "bmp", "tga", "pam", "tiff", "exr", "pcx", "sgi", "ras", "ppm"]
 )
+@pytest.mark.sweep
 async def test_an_image_needs_no_suffix_and_no_seeking(tmp_path, suffix):
     ffmpeg("-f", "lavfi", "-i", "testsrc2=s=320x240", "-frames:v", 1, tmp_path / f"a.{suffix}")
     await assert_all_kinds_give(tmp_path / f"a.{suffix}", 1)

@@ -51,6 +51,7 @@ def drop_at(*counts, then=lambda: None):
 
 @each_server
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+@pytest.mark.sweep
 async def test_a_dropped_download_resumes(tmp_path, settings, name):
     path = write_noise(tmp_path / name, frames=30)  # The MP4 has its index last.
     drops = drop_at(0, 50_000, 200_000, 500_000, 1_000_000)
@@ -224,6 +225,7 @@ async def test_numbered_images_and_a_snapshot_that_changes(tmp_path):
         "-hls_key_info_file key.txt",
     ],
 )
+@pytest.mark.sweep
 async def test_hls_behind_redirects_with_drops(tmp_path, clip, monkeypatch, options, ranges):
     (folder := tmp_path / "far").mkdir()
     monkeypatch.chdir(folder)

@@ -131,6 +131,7 @@ def shared(request, large):
             yield access
 
 
+@pytest.mark.sweep
 def test_inputs_on_many_threads_have_positions_of_their_own(shared, stored):
     def read(first):
         with opened(shared) as one, opened(shared) as other:

@@ -90,6 +90,7 @@ async def test_a_redirect_and_a_proxy_are_checked_too(clip, pem):
 
 @pytest.mark.parametrize("secure_part", ["a.m3u8", "key", "a0.ts", "a2.ts"])
 @pytest.mark.parametrize("is_local", [False, True])
+@pytest.mark.sweep
 async def test_every_part_of_a_playlist_is_checked(tmp_path, clip, pem, secure_part, is_local):
     (tmp_path / "key").write_bytes(b"0123456789abcdef")
     (tmp_path / "key.txt").write_text(f"key\n{tmp_path / 'key'}\n")
@@ -171,6 +172,7 @@ async def assert_plays(url, played, **keywords):
 
 
 @pytest.mark.parametrize("scheme", ["rtsps", "rtmps"])
+@pytest.mark.sweep
 async def test_a_camera_is_read_only_if_it_is_trusted(camera, played, pem, monkeypatch, scheme):
     await assert_refused(camera.tls_url(scheme))
     for keywords in ways_to_trust(pem, monkeypatch):
