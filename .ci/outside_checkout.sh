@@ -8,9 +8,9 @@ cd "$scratch/tests"
 unset PYTHONPATH PYTEST_ADDOPTS
 
 TEST_TOOLS=(pytest pytest-timeout pillow trio)
-# A few cases of each test of the main job, the reader, the sinks and the kernels.
+# The main job, the reader, the sinks and the kernels.
 WHEEL_TESTS=(
-    --wheel --cases=2 -m "not slow"
+    --wheel -m "not slow"
     tests/stages/decode/test_decode.py
     tests/stages/decode/test_sources.py::test_any_legal_name
     tests/stages/decode/test_sources.py::test_bytes_files_and_file_urls_serve_many_runs

@@ -10,7 +10,6 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("first", range(0, metafunc.config.getoption("--graphs"), SEEDS_A_TEST))
 
 
-@pytest.mark.sweep
 def test_random_graphs_keep_order_and_account_and_leave_nothing(first, monkeypatch):
     # Trio shuffles its tasks. This is the switch that it keeps for Hypothesis, to seed that.
     monkeypatch.setattr(trio_scheduler, "_ALLOW_DETERMINISTIC_SCHEDULING", True)

@@ -116,7 +116,7 @@ class Budget(Stage):
 
 
 def test_workers_share_the_cores(videos, monkeypatch):
-    monkeypatch.setattr("streamkit.device._device.usable_cores", lambda: 12)
+    monkeypatch.setattr("streamkit.device.backends._choice.usable_cores", lambda: 12)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     forked = {"batch_size": None, "num_workers": 2, "multiprocessing_context": "fork"}
     assert {sample["threads"] for sample in loader(dataset(videos, Budget), **forked)} == {3}
