@@ -200,7 +200,7 @@ class ForwardRead:
                 return scanner.tail()
             while (
                 task.wanted
-                and len(task.packets) < least_packets(cores)
+                and len(task.packets) < least_packets(cores, self.coding.facts.pixels)
                 and task.nbytes < _MOST_JOINED_BYTES
                 and sampler.sampling.takes_all
                 and not (sampler.is_done or task.needs_new_decoder)

@@ -86,15 +86,20 @@ class Synthetic(Producer[Frame]):
         planes = [np.broadcast_to(np.full(s[1], 128, np.uint8), s) for s in shapes]
         info = FrameInfo(source=context.source, width=self._width, height=self._height)
         frame = Frame._from_planes(planes, "bt601", "limited", info)
-        resized = _resized(frame, context.take_offer(ResizeOffer)) if queues else None
+        offer = context.take_offer(ResizeOffer) if queues else None
+        resized = _resized(frame, offer)
         started, loop_started = device.now(), anyio.current_time()
         decoding: deque[tuple[DeviceEvent[None] | None, int]] = deque()
 
-        async def decode(queue: DeviceQueue) -> DeviceEvent[None]:
+        async def decode(queue: DeviceQueue, index: int) -> DeviceEvent[None]:
             event = await queue.launch(_nothing, planes, kernel="source")
-            if resized is None:
+            if offer is None or resized is None:
                 return event
-            return await queue.launch(_nothing, planes, resized.memory, kernel="Resize")
+            # A `Resize` has its fixed cost once for a batch, so a batch's last frame pays for all.
+            count = index % offer.batch_size + 1
+            if count < offer.batch_size and index + 1 < self._count:
+                return event
+            return await queue.launch(_nothing, [*planes, resized.memory] * count, kernel="Resize")
 
         async def take_oldest() -> Frame | ResizedFrame:
             event, index = decoding[0]
@@ -116,7 +121,7 @@ class Synthetic(Producer[Frame]):
                         yield await take_oldest()
                     if anyio.current_time() < due:
                         await anyio.sleep_until(due)
-                event = await decode(queues[index % len(queues)]) if queues else None
+                event = await decode(queues[index % len(queues)], index) if queues else None
                 decoding.append((event, index))
                 if len(decoding) > 2 * len(queues):
                     yield await take_oldest()

@@ -24,21 +24,22 @@ from streamkit.planning._virtual import argument_bytes
 async def calibrate(pipeline: Pipeline[Any]) -> Profile:
     """Run `pipeline` for real on the host, and return a profile of this machine for `plan`.
 
-    Each kernel costs the CPU time that it took, by the byte. A model, or any other blocking
-    function, costs the time that its calls took, under its stage's name. The rest of the process's
-    CPU time is the cost named "source", by the frame. Unless such a function was the bottleneck,
-    kernels and source are scaled up for the time that cores stood idle. So run nothing else
-    meanwhile, and choose a pipeline that goes as fast as it can.
+    Each kernel costs the CPU time that it took, by the byte, and the event loop's, by the call. A
+    model, or any other blocking function, costs the time that its calls took, under its stage's
+    name. The rest of the process's CPU time is the cost named "source", by the frame. Unless such a
+    function was the bottleneck, kernels and source are scaled up for the time that cores stood
+    idle. So run nothing else meanwhile, and choose a pipeline that goes as fast as it can.
     """
     meter, cores = _Meter(), usable_cores()
     device = Device(_MeteredBackend(replace(HOST, cores=cores), meter), threads=cores)
     device._executor = _MeteredExecutor(cores, device.now, meter)
-    started = time.process_time()
+    started, loop_started = time.process_time(), time.thread_time()
     async with pipeline.open(device) as run:
         run._require_no_feeding("calibrate")
         async for item in run:
             del item
     cpu, stats = time.process_time() - started, run.stats()
+    on_loop = time.thread_time() - loop_started
     frames = sum(stage.entered for stage in stats.stages if not stage.inputs)
     if not frames or not cpu:
         raise ArgumentError("calibrate: the pipeline read no frames")
@@ -50,10 +51,14 @@ async def calibrate(pipeline: Pipeline[Any]) -> Profile:
     rest = cpu - sum(total.cpu for total in calls.values())
     core_seconds = stats.elapsed * cores - sum(total.core_seconds for total in calls.values())
     scale = 1.0 if stats.bottleneck in costs or rest <= 0 else max(0.0, core_seconds) / rest
+    # Where sources decode on threads, the loop's time goes on the stages after them. A pipeline
+    # with fewer stages must not inherit it.
+    launches = sum(total.calls for total in meter.kernels.values())
+    handling = on_loop / launches if meter.has_decoders and launches else 0.0
     for name, total in meter.kernels.items():
-        rest -= total.cpu
+        rest -= total.cpu + handling * total.calls
         if total.nbytes:
-            costs[name] = Cost(per_byte=scale * total.cpu / total.nbytes)
+            costs[name] = Cost(scale * handling, per_byte=scale * total.cpu / total.nbytes)
     costs["source"] = Cost(scale * max(0.0, rest) / frames)
     return replace(device.profile, name="calibrated host", kernels=costs)
 
@@ -89,6 +94,7 @@ class _Meter:
     def __init__(self) -> None:
         self.kernels: defaultdict[str, _Total] = defaultdict(_Total)
         self.calls: defaultdict[tuple[str, bool], _Total] = defaultdict(_Total)
+        self.has_decoders = False
         self._entrance = threading.Lock()
         self._changed = threading.Condition()
         self._running = 0
@@ -156,6 +162,7 @@ class _MeteredExecutor(Executor):
     def submit(self, job: QueueJob) -> None:
         context, fn, args = job.call
         if job.background:
+            self._meter.has_decoders = True
             job.call = context, self._meter.turn(1)(fn), args
         elif job.op is None and args:  # A call with no arguments is a source's, or cleans up.
             nbytes = argument_bytes(job)

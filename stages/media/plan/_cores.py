@@ -13,6 +13,8 @@ _BYTES_FOR_EACH_CORE = 32_000_000
 # Starting a decoder afresh pays for this many packets. Frame threads run dry at the end of each
 # task, so they are given longer ones.
 _LEAST_PACKETS, _LEAST_THREADED_PACKETS = 40, 240
+# Pictures larger than this pay for it sooner, and short tasks let the decoders end together.
+_SMALL_PIXELS = 500_000
 _PACKETS_WORTH_THREADS = 8
 # At the end of a file, a shorter task than this is not worth the memory of frame threads.
 _SHORT_LAST_TASK = 2 * _LEAST_PACKETS
@@ -60,9 +62,11 @@ def frame_threads(cores: int) -> int:
     return min(cores + 1, _MOST_FRAME_THREADS) if cores > 1 else 1
 
 
-def least_packets(cores: int) -> int:
+def least_packets(cores: int, pixels: int) -> int:
     """Return the length up to which short GOPs are joined for a decoder with these cores."""
-    return _LEAST_THREADED_PACKETS if cores > 1 else _LEAST_PACKETS
+    if cores > 1:
+        return _LEAST_THREADED_PACKETS
+    return _LEAST_PACKETS * _SMALL_PIXELS // max(pixels, _SMALL_PIXELS)
 
 
 def cores_for(packets: int, cores: int) -> int:

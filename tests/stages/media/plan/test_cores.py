@@ -36,7 +36,8 @@ def test_sources_share_the_budget_and_take_longer_turns_when_crowded():
 
 def test_frame_threads():
     assert [_cores.frame_threads(cores) for cores in (1, 2, 64)] == [1, 3, 16]
-    assert _cores.least_packets(1) < _cores.least_packets(2)
+    assert [_cores.least_packets(cores, 768 * 432) for cores in (1, 2)] == [40, 240]
+    assert [_cores.least_packets(cores, 1920 * 1080) for cores in (1, 2)] == [9, 240]
     assert [_cores.live_cores(3, pixels) for pixels in (1920 * 1080, 2560 * 1440, 10**8)] == [
         1,
         2,
