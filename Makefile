@@ -118,10 +118,11 @@ $(TORCHCODEC)/.complete:
 	$(TORCHCODEC)/bin/pip install --quiet numpy torch torchvision 'torchcodec>=1.0' 'transformers>=5.27'
 	touch $@
 
-# nelux needs Python 3.13 and torch. It is under the AGPL, so it stays out of our own environment.
+# nelux needs Python 3.13 and the torch that it was built for. It is under the AGPL, so it stays out
+# of our own environment.
 $(NELUX)/.complete:
 	micromamba create -q -y -p $(NELUX) -c conda-forge python=3.13 pip
-	$(NELUX)/bin/pip install --quiet numpy torch nelux
+	$(NELUX)/bin/pip install --quiet numpy 'torch==2.14.*' nelux
 	touch $@
 
 # SPDL needs FFmpeg's shared libraries, and the ffmpeg program is a peer itself.

@@ -135,8 +135,8 @@ async def test_calibration_gives_a_cost_for_each_part_that_a_plan_then_uses(tmp_
     costs, small = profile.kernels, 32 * 32 * 3 // 2
     work = [
         costs["source"].seconds,
-        costs["Resize"]._of(64 * 72 + small),
-        costs["Format"]._of(8 * small),
+        costs["Resize"]._of(4 * (64 * 72 + small)) / 4,
+        costs["Format"]._of(4 * 9 * small) / 4,
     ]
     result = plan(Synthetic(64, 48, seconds=40) | stages, profile)
     assert 1 / sum(work) <= result.rate * 1.001 <= 1.002 * profile.cores / sum(work)

@@ -22,6 +22,7 @@ class Owner:
         largest: The size of the stage's largest allocation.
         held: The bytes that the stage holds of a device's own memory.
         peak: The most bytes that the stage has held at once.
+        background_calls: How many of its background calls the stage is waiting for.
         spans: Where the calls on the stage's queues are recorded, if the run is traced.
         downloads: The stage's copies to host arrays, of which some may not have been awaited.
     """
@@ -32,6 +33,7 @@ class Owner:
         self.number = next(_numbers)
         self.check_error: DeviceCheckError | None = None
         self.largest = self.held = self.peak = 0
+        self.background_calls = 0
         self.spans: deque[Any] | None = None
         self.downloads: list[Op] = []
 

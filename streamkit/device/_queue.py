@@ -90,7 +90,8 @@ class DeviceEvent(Generic[T]):
     def __await__(self) -> Generator[Any, None, T]:
         if self._watch is not None:
             self._watch.is_awaited = True
-        yield from _wait_done(self._executor, self._job).__await__()
+        wait = _wait_in_background if self._job.background else _wait_done
+        yield from wait(self._executor, self._job).__await__()
         _mark_awaited(self._job.op)
         if self._job.error is not None:
             raise self._job.error
@@ -504,6 +505,18 @@ def take_result(job: QueueJob) -> Any:
         raise error
     finally:
         del error
+
+
+async def _wait_in_background(executor: Executor, job: QueueJob) -> None:
+    """Wait for `job`, and tell its stage how long it stood in line for an idle core."""
+    owner, asked = OWNER.get(), executor.clock()
+    owner.background_calls += 1
+    try:
+        await _wait_done(executor, job)
+        if job.started is not None and job.started > asked:
+            owner.record_start_delay((job.started - asked) / owner.background_calls)
+    finally:
+        owner.background_calls -= 1
 
 
 async def _wait_done(executor: Executor, job: QueueJob) -> None:

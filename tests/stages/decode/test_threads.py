@@ -169,3 +169,18 @@ async def test_an_upload_is_planned_only_while_its_sender_is_ahead(tmp_path, mon
             if len(frames) == 250:  # A scan would wait for the rest of the last GOP.
                 go_on.set()
     assert (frames, bool(tasks)) == (expected, True)
+
+
+async def test_a_decoder_that_waits_for_a_core_counts_as_blocked(tmp_path):
+    device, path = Device(threads=1), write_moving(tmp_path / "h264.mp4", frames=24)
+    is_free = threading.Event()
+    async with device.queue() as queue:
+        holder = await queue.launch(is_free.wait)
+        async with Decode(path).open(device) as run:
+            try:
+                await until(lambda: run.stats().elapsed > 0.5)
+            finally:
+                is_free.set()
+            assert len([frame async for frame in run]) == 24
+        await holder
+    assert run.stats().stages[0].blocked > 0.1
