@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import statistics
 from pathlib import Path
 
@@ -69,7 +70,7 @@ def print_means(jobs):
         return leads(job, fastest(job))
 
     def first_batch(job):
-        return over(job, "PyAV", "first")
+        return over(job, "PyAV", "first") if "PyAV" in job["runs"] else [math.nan]
 
     measures = [
         ("one file", "224", "of the limit (must: 0.78)", lambda job: leads(job, "limit")),
