@@ -47,8 +47,7 @@ class DeviceArray(NDArrayOperatorsMixin):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DeviceArray":
         twin, view = deepcopy(self.allocation, memo), self.shadow
-        offset = view.ctypes.data - self.allocation.address
-        shadow = np.ndarray(view.shape, view.dtype, twin.shadow, offset, view.strides)
+        shadow = np.ndarray(view.shape, view.dtype, twin.shadow, self.offset(), view.strides)
         return DeviceArray(twin, shadow)
 
     def __len__(self) -> int:
