@@ -90,7 +90,7 @@ class Schedule:
         self._lock = threading.Lock()  # It keeps `outputs` in the order of the work.
         self._division = _cores.Division(decoders=1, cores=1, spare_bytes=0)
         self._pace = _cores.pace_for(1, 1)
-        self._halted = self._has_failed = False
+        self._halted = self._has_failed = self._has_head_start = False
         self._frames_before_head = 0
         self._fusion = session.fusion
         # The turn that makes this many frames ends at once, so that the first result comes soon.
@@ -113,7 +113,9 @@ class Schedule:
     @property
     def needs_another_lane(self) -> bool:
         has_more = self._prefetcher.work or not self._prefetcher.planned_all
-        return len(self._lanes) < self._division.decoders and bool(has_more) and not self._halted
+        if self._halted or (self._has_head_start and self._first_batch):
+            return False
+        return len(self._lanes) < self._division.decoders and bool(has_more)
 
     def add_lane(self) -> Lane:
         now = self._context.device.now
@@ -203,21 +205,35 @@ class Schedule:
                 self._division = division = self._divide(work)
                 prefetcher.decoders, prefetcher.cores = division.decoders, division.cores
                 lane.cores, lane.is_on_tail = division.cores, not isinstance(work, DecodeTask)
-                threads = _cores.frame_threads(lane.cores)
+                head_start = self._head_start(work)
+                self._has_head_start = head_start > lane.cores
+                threads = _cores.frame_threads(max(lane.cores, head_start))
                 lane.steps = self._read.decode(lane.decoder, work, threads, prefetcher.packets())
                 lane.output = output
             self.outputs.append(output)
             prefetcher.work.popleft()
 
     def _divide(self, work: Work) -> _cores.Division:
-        device = self._context.device
-        cores = _cores.share_of(device.threads, sources_on(device))
+        cores = self._share()
         if not isinstance(work, DecodeTask):
             return _cores.Division(1, 1 if self._read.is_one_packet else cores, 0)
         packets, nbytes = len(work.packets), work.nbytes + len(work.wanted) * self._frame_bytes
         begun = sum(max(0, each.packets_left) for each in tuple(self.outputs) if not each.done)
         others = begun + self._prefetcher.packets_left - packets
         return _cores.divide(cores, packets, nbytes, others, len(self._lanes))
+
+    def _head_start(self, work: Work) -> int:
+        """Return the cores for work that has the whole of the first batch, and 1 for any other."""
+        is_first = not (self.outputs or self._frames_before_head)
+        if not (
+            is_first and isinstance(work, DecodeTask) and len(work.wanted) >= self._first_batch
+        ):
+            return 1
+        return _cores.head_start(self._share(), self._read.coding.facts.pixels, self._first_batch)
+
+    def _share(self) -> int:
+        device = self._context.device
+        return _cores.share_of(device.threads, sources_on(device))
 
     def _decode(self, lane: Lane, output: Output, room: float, started: float) -> bool:
         """Take at least one step of the lane's work. Return whether the turn is over."""

@@ -64,7 +64,7 @@ def open_input(access: Access, *, header_only: bool = False) -> Input:
         if header_only:
             skipping = _DESCRIBING | {"skip_frame": "all"}
             return Input(access, skipping, FORMAT_OPTIONS | {"probesize": "32"})
-        return Input(access, _DESCRIBING, FORMAT_OPTIONS)
+        return Input(access, _DESCRIBING, FORMAT_OPTIONS, spares_pictures=True)
     except DecodeError as error:
         # FFmpeg's Y4M reader adds a length to the error code for a huge size, and so gives EBUSY.
         if getattr(error.__cause__, "errno", None) == errno.EBUSY and not access.is_remote:

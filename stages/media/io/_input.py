@@ -14,6 +14,7 @@ from stages.media.io._access import Access
 from stages.media.io._bytes import SMALL_READ, Window
 from stages.media.io._http import HTTP_OPTIONS
 from stages.media.io._passwords import URL, without_password
+from stages.media.io._quick_opening import open_quickly
 from stages.media.io._tls import Trust
 from stages.media.io._transfer import TransferError, has_lasted
 
@@ -34,6 +35,7 @@ class Input:
     Args:
         codec_options: For the decoders with which FFmpeg describes the streams.
         format_options: For the demuxer, if it knows them. The user's own options overrule them.
+        spares_pictures: Those decoders make no picture, where that would teach FFmpeg nothing.
 
     Attributes:
         is_local: Reading it never waits for a network or for the user's code.
@@ -48,6 +50,8 @@ class Input:
         access: Access,
         codec_options: dict[str, str],
         format_options: dict[str, str] | None = None,
+        *,
+        spares_pictures: bool = False,
     ) -> None:
         self._access = access
         try:
@@ -59,8 +63,13 @@ class Input:
             raise DecodeError(f"cannot open {access.shown}: {error.strerror}") from error
         if target.parts is not None:
             target.cleanup.callback(target.parts.close)
+
+        def open_with(more: dict[str, str]) -> InputContainer:
+            return self._open(codec_options | more, format_options or {})
+
         try:
-            self.container = container = self._open(codec_options, format_options or {})
+            quick = open_quickly(target, open_with) if spares_pictures else None
+            self.container = container = open_with({}) if quick is None else quick
         except BaseException:
             target.cleanup.close()
             raise

@@ -9,13 +9,16 @@ from typing import NamedTuple
 # FFmpeg advises against more frame threads than this.
 _MOST_FRAME_THREADS = 16
 MOST_DECODERS = 16
-_BYTES_FOR_EACH_CORE = 32_000_000
+# Frames that wait their turn may take this much for each core. Where the tasks in hand need less,
+# they get only that, though never less than the second figure.
+_MOST_BYTES_A_CORE, _LEAST_BYTES_A_CORE = 32_000_000, 4_000_000
 # Starting a decoder afresh pays for this many packets. Frame threads run dry at the end of each
 # task, so they are given longer ones.
 _LEAST_PACKETS, _LEAST_THREADED_PACKETS = 40, 240
 # Pictures larger than this pay for it sooner, and short tasks let the decoders end together.
 _SMALL_PIXELS = 500_000
 _PACKETS_WORTH_THREADS = 8
+_MOST_HEAD_START = 4
 # At the end of a file, a shorter task than this is not worth the memory of frame threads.
 _SHORT_LAST_TASK = 2 * _LEAST_PACKETS
 # Frame threads delay each frame, so a live source gets them only if one core may not keep up.
@@ -78,6 +81,14 @@ def live_cores(budget: int, pixels: int) -> int:
     return min(budget, -(-pixels // _LIVE_PIXELS_FOR_ONE_CORE))
 
 
+def head_start(cores: int, pixels: int, first_batch: int) -> int:
+    """Return how many of `cores` it pays to put on the first batch, before other tasks begin.
+
+    Frame threads cannot share a keyframe, which is much of the work in a batch of small pictures.
+    """
+    return max(1, min(cores, first_batch // 2, _MOST_HEAD_START)) if pixels > _SMALL_PIXELS else 1
+
+
 def divide(cores: int, packets: int, nbytes: int, other_packets: float, existing: int) -> Division:
     """Divide a source's `cores` as a task starts.
 
@@ -87,12 +98,12 @@ def divide(cores: int, packets: int, nbytes: int, other_packets: float, existing
         other_packets: How many more the source has left to decode, in other tasks.
         existing: How many decoders the source already has.
     """
-    spare_bytes, tasks_left = cores * _BYTES_FOR_EACH_CORE, other_packets / packets
+    most_bytes, tasks_left = cores * _MOST_BYTES_A_CORE, other_packets / packets
     if packets < _SHORT_LAST_TASK:
         tasks_left = max(tasks_left, existing - 1)
-    decoders = int(min(cores, MOST_DECODERS, 1 + spare_bytes // nbytes, 1.5 + tasks_left))
-    share = cores_for(packets, cores // decoders)
-    return Division(decoders, share, spare_bytes if decoders > 1 else 0)
+    decoders = int(min(cores, MOST_DECODERS, 1 + most_bytes // nbytes, 1.5 + tasks_left))
+    spare_bytes = max((decoders - 1) * nbytes, cores * _LEAST_BYTES_A_CORE) if decoders > 1 else 0
+    return Division(decoders, cores_for(packets, cores // decoders), spare_bytes)
 
 
 def read_ahead_room(pace: Pace, frames: int, nbytes: int, frame_bytes: int, level: float) -> float:

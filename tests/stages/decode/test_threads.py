@@ -13,7 +13,7 @@ from stages.media.codec._codec import CodecTemplate
 from stages.media.codec._decoder import Decoder
 from streamkit import Device, Merge, Source, Stage
 from tests.support.clips import digest, read_plainly, write_moving
-from tests.support.media import write_clip
+from tests.support.media import number_of, write_clip
 from tests.support.parts import until
 from tests.support.reference import psnr
 
@@ -68,6 +68,21 @@ async def test_a_short_last_gop_gets_no_frame_threads_beside_idle_decoders(tmp_p
             if frame.info.index % 70 == 0:
                 await anyio.sleep(0.05)  # for both decoders to come to rest
     assert set(decoders) == {1}
+
+
+@pytest.mark.parametrize(
+    ("size", "batch_size", "first"),
+    [((1280, 720), 8, 3), ((1280, 720), 1, 1), ((1280, 720), 32, 1), ((320, 240), 8, 1)],
+)
+async def test_a_first_batch_of_large_pictures_has_all_the_cores(
+    tmp_path, decoders, size, batch_size, first
+):
+    path = write_clip(tmp_path / "a.mp4", 96, size, g="24", sc_threshold="0", preset="ultrafast")
+    pipeline = Decode(path) | Resize(16, 16, batch_size=batch_size)
+    batches = await pipeline.collect(Device(threads=2))
+    assert [number_of(frame) for batch in batches for frame in batch] == [n % 50 for n in range(96)]
+    assert decoders[0] == first
+    assert set(decoders[1:]) == {1}
 
 
 def test_no_deblocking_is_close_and_not_exact(tmp_path):

@@ -13,14 +13,14 @@ MB = 1_000_000
 @pytest.mark.parametrize(
     ("cores", "packets", "nbytes", "others", "existing", "expected"),
     [
-        (4, 100, MB, 5000, 1, Division(4, 1, 128 * MB)),  # Many small GOPs get a decoder each.
-        (4, 100, 50 * MB, 5000, 1, Division(3, 1, 128 * MB)),  # Memory allows only three.
+        (4, 100, MB, 5000, 1, Division(4, 1, 16 * MB)),  # Many small GOPs get a decoder each.
+        (4, 100, 50 * MB, 5000, 1, Division(3, 1, 100 * MB)),  # Memory allows only three.
         (4, 100, 300 * MB, 5000, 1, Division(1, 4, 0)),  # One that is too large gets threads.
         (4, 100, MB, 0, 1, Division(1, 4, 0)),  # So does the only one.
-        (4, 100, MB, 100, 1, Division(2, 2, 128 * MB)),
-        (2, 70, MB, 0, 2, Division(2, 1, 64 * MB)),  # A short last one does not.
+        (4, 100, MB, 100, 1, Division(2, 2, 16 * MB)),
+        (2, 70, MB, 0, 2, Division(2, 1, 8 * MB)),  # A short last one does not.
         (4, 3, MB, 0, 1, Division(1, 1, 0)),  # Nor do a few packets.
-        (64, 100, MB, math.inf, 1, Division(16, 4, 2048 * MB)),
+        (64, 100, MB, math.inf, 1, Division(16, 4, 256 * MB)),
         (1, 100, MB, 5000, 1, Division(1, 1, 0)),
     ],
 )

@@ -1,0 +1,76 @@
+"""Opens an H.264 movie without the picture that FFmpeg would decode in order to describe it.
+
+That picture is a keyframe, which costs as much as several ordinary frames. FFmpeg learns all that
+it wants from the headers before it, so its decoder is refused the memory for the picture itself.
+"""
+
+import struct
+from collections.abc import Callable
+
+import av.logging
+from av.container import InputContainer
+
+from stages._errors import DecodeError
+from stages.media.io._bytes import Window
+from stages.media.io._target import Target
+
+_NO_PICTURES = {"max_pixels": "1"}
+# The index of a longer movie takes more time to read again than the picture takes to decode.
+_MOST_INDEX_BYTES = 256_000
+# The index comes within this many boxes, and names its first track's codec within this many bytes.
+_MOST_BOXES, _CODEC_WITHIN = 8, 2048
+
+
+def open_quickly(
+    target: Target, open_with: Callable[[dict[str, str]], InputContainer]
+) -> InputContainer | None:
+    """Return the container, or None if it must be opened as usual.
+
+    Args:
+        open_with: Opens `target`, and gives these further options to FFmpeg's decoders.
+    """
+    # Looking for the index of a remote file could take further requests.
+    if target.kind != "local" or not isinstance(file := target.file, Window):
+        return None
+    is_h264 = b"avcC" in _start_of_index(file)
+    file.seek(0)
+    if not is_h264:
+        return None
+    try:
+        with av.logging.Capture():  # FFmpeg logs the refusal as an error.
+            container = open_with(_NO_PICTURES)
+    except DecodeError:
+        pass
+    else:
+        if _is_fully_described(container):
+            return container
+        container.close()
+    file.seek(0)
+    return None
+
+
+def _start_of_index(file: Window) -> bytes:
+    """Return the first bytes of a movie's `moov` box, if it has a short one."""
+    at = 0
+    for _ in range(_MOST_BOXES):
+        file.seek(at)
+        if len(header := file.read(16)) < 16:
+            break
+        size, kind, long_size = struct.unpack(">I4sQ", header)
+        if kind == b"moov":
+            return file.read(_CODEC_WITHIN) if size <= _MOST_INDEX_BYTES else b""
+        if not (at or kind == b"ftyp"):
+            break
+        at += long_size if size == 1 else size
+    return b""
+
+
+def _is_fully_described(container: InputContainer) -> bool:
+    if len(videos := container.streams.video) != 1 or (codec := videos[0].codec_context) is None:
+        return False
+    if codec.name != "h264" or codec.format is None or not codec.width:
+        return False
+    # While FFmpeg waits for another stream's first packet, it decodes further pictures. Those may
+    # show B-frames that no header has declared. The Baseline profiles have none.
+    is_baseline = "Baseline" in (codec.profile or "")
+    return len(container.streams) == 1 or bool(codec.has_b_frames) or is_baseline
