@@ -24,9 +24,10 @@ from streamkit.device._errors import (
     DeviceLostError,
     DeviceMemoryError,
 )
+from streamkit.device._event import DeviceEvent
 from streamkit.device._faults import Faults
 from streamkit.device._profile import Cost, Profile
-from streamkit.device._queue import DeviceEvent, DeviceQueue
+from streamkit.device._queue import DeviceQueue
 from streamkit.device.backends._protocol import Backend, Launch
 from streamkit.flow._blocking import BlockingRun
 from streamkit.flow._context import StageContext

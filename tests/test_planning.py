@@ -20,6 +20,7 @@ from streamkit import (
     Stage,
     UsageError,
 )
+from streamkit.device._driver import Driver
 from streamkit.planning import calibrate, plan
 from tests.support.media import write_clip
 
@@ -79,12 +80,19 @@ def test_decoding_shares_the_cores_with_the_kernels():
 
 
 def test_on_the_host_the_decoders_do_the_resizing():
-    host = Profile(name="host", cores=4, kernels={"source": Cost(0.001), "Resize": Cost(0.003)})
+    host = Profile(name="host", cores=4, kernels={"source": Cost(0.001), "Resize": Cost(0.012)})
     fused = plan(VIDEO | Resize(8, 8, batch_size=4) | Format(), host)
     assert (fused.rate, fused.bottleneck) == (pytest.approx(1000, rel=0.02), "Synthetic")
     assert fused.stats["Resize"].fused == 1000
     on_a_card = plan(VIDEO | Resize(8, 8), replace(host, memory=10**9))
-    assert (on_a_card.rate, on_a_card.bottleneck) == (pytest.approx(333, rel=0.01), "Resize")
+    assert (on_a_card.rate, on_a_card.bottleneck) == (pytest.approx(83.3, rel=0.01), "Resize")
+
+
+def test_a_kernel_on_the_host_does_not_wait_for_the_decoders():
+    kernels = {"source": Cost(0.01), "Resize": Cost(0.001)}
+    result = plan(VIDEO | Map(same) | Resize(8, 8), Profile(name="host", cores=2, kernels=kernels))
+    assert result.bottleneck == "Synthetic"
+    assert result.stats["Resize"].busy <= 1000 * 0.001 * 3 / 2  # Three calls share two cores.
 
 
 @pytest.mark.parametrize(("threads", "rate"), [(0, 250), (1, 250), (2, 200)])
@@ -106,6 +114,14 @@ def test_an_overloaded_camera_drops_frames_as_a_real_one_does(backlog):
     assert result.bottleneck == "model"
     # A frame waits in the backlog, then on the link for one call, and then has its own.
     assert result.latency_p50 == pytest.approx(0.2 + (backlog - 0.5) / 50, abs=0.011)
+
+
+def test_cameras_are_decoded_and_dropped_while_a_model_holds_every_core():
+    kernels = {"source": Cost(0.001), "Resize": Cost(0.001), "Infer": Cost(0.1, threads=2)}
+    camera = Synthetic(64, 64, seconds=10, fps=50, live=True)
+    pipeline = Merge(camera, camera) | Resize(8, 8) | Format() | Infer(same, threads=2)
+    result = plan(pipeline, Profile(name="host", cores=2, kernels=kernels))
+    assert (result.dropped, result.bottleneck) == (pytest.approx(890, abs=15), "Infer")
 
 
 def test_it_touches_no_pixels(monkeypatch):
@@ -136,7 +152,7 @@ async def test_calibration_gives_a_cost_for_each_part_that_a_plan_then_uses(tmp_
     work = [
         costs["source"].seconds,
         costs["Resize"]._of(4 * (64 * 72 + small)) / 4,
-        costs["Format"]._of(4 * 9 * small) / 4,
+        costs["Format"]._of(4 * 8 * small) / 4,
     ]
     result = plan(Synthetic(64, 48, seconds=40) | stages, profile)
     assert 1 / sum(work) <= result.rate * 1.001 <= 1.002 * profile.cores / sum(work)
@@ -170,6 +186,25 @@ async def test_calibration_shares_the_elapsed_time_by_the_cpu_time_of_each_part(
     frame = [costs["source"].seconds, *(1000 * costs[n].per_byte for n in ("light", "heavy"))]
     assert [cost / sum(frame) for cost in frame] == pytest.approx([0.1, 0.2, 0.7])
     assert 0.09 <= 10 * sum(frame) / profile.cores <= elapsed
+
+
+async def test_calibration_leaves_out_the_time_of_its_own_checks(monkeypatch, tmp_path):
+    spent, launch = [], Driver.launch  # Only the checks move the CPU clocks by much.
+    fake = SimpleNamespace(
+        perf_counter=time.perf_counter,
+        process_time=lambda: len(spent) + time.process_time(),
+        thread_time=lambda: spent.count(threading.get_ident()) + time.thread_time(),
+    )
+    monkeypatch.setattr("streamkit.planning._calibrate.time", fake)
+    monkeypatch.setattr(
+        Driver, "launch", lambda *details: spent.append(threading.get_ident()) or launch(*details)
+    )
+    pipeline = Decode(write_clip(tmp_path / "a.mp4", 200)) | Resize(8, 8)
+    started = time.monotonic()
+    profile = await calibrate(pipeline)
+    in_all = sum(200 * cost.seconds for cost in profile.kernels.values())
+    assert len(spent) == 200
+    assert in_all < 0.2 * profile.cores * (time.monotonic() - started)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -27,6 +27,9 @@ from streamkit import (
 )
 
 _MAX_THREADS = 65536
+# Each decoder has this many frames in hand. Those of a stored video read further ahead, so that
+# none stands idle while another does the resizing for a batch.
+_AHEAD, _LIVE_AHEAD = 8, 2
 
 
 @final
@@ -88,18 +91,23 @@ class Synthetic(Producer[Frame]):
         frame = Frame._from_planes(planes, "bt601", "limited", info)
         offer = context.take_offer(ResizeOffer) if queues else None
         resized = _resized(frame, offer)
+        ahead = (_LIVE_AHEAD if self._live else _AHEAD) * len(queues)
+        # Cameras are decoded outside the thread budget, and stored videos on its idle cores.
+        how: dict[str, Any] = {"threads": 0} if self._live else {"background": True}
         started, loop_started = device.now(), anyio.current_time()
         decoding: deque[tuple[DeviceEvent[None] | None, int]] = deque()
 
         async def decode(queue: DeviceQueue, index: int) -> DeviceEvent[None]:
-            event = await queue.launch(_nothing, planes, kernel="source")
+            event = await queue.launch(_nothing, planes, kernel="source", **how)
             if offer is None or resized is None:
                 return event
             # A `Resize` has its fixed cost once for a batch, so a batch's last frame pays for all.
             count = index % offer.batch_size + 1
             if count < offer.batch_size and index + 1 < self._count:
                 return event
-            return await queue.launch(_nothing, [*planes, resized.memory] * count, kernel="Resize")
+            arrays = [*planes, resized.memory] * count
+            queue = queues[index // offer.batch_size % len(queues)]  # The decoders take turns.
+            return await queue.launch(_nothing, arrays, kernel="Resize", after=[event], **how)
 
         async def take_oldest() -> Frame | ResizedFrame:
             event, index = decoding[0]
@@ -123,7 +131,7 @@ class Synthetic(Producer[Frame]):
                         await anyio.sleep_until(due)
                 event = await decode(queues[index % len(queues)], index) if queues else None
                 decoding.append((event, index))
-                if len(decoding) > 2 * len(queues):
+                if len(decoding) > ahead:
                     yield await take_oldest()
             while decoding:
                 yield await take_oldest()

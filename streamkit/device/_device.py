@@ -100,6 +100,7 @@ class Device:
         self._driver: Driver | None = None
         if faults is not None or needs_driver(backend):
             self._driver = Driver(backend, faults)
+        self._acts_as_host = self._driver is None or backend._stands_for_host
         capacity = self._profile.memory
         self._memory = None if capacity is None else Memory(backend, capacity)
         self._channels = itertools.count()
@@ -164,7 +165,7 @@ class Device:
             function("Device.queue", "setup", setup)
         driver, pins = self._driver, self._backend.pins_queues
         pinned = pinned or setup is not None or (pins and kernels)
-        sequence = JobSequence(budgeted=kernels and driver is None)
+        sequence = JobSequence(budgeted=kernels and self._acts_as_host)
         if kernels:
             sequence.channel = next(self._channels)
         stream = None

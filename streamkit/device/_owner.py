@@ -22,7 +22,7 @@ class Owner:
         largest: The size of the stage's largest allocation.
         held: The bytes that the stage holds of a device's own memory.
         peak: The most bytes that the stage has held at once.
-        background_calls: How many of its background calls the stage is waiting for.
+        background_threads: Those of the background calls that the stage is waiting for.
         spans: Where the calls on the stage's queues are recorded, if the run is traced.
         downloads: The stage's copies to host arrays, of which some may not have been awaited.
     """
@@ -33,7 +33,7 @@ class Owner:
         self.number = next(_numbers)
         self.check_error: DeviceCheckError | None = None
         self.largest = self.held = self.peak = 0
-        self.background_calls = 0
+        self.background_threads = 0
         self.spans: deque[Any] | None = None
         self.downloads: list[Op] = []
 
@@ -44,6 +44,10 @@ class Owner:
 
     def set_waiting(self, waiting: bool) -> None:
         """Called with True and then False around each wait for memory."""
+
+    def add_background_threads(self, threads: int) -> None:
+        """Called around each wait for a background call, the second time with a negative number."""
+        self.background_threads += threads
 
     def record_start_delay(self, seconds: float) -> None:
         """Called with the seconds that one of the stage's calls waited for the thread budget."""

@@ -1,16 +1,15 @@
-"""Device queues and their events."""
+"""Device queues."""
 
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import (
     TYPE_CHECKING,
     Any,
-    Generic,
     Self,
     TypedDict,
     TypeVar,
@@ -28,11 +27,18 @@ from streamkit._errors import ArgumentError, ClosedError
 from streamkit.device._arrays import arrays_in, can_upload, map_arrays
 from streamkit.device._device_array import on_device
 from streamkit.device._errors import DeviceCheckError
-from streamkit.device._executor import Executor, JobSequence, QueueJob, WorkerThread
+from streamkit.device._event import (
+    DeviceEvent,
+    mark_awaited,
+    retire_threads,
+    take_result,
+    wait_done,
+    wait_in_line,
+)
+from streamkit.device._executor import JobSequence, QueueJob
 from streamkit.device._host_arrays import hand_over
 from streamkit.device._launching import LaunchSettings
-from streamkit.device._loop import Signal, from_any_thread, wait_until
-from streamkit.device._op import Op, release_host_arrays
+from streamkit.device._op import Op
 from streamkit.device._owner import OWNER
 from streamkit.device._profile import Cost
 from streamkit.device._stream import Stream
@@ -63,39 +69,6 @@ class LaunchOptions(TypedDict, total=False):
 
 
 _OPTIONS = LaunchOptions.__optional_keys__
-
-
-@final
-class DeviceEvent(Generic[T]):
-    """The completion of one launch. Await it for the result, or give it to another launch.
-
-    Cancelling the wait leaves the work on its queue.
-    """
-
-    def __init__(
-        self, executor: Executor, job: QueueJob, watch: FailureWatch | None = None
-    ) -> None:
-        self._executor = executor
-        self._job = job
-        self._watch = watch
-
-    @property
-    def done(self) -> bool:
-        """Whether the work has ended, with a result or an error."""
-        job = self._job
-        if (done := job.done) and job.op is not None:
-            release_host_arrays(job.op.history())
-        return done
-
-    def __await__(self) -> Generator[Any, None, T]:
-        if self._watch is not None:
-            self._watch.is_awaited = True
-        wait = _wait_in_background if self._job.background else _wait_done
-        yield from wait(self._executor, self._job).__await__()
-        _mark_awaited(self._job.op)
-        if self._job.error is not None:
-            raise self._job.error
-        return cast(T, self._job.value)
 
 
 @final
@@ -204,7 +177,9 @@ class DeviceQueue:
             return self._enqueue(fn, args, events, None, threads, background)
         settings, earlier = LaunchSettings(**cast(Any, how)), self._earlier(events)
         work = self._driver.launch(self._stream, fn, args, settings, self._name, earlier)
-        return self._enqueue(work.call, (), events, work)
+        if not self._device._acts_as_host:
+            threads, background = None, False
+        return self._enqueue(work.call, (), events, work, threads, background)
 
     async def run(self, fn: Callable[[*Args], T], *args: *Args, **how: Unpack[LaunchOptions]) -> T:
         """Launch `fn(*args)` and return its result.
@@ -251,8 +226,8 @@ class DeviceQueue:
         """Wait for all that has been launched so far. Errors stay with their events."""
         last = self._last_op
         for job in list(self._unfinished):
-            await _wait_done(self._executor, job)
-        _mark_awaited(last)
+            await wait_done(self._executor, job)
+        mark_awaited(last)
 
     def defer(self, fn: Callable[[], object]) -> None:
         """Have the blocking `fn()` run when the queue closes, after the call that is running.
@@ -280,7 +255,7 @@ class DeviceQueue:
         If cancelled, the running call is left to its daemon thread, which then runs the deferred
         calls and ends. Closing twice is harmless.
         """
-        await self._close(partial(_wait_done, self._executor))
+        await self._close(partial(wait_done, self._executor))
 
     async def __aenter__(self) -> Self:
         return self
@@ -301,7 +276,7 @@ class DeviceQueue:
                 for job in list(self._unfinished):
                     await wait_for(job)
                 if not self._unfinished:
-                    _mark_awaited(self._last_op)
+                    mark_awaited(self._last_op)
             except DeviceCheckError as error:
                 failed_check = error
             finally:
@@ -314,7 +289,7 @@ class DeviceQueue:
                     self._abandon_running()
                 take_result(cleanup)
         finally:
-            await _retire_threads(self._executor)
+            await retire_threads(self._executor)
         if failed_check is not None:
             raise failed_check
 
@@ -335,7 +310,7 @@ class DeviceQueue:
     async def _make_room(self, after: Iterable[DeviceEvent[Any]]) -> list[DeviceEvent[Any]]:
         while len(self._unfinished) >= self._depth:
             for oldest in list(self._unfinished)[:1]:
-                await _wait_done(self._executor, oldest)
+                await wait_done(self._executor, oldest)
         self._check_open()
         return list(after)
 
@@ -407,15 +382,12 @@ class DeviceQueue:
         job = event._job
         if event._watch is not None:
             event._watch.is_awaited = True
-        held_up = self._executor.clock() if job.threads and job.started is None else None
         try:
-            await _wait_done(self._executor, job)
+            await wait_in_line(self._executor, job)
         except BaseException:
             self._executor.withdraw(job)
             raise
-        if held_up is not None and job.started is not None:
-            OWNER.get().record_start_delay(job.started - held_up)
-        _mark_awaited(job.op)
+        mark_awaited(job.op)
         return take_result(job)
 
     async def _copy(
@@ -489,59 +461,3 @@ def _traced(
             spans.append((*title, started, clock()))
 
     return call
-
-
-def _mark_awaited(op: Op | None) -> None:
-    if op is not None:
-        op.mark_awaited()
-
-
-def take_result(job: QueueJob) -> Any:
-    """Return a finished job's value or raise its error, and drop the job's references to both."""
-    value, error, job.value, job.error = job.value, job.error, None, None
-    if error is None:
-        return value
-    try:
-        raise error
-    finally:
-        del error
-
-
-async def _wait_in_background(executor: Executor, job: QueueJob) -> None:
-    """Wait for `job`, and tell its stage how long it stood in line for an idle core."""
-    owner, asked = OWNER.get(), executor.clock()
-    owner.background_calls += 1
-    try:
-        await _wait_done(executor, job)
-        if job.started is not None and job.started > asked:
-            owner.record_start_delay((job.started - asked) / owner.background_calls)
-    finally:
-        owner.background_calls -= 1
-
-
-async def _wait_done(executor: Executor, job: QueueJob) -> None:
-    signal = Signal()
-    if executor.watch(job, from_any_thread(signal.set)):
-        await signal.wait()
-
-
-async def _retire_threads(executor: Executor) -> None:
-    """End the executor's idle threads, and wait for them even if cancelled."""
-    signal = Signal()
-    exited: list[WorkerThread] = []
-    wake = from_any_thread(signal.set)
-
-    def on_exit(worker: WorkerThread) -> Callable[[], None]:
-        def report() -> None:
-            exited.append(worker)
-            wake()
-
-        return report
-
-    workers = executor.retire_idle(on_exit)
-    try:
-        await wait_until(lambda: len(exited) == len(workers), signal)
-    finally:
-        for worker in exited:
-            worker.thread.join()  # The thread is on its last line, so this does not hold the loop.
-            worker.on_exit = None

@@ -36,7 +36,7 @@ class Ledger:
         self._busy = 0.0
         self._waits: dict[Wait, float] = {"starved": 0.0, "blocked": 0.0}
         self._wait: Wait = "starved"
-        self._load = 0.0
+        self._load = self._background_load = 0.0
 
     @property
     def in_flight(self) -> int:
@@ -52,13 +52,18 @@ class Ledger:
     def switch(self, load: float, wait: Wait = "starved") -> None:
         """From now on, count the share `load` of the time as busy and the rest as `wait`."""
         if self._since is not None:
-            now = self._clock()
+            now, so_far = self._clock(), max(self._load, self._background_load)
             if self._spans is not None and now > self._since:
-                self._record_spans(self._spans, self._since, now)
+                self._record_spans(self._spans, self._since, now, so_far)
             passed, self._since = now - self._since, now
-            self._busy += passed * self._load
-            self._waits[self._wait] += passed * (1 - self._load)
+            self._busy += passed * so_far
+            self._waits[self._wait] += passed * (1 - so_far)
             self._load, self._wait = load, wait
+
+    def set_background_load(self, load: float) -> None:
+        """From now on, count at least this share as busy, since the stage is reading ahead."""
+        self.switch(self._load, self._wait)
+        self._background_load = load
 
     def count_as_blocked(self, seconds: float) -> None:
         """Correct time that has passed as busy. Or a stage would be blamed for another's work."""
@@ -69,9 +74,9 @@ class Ledger:
         if self._spans is not None and self._since is not None and seconds:
             self._spans.append((self.name, None, BUDGET_WAIT, self._since - seconds, self._since))
 
-    def _record_spans(self, spans: deque[Span], start: float, end: float) -> None:
+    def _record_spans(self, spans: deque[Span], start: float, end: float, load: float) -> None:
         """While only some of a stage's calls are at work, that share of the time is busy."""
-        turn = end if self._load >= 1 else start + (end - start) * self._load
+        turn = end if load >= 1 else start + (end - start) * load
         if turn > start:
             spans.append((self.name, None, "busy", start, turn))
         if end > turn:

@@ -12,13 +12,19 @@ from typing import Any
 from streamkit._errors import ArgumentError
 from streamkit.device._cores import usable_cores
 from streamkit.device._device import Device
+from streamkit.device._driver import Driver
 from streamkit.device._executor import Executor, QueueJob
 from streamkit.device._owner import OWNER
 from streamkit.device._profile import HOST, Cost, Profile
 from streamkit.device._work import Work
+from streamkit.device.backends._protocol import Backend
 from streamkit.device.backends.simulated._simulator import SimulatedBackend
 from streamkit.flow._pipeline import Pipeline
 from streamkit.planning._virtual import argument_bytes
+
+# Kernels can be timed only where decoders pass on whole frames, which leaves up to this share of
+# the cores idle. A plan must not inherit that, since it has waits of its own.
+_IDLE_FOR_MEASURING = 0.2
 
 
 async def calibrate(pipeline: Pipeline[Any]) -> Profile:
@@ -27,19 +33,20 @@ async def calibrate(pipeline: Pipeline[Any]) -> Profile:
     Each kernel costs the CPU time that it took, by the byte, and the event loop's, by the call. A
     model, or any other blocking function, costs the time that its calls took, under its stage's
     name. The rest of the process's CPU time is the cost named "source", by the frame. Unless such a
-    function was the bottleneck, kernels and source are scaled up for the time that cores stood
-    idle. So run nothing else meanwhile, and choose a pipeline that goes as fast as it can.
+    function was the bottleneck, kernels and source are scaled up if the cores often stood idle.
+    So run nothing else meanwhile, and choose a pipeline that goes as fast as it can.
     """
     meter, cores = _Meter(), usable_cores()
     device = Device(_MeteredBackend(replace(HOST, cores=cores), meter), threads=cores)
     device._executor = _MeteredExecutor(cores, device.now, meter)
+    device._driver = _MeteredDriver(device.backend, meter)
     started, loop_started = time.process_time(), time.thread_time()
     async with pipeline.open(device) as run:
         run._require_no_feeding("calibrate")
         async for item in run:
             del item
     cpu, stats = time.process_time() - started, run.stats()
-    on_loop = time.thread_time() - loop_started
+    on_loop = time.thread_time() - loop_started - meter.overhead
     frames = sum(stage.entered for stage in stats.stages if not stage.inputs)
     if not frames or not cpu:
         raise ArgumentError("calibrate: the pipeline read no frames")
@@ -51,6 +58,9 @@ async def calibrate(pipeline: Pipeline[Any]) -> Profile:
     rest = cpu - sum(total.cpu for total in calls.values())
     core_seconds = stats.elapsed * cores - sum(total.core_seconds for total in calls.values())
     scale = 1.0 if stats.bottleneck in costs or rest <= 0 else max(0.0, core_seconds) / rest
+    if meter.has_decoders and scale > 1:
+        scale = max(1.0, scale * (1 - _IDLE_FOR_MEASURING))
+    rest -= meter.overhead
     # Where sources decode on threads, the loop's time goes on the stages after them. A pipeline
     # with fewer stages must not inherit it.
     launches = sum(total.calls for total in meter.kernels.values())
@@ -89,12 +99,14 @@ class _Meter:
 
     Attributes:
         calls: By a stage's name, and by whether the calls had any data.
+        overhead: The CPU time that a run which is not being measured would not have taken.
     """
 
     def __init__(self) -> None:
         self.kernels: defaultdict[str, _Total] = defaultdict(_Total)
         self.calls: defaultdict[tuple[str, bool], _Total] = defaultdict(_Total)
         self.has_decoders = False
+        self.overhead = 0.0
         self._entrance = threading.Lock()
         self._changed = threading.Condition()
         self._running = 0
@@ -150,6 +162,21 @@ class _MeteredBackend(SimulatedBackend):
         if not work.is_copy:
             total = self._meter.kernels[work.name]
             work.call = partial(self._meter.measure, total, work.nbytes, 1, work.call)
+
+
+class _MeteredDriver(Driver):
+    """Times its own checks, since the plain host makes none."""
+
+    def __init__(self, backend: Backend, meter: _Meter) -> None:
+        super().__init__(backend, None)
+        self._meter = meter
+
+    def launch(self, *details: Any, **more: Any) -> Work:
+        started = time.thread_time()
+        try:
+            return super().launch(*details, **more)
+        finally:
+            self._meter.overhead += time.thread_time() - started
 
 
 class _MeteredExecutor(Executor):

@@ -61,9 +61,10 @@ class _VirtualExecutor(Executor):
 
     def submit(self, job: QueueJob) -> None:
         load: float = job.threads
-        if job.op is not None:
-            load = job.needs[0][1] if job.needs and self._profile.memory is None else 0
-        elif (cost := self._profile.kernels.get(OWNER.get().name)) is not None:
+        if job.needs and self._profile.memory is None:
+            # On the host it is the thread budget that a kernel waits for, and not its cores.
+            (_, load), *job.needs = job.needs
+        if job.op is None and (cost := self._profile.kernels.get(OWNER.get().name)) is not None:
             job.seconds += cost.per_byte * argument_bytes(job)
             load = max(load, cost.threads)
         self._load[job] = load
@@ -110,7 +111,7 @@ def virtual_device(profile: Profile) -> Device:
     clock = asyncio.get_running_loop().time
     real = Device(profile)
     backend = SimulatedBackend(real.profile, dry=True)
-    backend._allows_fusion = real.uses_host_memory
+    backend._stands_for_host = real.uses_host_memory
     threads = real.profile.cores if real.uses_host_memory else real.threads
     device = Device(backend, threads=threads, clock=clock)
     device._executor = _VirtualExecutor(threads, clock, real.profile)

@@ -150,8 +150,8 @@ class Backend:
     _description = "an accelerator"
     # The bytes that are left unused after each array of a `Device.empty`.
     _guard_bytes = 0
-    # Stages may do each other's work, as on the host. This is for a plan of the host.
-    _allows_fusion = False
+    # This is for a plan of the host: kernels share the thread budget, and may be fused.
+    _stands_for_host = False
     # The host arrays of each `queue.copy` are watched, which takes a checksum of each source.
     _checks_host_arrays = False
 

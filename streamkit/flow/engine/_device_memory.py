@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from streamkit.device._arrays import arrays_in
 from streamkit.device._device_array import on_device
 from streamkit.device._errors import DeviceCheckError
+from streamkit.device._event import DeviceEvent
 from streamkit.device._host_arrays import check_passed_on
 from streamkit.device._memory import Memory, Waiter
 from streamkit.device._owner import Owner
-from streamkit.device._queue import DeviceEvent
 
 if TYPE_CHECKING:
     from streamkit.flow.engine._graph import Graph
@@ -49,6 +49,11 @@ class NodeAsOwner(Owner):
         self._node.ledger.switch(0.0 if waiting else 1.0, "blocked")
         if waiting:
             self._node.graph.check_memory()
+
+    def add_background_threads(self, threads: int) -> None:
+        super().add_background_threads(threads)
+        share = self.background_threads / self._node.graph.device.threads
+        self._node.ledger.set_background_load(min(1.0, share))
 
     def record_start_delay(self, seconds: float) -> None:
         self._node.ledger.count_as_blocked(seconds / max(1, self._node.running_calls))

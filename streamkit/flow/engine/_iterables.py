@@ -9,9 +9,9 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
+from streamkit.device._event import take_result
 from streamkit.device._executor import QueueJob
 from streamkit.device._loop import from_any_thread
-from streamkit.device._queue import take_result
 from streamkit.flow.engine._items import SCALARS, byte_size, frame_count
 from streamkit.flow.engine._node import Stopped
 from streamkit.flow.engine._source_node import SourceNode

@@ -11,7 +11,7 @@ T = TypeVar("T")
 def why_work_stays(node: Node) -> str | None:
     """Return why the work of `node` must be done by its own launches, or None if it may move."""
     device = node.graph.device
-    if device._driver is not None and not device.backend._allows_fusion:
+    if not device._acts_as_host:
         return f"the device is {device.backend._description}"
     return None if node.options.queue is None else "it shares a queue"
 

@@ -7,8 +7,9 @@ from typing import Any, Protocol, TypeVar
 import anyio
 
 from streamkit._errors import ArgumentError, UsageError
+from streamkit.device._event import take_result
 from streamkit.device._loop import from_any_thread
-from streamkit.device._queue import DeviceQueue, take_result
+from streamkit.device._queue import DeviceQueue
 from streamkit.flow.engine._merge_node import MergeNode
 from streamkit.flow.engine._node import GRACE, Node
 from streamkit.flow.engine._parcel import Mark, Origin, Parcel, SourceState

@@ -11,6 +11,7 @@ from stages import Decode, Resize
 from stages.decode._session import Session
 from stages.media.codec._codec import CodecTemplate
 from stages.media.codec._decoder import Decoder
+from stages.media.codec._frames import FrameMaker
 from streamkit import Device, Merge, Source, Stage
 from tests.support.clips import digest, read_plainly, write_moving
 from tests.support.media import number_of, write_clip
@@ -199,3 +200,27 @@ async def test_a_decoder_that_waits_for_a_core_counts_as_blocked(tmp_path):
             assert len([frame async for frame in run]) == 24
         await holder
     assert run.stats().stages[0].blocked > 0.1
+
+
+async def test_a_decoder_that_reads_ahead_of_a_full_link_counts_as_busy(tmp_path, monkeypatch):
+    make, is_there, go_on = FrameMaker.make, threading.Event(), threading.Event()
+
+    def pausing(maker, picture, index, seconds):
+        if index == 20 and not go_on.is_set():
+            is_there.set()
+            go_on.wait()
+        time.sleep(0.02)  # Each frame ends a turn, and so is emitted.
+        return make(maker, picture, index, seconds)
+
+    monkeypatch.setattr(FrameMaker, "make", pausing)
+    source = Decode(write_clip(tmp_path / "a.mp4", 24), name="a")
+    async with source.open(Device(threads=1)) as run:
+        try:
+            await until(lambda: is_there.is_set() and run.stats()["consumer"].queue_depth == 16)
+            await anyio.sleep(0.1)
+            before = run.stats()["Decode(a)"]
+            await anyio.sleep(0.1)
+            after = run.stats()["Decode(a)"]
+        finally:
+            go_on.set()
+    assert (after.blocked, after.busy > before.busy) == (before.blocked, True)
