@@ -4,6 +4,7 @@ That picture is a keyframe, which costs as much as several ordinary frames. FFmp
 it wants from the headers before it, so its decoder is refused the memory for the picture itself.
 """
 
+import re
 import struct
 from collections.abc import Callable
 
@@ -14,7 +15,11 @@ from stages._errors import DecodeError
 from stages.media.io._bytes import Window
 from stages.media.io._target import Target
 
-_NO_PICTURES = {"max_pixels": "1"}
+# The decoder must open, or FFmpeg forgets the container's side data, such as a rotation. So it is
+# told of a size that is within its limit, and meets the true one only in the first packet.
+_NO_PICTURES = {"video_size": "128x128", "max_pixels": str(128 * 128)}
+# This matches the description of an H.264 track, and gives its width and height.
+_H264_ENTRY = re.compile(rb"stsd.{12}avc[13].{24}(..)(..)", re.DOTALL)
 # The index of a longer movie takes more time to read again than the picture takes to decode.
 _MOST_INDEX_BYTES = 256_000
 # The index comes within this many boxes, and names its first track's codec within this many bytes.
@@ -32,9 +37,9 @@ def open_quickly(
     # Looking for the index of a remote file could take further requests.
     if target.kind != "local" or not isinstance(file := target.file, Window):
         return None
-    is_h264 = b"avcC" in _start_of_index(file)
+    entry = _H264_ENTRY.search(_start_of_index(file))
     file.seek(0)
-    if not is_h264:
+    if entry is None:
         return None
     try:
         with av.logging.Capture():  # FFmpeg logs the refusal as an error.
@@ -42,7 +47,7 @@ def open_quickly(
     except DecodeError:
         pass
     else:
-        if _is_fully_described(container):
+        if _is_fully_described(container, *map(int.from_bytes, entry.groups())):
             return container
         container.close()
     file.seek(0)
@@ -65,10 +70,15 @@ def _start_of_index(file: Window) -> bytes:
     return b""
 
 
-def _is_fully_described(container: InputContainer) -> bool:
+def _is_fully_described(container: InputContainer, width: int, height: int) -> bool:
     if len(videos := container.streams.video) != 1 or (codec := videos[0].codec_context) is None:
         return False
-    if codec.name != "h264" or codec.format is None or not codec.width:
+    # A decoder that knows the container's size would crop the pictures to it.
+    if (
+        codec.name != "h264"
+        or codec.format is None
+        or (codec.width, codec.height) != (width, height)
+    ):
         return False
     # While FFmpeg waits for another stream's first packet, it decodes further pictures. Those may
     # show B-frames that no header has declared. The Baseline profiles have none.
