@@ -72,7 +72,12 @@ def report_resize(video, rounds):
         renderer.finish()
         assert all(resized)
 
-    contestants = {"streamkit": as_a_decoder_does}
+    # No resize can be faster than one look at every byte.
+    planes = [np.frombuffer(plane, np.uint8) for picture in pictures for plane in picture.planes]
+    contestants = {
+        "streamkit": as_a_decoder_does,
+        "only reading the pictures": lambda: [plane.max() for plane in planes],
+    }
     contestants |= {
         f"libswscale to {name}": swscale(pictures, name) for name in ("nv12", "yuv420p")
     }

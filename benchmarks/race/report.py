@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import statistics
 from pathlib import Path
 
@@ -70,7 +69,7 @@ def print_means(jobs):
         return leads(job, fastest(job))
 
     def first_batch(job):
-        return over(job, "PyAV", "first") if "PyAV" in job["runs"] else [math.nan]
+        return over(job, "PyAV", "first") if "PyAV" in job["runs"] else []
 
     measures = [
         ("one file", "224", "of the limit (must: 0.78)", lambda job: leads(job, "limit")),
@@ -88,7 +87,7 @@ def print_means(jobs):
     print("\nGeometric means, and each job's median:")
     for kind, side, what, measure in measures:
         chosen = [job for job in jobs if job["kind"] == kind and job["name"].endswith(side)]
-        if found := [statistics.median(measure(job)) for job in chosen]:
+        if found := [statistics.median(ratios) for job in chosen if (ratios := measure(job))]:
             each = ", ".join(f"{value:.2f}" for value in found)
             print(f"{kind} {side}: {statistics.geometric_mean(found):.2f} {what}; {each}")
 

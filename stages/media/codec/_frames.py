@@ -31,8 +31,9 @@ _TRANSFERS, _PRIMARIES = (
 )
 
 # Decoding a picture drives the interpreter out of the processor's caches, and Python then runs at a
-# third of its speed. So small pictures are decoded, described and resized in runs of this size.
-_RUN_FRAMES, _RUN_BYTES = 8, 4_200_000
+# third of its speed. So small pictures are decoded, described and resized in runs. The bytes of a
+# run are those of its pictures and of their resized frames.
+_RUN_FRAMES, _RUN_BYTES = 8, 4_600_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +88,8 @@ class FrameMaker:
         self._resized_fields: dict[str, Any] | None = None  # set while pictures are like the last
         self.run_length = 1
         if options.in_runs and fusion is not None and not options.keep_frame and facts.pixels:
-            self.run_length = max(1, min(_RUN_FRAMES, _RUN_BYTES // (facts.pixels * 3 // 2)))
+            frame_bytes = facts.pixels * 3 // 2 + fusion.resize.frame_bytes
+            self.run_length = max(1, min(_RUN_FRAMES, _RUN_BYTES // frame_bytes))
 
     def note_keyframe(self, picture: av.VideoFrame | None) -> None:
         """Call this for every keyframe, wanted or not, and with None when the decoder restarts.
