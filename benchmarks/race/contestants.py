@@ -99,7 +99,8 @@ def nelux(clip, size, wanted, threads, **settings):
     import nelux
 
     seek_mode = "approximate" if wanted is None else "exact"  # The first fails on some indices.
-    reader = nelux.VideoReader(clip["path"], threads, resize=size, seek_mode=seek_mode, **settings)
+    settings |= {"resize": size, "seek_mode": seek_mode, "force_8bit": True}
+    reader = nelux.VideoReader(clip["path"], threads, **settings)
     for picture in reader if wanted is None else reader.get_batch(wanted):
         yield picture.numpy().transpose(2, 0, 1)
 

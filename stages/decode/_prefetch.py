@@ -25,6 +25,8 @@ class Prefetcher:
         planned_all: Nothing more will be added to `work`.
         decoders: How many are running. Each finds a task ready, however large the tasks are.
         cores: How many the latest task was given, which decides the length of the next ones.
+        open_packets: The length up to which the next open GOPs of a local source are joined. Any
+            other source would keep its decoders waiting for them.
         is_starved: The decoder of the tail has asked for a packet that has not been read yet.
     """
 
@@ -32,6 +34,7 @@ class Prefetcher:
         self.work: deque[Work | Exception] = deque()
         self.planned_all = self.is_starved = self.halted = False
         self.decoders = self.cores = 1
+        self.open_packets = 0
         self._read = read
         self._unscanned = read.scanner.packets_left
         self._tail: SequentialTail | None = None
@@ -112,7 +115,7 @@ class Prefetcher:
     def _plan(self) -> None:
         work: Work | Exception | None
         try:
-            work = self._read.next_work(self.cores)
+            work = self._read.next_work(self.cores, self.open_packets if self.is_local else 0)
         except Interrupted:
             self.halted = True
             return

@@ -212,6 +212,9 @@ class Schedule:
                 lane.output = output
             self.outputs.append(output)
             prefetcher.work.popleft()
+            prefetcher.open_packets = _cores.open_packets(
+                self._division.decoders, prefetcher.packets_left, self._frame_bytes
+            )
 
     def _divide(self, work: Work) -> _cores.Division:
         cores = self._share()

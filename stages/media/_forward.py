@@ -123,10 +123,14 @@ class ForwardRead:
     def is_one_packet(self) -> bool:
         return self.demuxer.ended and self.demuxer.position == 1
 
-    def next_work(self, cores: int = 1) -> Work | None:
-        """Return the next work that has a wanted frame, for a decoder with this many cores."""
+    def next_work(self, cores: int = 1, open_packets: int = 0) -> Work | None:
+        """Return the next work that has a wanted frame, for a decoder with this many cores.
+
+        Args:
+            open_packets: Open GOPs are joined up to at least this length.
+        """
         with self._lock:
-            work = self._next_work(cores)
+            work = self._next_work(cores, open_packets)
         if isinstance(work, SequentialTail):
             return replace(work, read=partial(_locked, self._lock, work.read))
         return work
@@ -191,8 +195,9 @@ class ForwardRead:
         with self._lock:
             self._cleanup.close()
 
-    def _next_work(self, cores: int) -> Work | None:
+    def _next_work(self, cores: int, open_packets: int) -> Work | None:
         scanner, sampler = self.scanner, self.sampler
+        least = least_packets(cores, self.coding.facts.pixels)
         while not (scanner.done or sampler.is_done):
             if scanner.is_regular:
                 self._seek()
@@ -200,7 +205,7 @@ class ForwardRead:
                 return scanner.tail()
             while (
                 task.wanted
-                and len(task.packets) < least_packets(cores, self.coding.facts.pixels)
+                and len(task.packets) < max(least, open_packets if task.borrowed else 0)
                 and task.nbytes < _MOST_JOINED_BYTES
                 and sampler.sampling.takes_all
                 and not (sampler.is_done or task.needs_new_decoder)

@@ -17,6 +17,8 @@ _MOST_BYTES_A_CORE, _LEAST_BYTES_A_CORE = 32_000_000, 4_000_000
 _LEAST_PACKETS, _LEAST_THREADED_PACKETS = 40, 240
 # Pictures larger than this pay for it sooner, and short tasks let the decoders end together.
 _SMALL_PIXELS = 500_000
+# Open GOPs are joined up to this many packets, and this many bytes of frames.
+_OPEN_PACKETS, _OPEN_BYTES = 100, 12_000_000
 _PACKETS_WORTH_THREADS = 8
 _MOST_HEAD_START = 4
 # At the end of a file, a shorter task than this is not worth the memory of frame threads.
@@ -70,6 +72,15 @@ def least_packets(cores: int, pixels: int) -> int:
     if cores > 1:
         return _LEAST_THREADED_PACKETS
     return _LEAST_PACKETS * _SMALL_PIXELS // max(pixels, _SMALL_PIXELS)
+
+
+def open_packets(decoders: int, packets_left: float, frame_bytes: int) -> int:
+    """Return the length up to which open GOPs are joined.
+
+    A task that ends in one has to decode the next task's keyframe too, so longer tasks waste less.
+    They shrink towards the end of the video, so that the decoders end together.
+    """
+    return int(min(_OPEN_PACKETS, _OPEN_BYTES / frame_bytes, packets_left / (2 * decoders)))
 
 
 def cores_for(packets: int, cores: int) -> int:

@@ -112,7 +112,7 @@ async def test_only_a_source_that_is_drained_may_emit_without_waiting():
 async def test_an_error_in_planning_comes_after_the_frames_before_it(clip, monkeypatch, threads):
     calls, next_work = [], ForwardRead.next_work
 
-    def failing(read, cores):
+    def failing(read, *lengths):
         calls.append(1)
         if len(calls) == 3:
             raise Boom

@@ -9,6 +9,7 @@ import pytest
 
 from stages import Decode, Resize
 from stages.decode._session import Session
+from stages.media._forward import ForwardRead
 from stages.media.codec._codec import CodecTemplate
 from stages.media.codec._decoder import Decoder
 from stages.media.codec._frames import FrameMaker
@@ -37,6 +38,24 @@ def test_gops_go_to_decoders_of_their_own_and_one_gop_to_frame_threads(tmp_path,
         decoders.clear()
         anyio.run(Decode(one).run, Device(threads=threads))
         assert decoders == expected
+
+
+@pytest.mark.parametrize(("name", "is_open"), [("hevc-open.mkv", True), ("hevc.mp4", False)])
+def test_open_gops_are_joined_so_that_few_keyframes_are_decoded_twice(
+    tmp_path, monkeypatch, name, is_open
+):
+    path = write_moving(tmp_path / name, frames=800)
+    lengths, decode = [], ForwardRead.decode
+
+    def counting(read, decoder, task, *more):
+        lengths.append(task.frame_count)
+        return decode(read, decoder, task, *more)
+
+    monkeypatch.setattr(ForwardRead, "decode", counting)
+    frames = anyio.run(Decode(path).collect, Device(threads=2))
+    assert [digest(frame) for frame in frames] == [f.digest for f in read_plainly(path)]
+    assert (max(lengths) > 80) == is_open
+    assert max(lengths[0], lengths[-1]) < 60
 
 
 def test_sources_share_the_budget(tmp_path, decoders):

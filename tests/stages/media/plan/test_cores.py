@@ -45,6 +45,11 @@ def test_frame_threads():
     ]
 
 
+def test_open_gops_are_joined_less_near_the_end_and_for_large_frames():
+    assert [_cores.open_packets(2, left, 75_000) for left in (math.inf, 200, 0)] == [100, 50, 0]
+    assert _cores.open_packets(2, math.inf, 3 * MB) == 4
+
+
 def test_reading_ahead_is_bounded_in_frames_and_in_bytes():
     pace = _cores.pace_for(1, 1)
     assert _cores.read_ahead_room(pace, 10, 10_000, 1000, 1.0) == 22
