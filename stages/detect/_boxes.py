@@ -31,7 +31,7 @@ def without_duplicates(found: Candidates, iou: float, limit: int) -> NDArray[np.
     sizes, waiting = areas(found.boxes), np.arange(len(found.scores))
     while len(waiting) and len(kept) < limit:
         best, rest = waiting[0], waiting[1:]
-        kept.append(best)
+        kept.append(int(best))
         box, others = found.boxes[best], found.boxes[rest]
         shared = areas(
             np.hstack([np.maximum(box[:2], others[:, :2]), np.minimum(box[2:], others[:, 2:])])

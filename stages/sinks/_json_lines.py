@@ -155,9 +155,8 @@ def _checked_key(record: Any) -> RowKey:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
-        is_safe = value.dtype.kind in "biu" or (
-            value.dtype.kind == "f" and np.isfinite(value).all()
-        )
+        kind = value.dtype.kind
+        is_safe = kind in "biu" or (kind == "f" and np.isfinite(np.asarray(value)).all())
         return value.tolist() if is_safe else _plain(value.tolist())
     if isinstance(value, float):
         return value if math.isfinite(value) else None

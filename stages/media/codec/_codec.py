@@ -98,7 +98,7 @@ class Codec:
             finally:
                 packet.pts = pts
         copy: Packet = av.Packet(packet.size)
-        copy.update(packet)
+        copy.update(packet)  # type: ignore[arg-type, unused-ignore]
         copy.pts, copy.is_keyframe = label, packet.is_keyframe
         if packet.is_corrupt:
             copy.is_corrupt = True

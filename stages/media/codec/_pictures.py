@@ -10,6 +10,7 @@ import numpy as np
 from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import ColorRange as Levels
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+from numpy.typing import DTypeLike
 
 from stages._arguments import one_of
 from stages._errors import ArgumentError
@@ -36,7 +37,7 @@ _MATRICES: dict[int, ColorMatrix] = {
 }
 _BY_PRIMARIES = (12, 13)
 _NOT_MATRICES = {11: "Y'D'zD'x", 14: "ICtCp", 15: "IPT-C2", 16: "YCgCo-Re", 17: "YCgCo-Ro"}
-_TYPES = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16)}  # by their size
+_TYPES: dict[int, DTypeLike] = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16)}  # by their size
 _UNSPECIFIED, _BT2020_PRIMARIES = 2, 9
 # By FFmpeg's AVColorTransferCharacteristic.
 _HDR_TRANSFERS: dict[int, HdrTransfer] = {16: "pq", 18: "hlg"}
