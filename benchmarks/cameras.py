@@ -67,14 +67,15 @@ async def soak(server, args):
         await consumer
     stats = run.stats()
     sources = [stats[f"Decode({name})"] for name in names]
-    read, dropped, failed, discarded = (
-        sum(getattr(row, field) for row in sources)
-        for field in ("entered", "dropped", "failed", "discarded")
-    )
+    read = sum(row.entered for row in sources)
+    fates = {"taken": taken} | {
+        field: sum(getattr(row, field) for row in sources)
+        for field in ("filtered", "dropped", "failed", "discarded")
+    }
     print(f"{stats.elapsed:.0f} s, {len(recoveries)} outages; all were back after a median of")
     print(f"  {statistics.median(recoveries):.1f} s, and {max(recoveries):.1f} s at most")
-    print(f"{read} read: {taken} taken, {dropped} dropped, {failed} failed, {discarded} discarded")
-    balanced = read == taken + dropped + failed + discarded
+    print(f"{read} read: {', '.join(f'{count} {fate}' for fate, count in fates.items())}")
+    balanced = read == sum(fates.values())
     print(
         f"the accounts balance: {verdict(balanced and not any(s.in_flight for s in stats.stages))}"
     )
