@@ -51,6 +51,7 @@ class VideoDescriber:
         self._template = template
         context, facts = demuxer.stream.codec_context, demuxer.facts
         self.facts, self.decoder = facts, context.name
+        aspect = ratio(demuxer.stream.sample_aspect_ratio) or ratio(context.sample_aspect_ratio)
         self.info = StreamInfo(
             kind="video",
             codec=facts.codec,
@@ -60,7 +61,7 @@ class VideoDescriber:
             format=context.pix_fmt,
             width=context.width,
             height=context.height,
-            pixel_aspect=ratio(demuxer.stream.sample_aspect_ratio) or None,
+            pixel_aspect=aspect or None,
             display_matrix=self._display_matrix(demuxer, first),
             reorder_depth=context.reorder_depth,
             color=(

@@ -20,8 +20,6 @@ from stages.media.demux._scanner import Scanner
 from stages.media.demux._timeline import LONGEST_GAP, Timeline
 from stages.media.io._access import Access
 
-# This many packets after a keyframe include the frame that is shown next.
-_NEXT_SHOWN_WITHIN = 5
 # Sound may go on long after the video, so no more packets than this are read ahead.
 _MOST_AHEAD = 1024
 # These serve only the container that the packet came in.
@@ -176,17 +174,31 @@ class PacketRead:
             first = scanner.peek_first_pts()
         elif self._read_until(1):
             first = demuxer.timestamp(self._waiting[0])
-            if first is None and demuxer.facts.reorders:
+            if first is None and demuxer.stream.codec_context.codec.reorder:
                 # FFmpeg gives the first packet of RTSP no timestamp, so the next frame sets them.
-                self._read_until(1 + _NEXT_SHOWN_WITHIN)
-                videos = [p for p in self._waiting if p.stream_index == demuxer.stream.index]
-                timeline.place(None)
-                first = min((p.pts for p in videos if p.pts is not None), default=None)
+                first = self._next_shown_pts()
+                if first is not None:
+                    timeline.place(None)
         else:
             return
         if first is not None:
             timeline.place(first)
             self._highest_pts = first
+
+    def _next_shown_pts(self) -> int | None:
+        """Return the timestamp of the frame that is shown after the first keyframe.
+
+        The timestamps fall until its packet, and rise after it. No header need declare B-frames.
+        """
+        index, lowest = self.demuxer.stream.index, None
+        for count in range(2, REORDERING + 2):
+            if not self._read_until(count):
+                break
+            pts = [each for each in self._waiting if each.stream_index == index][count - 1].pts
+            if pts is None or (lowest is not None and pts > lowest):
+                break
+            lowest = pts
+        return lowest
 
     def _video_time(self, packet: _demuxer.Packet) -> float:
         """The timeline needs display order, so it sees only the packets that are latest so far."""

@@ -24,6 +24,8 @@ def describe_video(access: Access, stream: int | None) -> VideoInfo:
         closing(_open(access, stream)) as demuxer,
         closing(CodecTemplate(demuxer.stream, deblock=False)) as template,
     ):
+        if demuxer.input.is_camera:
+            demuxer.skip_to_keyframe(lambda _: None, lambda _: None)
         scanner = Scanner(demuxer, Timeline(demuxer.facts))
         if not demuxer.input.is_camera:
             scanner.find_start(template.count_pictures)

@@ -1,10 +1,12 @@
 """The packets of one video stream, as they are stored."""
 
+import contextlib
 import errno
 import math
 import struct
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import av
@@ -206,6 +208,8 @@ class Demuxer:
                 return
             if packet.is_keyframe or self.facts.codec not in _FLAGS_KEYFRAMES:
                 self._keyframe = packet
+                if self.stream.codec_context.format is None:
+                    self._describe_by(packet)
                 self._join_at(packet.pts, on_hidden)
                 return
             on_skipped(1)
@@ -310,6 +314,16 @@ class Demuxer:
         for other in container.streams:
             if other not in self._watched:
                 other.discard = Discard.all
+
+    def _describe_by(self, keyframe: Packet) -> None:
+        """FFmpeg describes a camera by its first packets, which may be sound or lack headers."""
+        context = self.stream.codec_context
+        context.options, context.thread_count = dict(_DESCRIBING), 1
+        with contextlib.suppress(av.FFmpegError):  # The decoder proper will report any damage.
+            context.decode(keyframe)
+            context.flush_buffers()
+        facts = facts_of(self.stream, self.quirks, is_camera=True)
+        self.facts = replace(facts, pixel_aspect=self.facts.pixel_aspect)
 
     def _join_at(self, pts: int | None, on_hidden: Callable[[int], None]) -> None:
         if pts is not None and self.facts.reorders:

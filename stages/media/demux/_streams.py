@@ -64,8 +64,9 @@ def facts_of(stream: av.VideoStream, quirks: Quirks, *, is_camera: bool) -> Stre
     container, codec = stream.container, stream.codec_context
     assert isinstance(container, InputContainer)
     rate = ratio(stream.guessed_rate or stream.average_rate)
-    if is_camera and rate == 2 * ratio(codec.framerate):
-        rate /= 2  # With so few packets to go by, FFmpeg takes H.264's rate of fields.
+    # With so few packets to go by, FFmpeg takes H.264's rate of fields, or that of the clock.
+    if is_camera and (own := ratio(codec.framerate)) and (rate == 2 * own or not 0 < rate <= 1000):
+        rate = own
     period = 1 / rate if 0 < rate <= 1000 else Fraction(1, 25)
     # FFmpeg guesses a rate of thousands both for high-speed video and for uneven timestamps.
     real_rate = (ratio(stream.average_rate) or rate) if rate > 1000 else 1 / period
