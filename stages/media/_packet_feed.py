@@ -12,6 +12,7 @@ from stages.media._opening import Opening
 from stages.media.codec._codec import CodecTemplate
 from stages.media.demux import _demuxer
 from stages.media.demux._demuxer import Demuxer, hide
+from stages.media.demux._joining import Joining
 from stages.media.demux._refusals import SIZE_LIMIT
 
 
@@ -65,7 +66,7 @@ class PacketFeed(Demuxer):
 
     def join_late(self, on_hidden: Callable[[int], None]) -> None:
         """The first packet is a keyframe whose GOP before is missing."""
-        self._join_at(self._first.pts, on_hidden)
+        self._joining = Joining(self.facts, on_hidden)
 
     def shortfall(self) -> TruncatedError | None:
         is_whole = self.latest._ending == "whole"

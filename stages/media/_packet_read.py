@@ -194,8 +194,10 @@ class PacketRead:
         for count in range(2, REORDERING + 2):
             if not self._read_until(count):
                 break
-            pts = [each for each in self._waiting if each.stream_index == index][count - 1].pts
-            if pts is None or (lowest is not None and pts > lowest):
+            packet = [each for each in self._waiting if each.stream_index == index][count - 1]
+            if is_hidden(packet):
+                continue
+            if (pts := packet.pts) is None or (lowest is not None and pts > lowest):
                 break
             lowest = pts
         return lowest

@@ -13,6 +13,7 @@ import av
 from av.stream import Discard
 
 from stages._errors import DecodeError, TruncatedError
+from stages.media.demux._joining import Joining
 from stages.media.demux._pid_change import PidChanges
 from stages.media.demux._quirks import quirks_of
 from stages.media.demux._refusals import (
@@ -102,7 +103,7 @@ class Demuxer:
     """
 
     is_paced = False
-    _joined: tuple[int, Callable[[int], None]] | None = None
+    _joining: Joining | None = None
 
     def __init__(
         self,
@@ -210,7 +211,7 @@ class Demuxer:
                 self._keyframe = packet
                 if self.stream.codec_context.format is None:
                     self._describe_by(packet)
-                self._join_at(packet.pts, on_hidden)
+                self._joining = Joining(self.facts, on_hidden)
                 return
             on_skipped(1)
 
@@ -275,7 +276,7 @@ class Demuxer:
         return shortfall
 
     def close(self) -> None:
-        self._packets = self.tap = self._joined = None
+        self._packets = self.tap = self._joining = None
         self.raw.close()
         self.input.close()
 
@@ -325,18 +326,11 @@ class Demuxer:
         facts = facts_of(self.stream, self.quirks, is_camera=True)
         self.facts = replace(facts, pixel_aspect=self.facts.pixel_aspect)
 
-    def _join_at(self, pts: int | None, on_hidden: Callable[[int], None]) -> None:
-        if pts is not None and self.facts.reorders:
-            self._joined = pts, on_hidden
-
     def _give(self, packet: Packet) -> Packet:
-        if self._joined is not None and packet.pts != self._joined[0]:
-            pts, on_hidden = self._joined
-            if packet.is_keyframe or packet.pts is None or packet.pts > pts:
-                self._joined = None
-            else:
-                hide(packet)
-                on_hidden(1)
+        joining = self._joining
+        if joining is not None and not joining.is_over and joining.is_leading(packet):
+            hide(packet)
+            joining.on_hidden(1)
         if self.is_remote and packet.has_sidedata("prft") and packet.pts is not None:
             (microseconds,) = struct.unpack_from("=q", packet.get_sidedata("prft"))
             self.sender_clock = packet.pts, microseconds / 1e6

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stages import DecodePackets, Demux, SegmentSink, probe
+from stages import Decode, DecodePackets, Demux, SegmentSink, probe
 from streamkit import Source
 from tests.stages.sinks.recordings import checksums, files_in, write_video
 from tests.support.rtsp import frames_of, scripted_camera
@@ -61,6 +61,29 @@ async def test_hevc_has_its_rate_though_sound_comes_first(tmp_path):
         _, videos = await first_packets(url, 20)
     assert [packet.time for packet in videos] == times_of(frames[:20])
     assert {packet.stream.rate for packet in videos} == {10}
+
+
+@pytest.mark.parametrize("missed", [8, 9])  # The tenth packet is a keyframe.
+@pytest.mark.parametrize(
+    ("codec", "encoder", "more"),
+    [
+        ("H264", "libx264", ["-bf", 3, "-x264-params", "open-gop=1"]),
+        ("H265", "libx265", ["-x265-params", "log-level=none:b-adapt=0:bframes=3"]),
+    ],
+)
+async def test_the_leading_frame_of_the_first_keyframe_is_hidden_and_counted(
+    tmp_path, codec, encoder, more, missed
+):
+    frames = frames_of(write_video(tmp_path / "a.ts", sound=None, video=encoder, more=more))
+    with scripted_camera(frames[missed:], codec, sound_first=True) as url:
+        _, videos = await first_packets(url, 20)
+        async with Decode(url, name="door", reconnect=False, backlog=99).open() as run:
+            times = [frame.info.time async for frame in run]
+    assert [packet.time for packet in videos] == times_of(frames[9:29])
+    assert [packet.is_discard for packet in videos] == [False, True] + [False] * 18
+    assert times == pytest.approx([n / 10 for n in range(30)])
+    stats = run.stats().stages[0]
+    assert (stats.entered, stats.filtered, stats.failed) == (40 - missed, 10 - missed, 0)
 
 
 async def test_a_camera_that_is_described_only_at_keyframes_has_its_rate(clip):
