@@ -365,7 +365,9 @@ def test_a_bad_video_is_logged_and_replaced_with_another_and_its_label(videos, b
         item = clips[n]
         assert item["source"] == paths[item["label"]]
         assert item["source"] in videos
-        assert repr(bad if bad and isinstance(bad, str) else f"video {n}") in caplog.messages[0]
+        # Importing torchvision makes FFmpeg log too.
+        ours = [message for name, _, message in caplog.record_tuples if name == "streamkit"]
+        assert repr(bad if bad and isinstance(bad, str) else f"video {n}") in ours[0]
         assert fingerprint(clips[n]) == fingerprint(item)
 
 
