@@ -7,6 +7,7 @@ classifier, the app shows labels. Browsers fetch the latest state, so a slow one
 
 import argparse
 import contextlib
+import gc
 import json
 import tempfile
 from pathlib import Path
@@ -122,6 +123,8 @@ def main():
         sources = args.sources or write_stand_ins(Path(scratch))
         clips, folder = args.clips or Path(scratch, "clips"), model_folder(args.model)
         app = make_app(sources, folder, args.fps, clips, args.size, args.threshold)
+        # A full collection holds up every request while it walks all that has been imported.
+        gc.freeze()
         print(f"http://127.0.0.1:{args.port}", flush=True)
         uvicorn.run(
             app, host="127.0.0.1", port=args.port, log_level="warning", timeout_graceful_shutdown=1
