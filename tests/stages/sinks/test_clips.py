@@ -233,6 +233,9 @@ async def test_the_app_triggers_one_of_several_sources_by_name_from_a_thread(tmp
         assert not sink.trigger("garage")
         assert await anyio.to_thread.run_sync(sink.trigger, "door")
         await until(lambda: run.stats()["clips"].consumed)
+        # The newest frame's B-frames follow it, and merely leaving would discard them.
+        await until(lambda: run.stats()["clips"].entered == len(door) + len(yard))
+        await run.drain()
     (file,) = files_in(tmp_path)
     start = next(n for n, p in enumerate(door) if p.kind == "video" and p.time == 2)
     assert stored([file]) == data_of(door[start:])
