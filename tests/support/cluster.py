@@ -2,11 +2,15 @@
 
 import contextlib
 import os
+import secrets
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 from tests.support import ROOT
+
+# Ray keeps its first token for the life of a process, so a later cluster must have the same one.
+_TOKEN = secrets.token_hex(32)
 
 
 @contextlib.contextmanager
@@ -17,12 +21,13 @@ def private_environment():
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         variables = {
             "HOME": home,
+            "TMPDIR": home,  # Clusters that run side by side must not see each other's files.
             "RAY_TMPDIR": home,
+            "RAY_AUTH_TOKEN": _TOKEN,
             "RAY_ADDRESS": "local",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
             "RAY_USAGE_STATS_ENABLED": "0",
             "AWS_EC2_METADATA_DISABLED": "true",
-            "RAY_gcs_server_port_wait_time_s": "90",  # A busy machine can take over the usual 30.
             # Ray would take 20 seconds to notice that a node is gone.
             "RAY_health_check_initial_delay_ms": "0",
             "RAY_health_check_period_ms": "300",

@@ -189,14 +189,15 @@ def test_a_video_that_kills_every_worker_is_a_failure(read_videos, videos):
             os.kill(os.getpid(), signal.SIGKILL)
         return frame
 
-    before = set(Path(tempfile.gettempdir()).glob("streamkit-*-*"))
+    temporary = Path(os.environ["TMPDIR"])  # the workers' own
+    before = set(temporary.glob("streamkit-*-*"))
     dataset = read_videos(videos, Map(crash) | PREPARE, override_num_blocks=1)
     rows, failures = apart(dataset.take_all())
     assert failures == {
         "mpeg2.ts": f"DecodeError: the process that read {poison!r} died of signal 9"
     }
     assert summary(rows) == local_summary([video for video in videos if video != poison])
-    assert set(Path(tempfile.gettempdir()).glob("streamkit-*-*")) <= before
+    assert set(temporary.glob("streamkit-*-*")) <= before
 
 
 def test_bad_videos_are_rows_and_every_parquet_file_has_every_column(read_videos, videos, tmp_path):
