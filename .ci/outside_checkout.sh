@@ -11,7 +11,7 @@ TEST_TOOLS=(pytest pytest-timeout pillow trio)
 # The main job, the reader, the sinks and the kernels.
 WHEEL_TESTS=(
     --wheel -m "not slow"
-    tests/stages/decode/test_decode.py
+    tests/stages/decode/test_{decode,without_gil}.py
     tests/stages/decode/test_sources.py::test_any_legal_name
     tests/stages/decode/test_sources.py::test_bytes_files_and_file_urls_serve_many_runs
     tests/stages/resize/test_fusion.py

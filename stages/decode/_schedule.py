@@ -77,7 +77,8 @@ class Schedule:
     """`turn` and `finish` run on the lanes' threads, and the rest on the event loop.
 
     Attributes:
-        outputs: One for each piece of work that was begun, in the video's order.
+        outputs: One for each piece of work that was begun, in the video's order. Other threads
+            change it, so iterate only over its `copy()`, which is atomic even without the GIL.
     """
 
     def __init__(self, session: Session, read: ForwardRead, prefetcher: Prefetcher) -> None:
@@ -152,7 +153,7 @@ class Schedule:
 
     def lanes_with_gaps(self) -> list[Lane]:
         """Return the lanes whose remaining frames come before some that are decoded already."""
-        outputs = list(self.outputs)
+        outputs = self.outputs.copy()
         while outputs and not outputs.pop().items:
             pass
         return [lane for lane in self._lanes if lane.output in outputs]
@@ -164,14 +165,14 @@ class Schedule:
 
     def discard(self) -> int:
         """Drop all that is waiting, and return how many frames that was."""
-        items = [item for output in tuple(self.outputs) for item in tuple(output.items)]
+        items = [item for output in self.outputs.copy() for item in output.items.copy()]
         self.outputs.clear()
         self._prefetcher.work.clear()
         return sum(not isinstance(item, Damage) for item in items)
 
     def _room_for(self, lane: Lane, level: float) -> float:
         """Return about how many frames `lane` may add now."""
-        output, outputs, division = lane.output, tuple(self.outputs), self._division
+        output, outputs, division = lane.output, tuple(self.outputs.copy()), self._division
         prefetcher = self._prefetcher
         if self._halted or self._context.stopping:
             return 0
@@ -221,7 +222,7 @@ class Schedule:
         if not isinstance(work, DecodeTask):
             return _cores.Division(1, 1 if self._read.is_one_packet else cores, 0)
         packets, nbytes = len(work.packets), work.nbytes + len(work.wanted) * self._frame_bytes
-        begun = sum(max(0, each.packets_left) for each in tuple(self.outputs) if not each.done)
+        begun = sum(max(0, each.packets_left) for each in self.outputs.copy() if not each.done)
         others = begun + self._prefetcher.packets_left - packets
         return _cores.divide(cores, packets, nbytes, others, len(self._lanes))
 

@@ -32,7 +32,7 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for ui.perfetto.dev, in Chrome's JSON trace format."""
-        tracks = tracks_of(tuple(self._spans), self._snapshot())
+        tracks = tracks_of(tuple(self._spans.copy()), self._snapshot())
         zero = min((track.spans[0][1] for track in tracks), default=0.0)
         events: list[dict[str, Any]] = [
             {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
@@ -52,7 +52,7 @@ class Trace:
         """Write the run's outcome, statistics, graph and timeline as a page that loads nothing."""
         stats = self._snapshot()
         tracks, is_cut = (
-            tracks_of(tuple(self._spans), stats),
+            tracks_of(tuple(self._spans.copy()), stats),
             len(self._spans) == self._spans.maxlen,
         )
         page = report_html(stats, tracks, self._outcome, is_cut=is_cut)
