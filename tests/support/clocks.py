@@ -20,18 +20,23 @@ class Hang(BaseException):
     """Every task waits, and nothing is left that could wake one."""
 
 
-def _threads_at_work():
+def _worker_frames():
     frames = sys._current_frames()
     del frames[threading.get_ident()]  # or this frame would keep the others' variables, in a cycle
-    for thread in threading.enumerate():
-        if thread.name == "streamkit-worker":
-            frame = frames.get(thread.ident)
-            if frame is None or frame.f_code.co_name != "_wait_for_job":
-                return True
-            worker = frame.f_locals["worker"]
-            if worker.job is not None or worker.on_exit is not None:
-                return True
-    return False
+    workers = [thread for thread in threading.enumerate() if thread.name == "streamkit-worker"]
+    return [frames.get(thread.ident) for thread in workers]
+
+
+def _threads_at_work():
+    frames = _worker_frames()
+    for frame in frames:
+        if frame is None or frame.f_code.co_name != "_wait_for_job":
+            return True
+        worker = frame.f_locals["worker"]
+        if worker.job is not None or worker.on_exit is not None:
+            return True
+    # A worker may have done a whole job meanwhile, and not yet have told the loop.
+    return bool(frames) and frames != _worker_frames()
 
 
 class _Selector(selectors.DefaultSelector):
