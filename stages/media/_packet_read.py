@@ -190,12 +190,11 @@ class PacketRead:
 
         The timestamps fall until its packet, and rise after it. No header need declare B-frames.
         """
-        index, lowest = self.demuxer.stream.index, None
+        lowest = None
         for count in range(2, REORDERING + 2):
             if not self._read_until(count):
                 break
-            packet = [each for each in self._waiting if each.stream_index == index][count - 1]
-            if is_hidden(packet):
+            if is_hidden(packet := self._waiting[-1]):
                 continue
             if (pts := packet.pts) is None or (lowest is not None and pts > lowest):
                 break
