@@ -2,12 +2,14 @@
 
 import base64
 import contextlib
+import http.client
 import socket
 import socketserver
 import struct
-import threading
 
 import av
+
+from tests.support.servers import serving
 
 _CLOCK, _SOUND_RATE = 90_000, 8000
 
@@ -18,11 +20,7 @@ class _Handler(socketserver.StreamRequestHandler):
     def handle(self):
         with contextlib.suppress(ConnectionError):
             while (request := self.rfile.readline()) and not self.has_played:
-                headers = {}
-                while line := self.rfile.readline().decode().strip():
-                    name, _, value = line.partition(": ")
-                    headers[name] = value
-                self.answer(request.split()[0], headers)
+                self.answer(request.split()[0], http.client.parse_headers(self.rfile))
             self.rfile.read()  # Closing with bytes unread would reset the connection.
 
     def answer(self, method, headers):
@@ -84,10 +82,5 @@ def scripted_camera(frames, codec="H264", *, sound_first=False, described=()):
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Handler) as server:
         server.daemon_threads = True
         server.description, server.packets = "\r\n".join(lines), _rtp_packets(frames, sound_first)
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        try:
+        with serving(server):
             yield f"rtsp://127.0.0.1:{server.server_address[1]}/cam"
-        finally:
-            server.shutdown()
-            thread.join()

@@ -196,6 +196,18 @@ def hang_up(server):
 
 
 @contextlib.contextmanager
+def serving(server):
+    """Have a server of `socketserver` answer on a thread, until the end of the block."""
+    thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+    thread.start()
+    try:
+        yield
+    finally:
+        server.shutdown()
+        thread.join()
+
+
+@contextlib.contextmanager
 def web_server(folder, handler=Handler):
     """A change of its `size` restarts the camera."""
     handler = functools.partial(handler, directory=folder)
@@ -203,14 +215,11 @@ def web_server(folder, handler=Handler):
         server.daemon_threads = False
         server.requests, server.size, server.closing = [], (64, 48), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        try:
-            yield server
-        finally:
-            server.closing.set()
-            server.shutdown()
-            thread.join()
+        with serving(server):
+            try:
+                yield server
+            finally:
+                server.closing.set()
 
 
 def free_port(kind=socket.SOCK_STREAM):
