@@ -28,6 +28,7 @@ test-full: $(VENV)/.has-test $(VENV)/.has-track
 # MKL starts its threads at its first use, which the leak check would blame on that test.
 test-torch: $(VENV)/.has-test-torch
 	MKL_NUM_THREADS=1 OMP_NUM_THREADS=1 $(PYTEST) tests/examples/test_train_clips.py tests/stages/corpus/test_clip_dataset.py \
+		tests/stages/corpus/test_torch.py \
 		tests/stages/prompting/test_against_transformers.py \
 		tests/stages/resize/test_following_sizes.py tests/stages/transform/test_augment.py
 

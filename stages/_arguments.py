@@ -1,15 +1,12 @@
 """Argument checks whose messages name the stage, the argument and what is allowed."""
 
-import ctypes
-import functools
 import math
 import operator
-import os
-import sys
 from collections.abc import Collection
 from numbers import Real
 from typing import Any, Literal, TypeVar
 
+from stages._limits import MAX_TENSOR_BYTES
 from streamkit import ArgumentError
 from streamkit.tensor import Quant, align_up, fpga_channels
 
@@ -17,7 +14,6 @@ T = TypeVar("T")
 Align = int | Literal["fpga"]
 
 MAX_SIDE = 32768
-MAX_TENSOR_BYTES = 8 << 30  # The limit is for one frame's tensor, not for a batch.
 
 
 def integer(owner: str, name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
@@ -67,41 +63,3 @@ def quantisation(owner: str, quant: object) -> Quant:
 
 def aligned(channels: int, align: Align) -> int:
     return fpga_channels(channels) if align == "fpga" else align_up(channels, align)
-
-
-def check_size(owner: str, frames: int, frame_bytes: int) -> None:
-    """Refuse a batch that is too large for host memory, before any of it is allocated."""
-    if frame_bytes > MAX_TENSOR_BYTES:
-        raise ArgumentError(
-            f"{owner}: one frame's tensor would take {frame_bytes:,} bytes, and the limit is "
-            f"{MAX_TENSOR_BYTES >> 30} GiB; use a smaller size, a narrower dtype or less padding"
-        )
-    if frames * frame_bytes > machine_memory():
-        raise ArgumentError(
-            f"{owner}: a batch of {frames:,} would take {frames * frame_bytes:,} bytes, and "
-            f"this machine's memory is {machine_memory():,}; use a smaller batch_size or size"
-        )
-
-
-def gather_limit(batch_size: int, frame_bytes: int) -> int:
-    """Return `batch_size`, or the first smaller count that `check_size` refuses.
-
-    A huge `batch_size` is a fair way to ask for a whole short video, so it is no error by itself.
-    A stage that gathers only this many fails as soon as a batch cannot fit.
-    """
-    return min(batch_size, machine_memory() // frame_bytes + 1)
-
-
-@functools.cache
-def machine_memory() -> int:
-    """Return the bytes of physical memory, or a number beyond any if the system does not tell."""
-    if sys.platform == "win32":
-        status = (ctypes.c_uint64 * 8)(64)  # A MEMORYSTATUSEX starts with its own size.
-        ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status)
-        nbytes = status[1]
-    else:
-        try:
-            nbytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        except (OSError, ValueError):
-            nbytes = 0
-    return nbytes if nbytes > 0 else 1 << 62

@@ -16,8 +16,9 @@ from stages._arguments import positive
 from stages.corpus._datasource import Videos, in_groups, with_parts_apart
 from stages.corpus._tables import FIXED
 from stages.corpus._task import Job
-from stages.corpus._videos import Stages, Video, checked_stages, checked_videos, with_pixel_options
-from stages.media.codec._transparency import Background
+from stages.corpus._videos import Stages, Video, checked_stages, checked_videos, with_settings
+from stages.media.codec._transparency import WHITE, Background
+from stages.media.io._options import OnDamage
 from streamkit import ArgumentError
 
 __all__ = ["read_videos"]
@@ -32,8 +33,9 @@ def read_videos(
     part_seconds: float | None = None,
     filesystem: "pa.fs.FileSystem | None" = None,
     num_cpus: float = 1,
-    tone_map: bool = False,
-    background: Background | None = None,
+    tone_map: bool = True,
+    background: Background | None = WHITE,
+    on_damage: OnDamage = "raise",
     **ray_options: Any,
 ) -> "ray.data.Dataset":
     """Return the results of `Decode(video) | stages` for each video, as a lazy dataset.
@@ -50,11 +52,11 @@ def read_videos(
             No clip spans two parts. This call then reads every video's header, on the cluster.
         filesystem: The pyarrow file system that has the paths. s3:// and gs:// need none.
         num_cpus: What each task asks of Ray. Its whole part, at least 1, is the thread budget.
-        tone_map: As in `Decode`, for every video. So is `background`.
+        tone_map: As in `Decode`, for every video. So are `background` and `on_damage`.
         ray_options: For `ray.data.read_datasource`, such as `memory` or `concurrency`.
     """
     whole = checked_videos("read_videos", videos, is_local=filesystem is None)
-    whole = with_pixel_options("read_videos", whole, tone_map, background)
+    whole = with_settings("read_videos", whole, tone_map, background, on_damage)
     if not callable(stages):
         checked_stages("read_videos", stages)
     if filesystem is not None and not isinstance(filesystem, pa.fs.FileSystem):

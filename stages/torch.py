@@ -4,8 +4,11 @@ import logging
 import operator
 import os
 import random
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, SupportsIndex, Unpack, final
 
 try:
@@ -21,12 +24,14 @@ import numpy as np
 from stages._arguments import integer, one_of
 from stages._errors import DecodeError
 from stages.corpus._rows import Rows
-from stages.corpus._videos import Stages, Video, checked_stages, checked_videos, with_pixel_options
+from stages.corpus._videos import Stages, Video, checked_stages, checked_videos, with_settings
 from stages.corpus._worker import Worker
+from stages.decode._stage import Decode
 from stages.items._color import ColorMatrix, ColorRange
 from stages.media.codec._pictures import PixelOptions
-from stages.media.codec._transparency import Background
-from stages.media.io._passwords import without_password
+from stages.media.codec._transparency import WHITE, Background
+from stages.media.io._options import OnDamage
+from stages.media.io._passwords import quoted, without_password
 from stages.media.io._source import Source
 from stages.reader._arguments import OpenArguments, Opening
 from stages.reader._clips import ClipLayout, Spacing, read_clip
@@ -34,7 +39,7 @@ from stages.reader._handle import Handle
 from stages.reader._reader import TransformStages
 from stages.transform._from_stages import RGB, transform_of
 from stages.transform._specs import Transform
-from streamkit import ArgumentError, Device, Failure, InputError, OnError
+from streamkit import ArgumentError, Device, Failure, InputError, OnError, UsageError
 
 __all__ = ["ClipDataset", "VideoDataset"]
 
@@ -49,7 +54,8 @@ class ClipDataset(Dataset):  # type: ignore[misc]
     """Clips of many videos, by index. A video is opened only while one of its clips is read.
 
     An item is a dict of "video", a tensor; "label"; "source", the video's name; and "times", the
-    seconds of its frames. Everything random follows from `seed`, `set_epoch` and the index alone.
+    seconds of its frames. Everything random is drawn anew each time, from torch's generator. After
+    `set_epoch` it follows from `seed`, the epoch and the index alone.
 
     Args:
         videos: Paths, URLs or bytes. An entry is checked when it is first used.
@@ -90,8 +96,8 @@ class ClipDataset(Dataset):  # type: ignore[misc]
         color_matrix: ColorMatrix | None = None,
         color_range: ColorRange | None = None,
         deblock: bool = True,
-        tone_map: bool = False,
-        background: Background | None = None,
+        tone_map: bool = True,
+        background: Background | None = WHITE,
         **arguments: Unpack[OpenArguments],
     ) -> None:
         owner = "ClipDataset"
@@ -116,10 +122,11 @@ class ClipDataset(Dataset):  # type: ignore[misc]
         )
         # Each video takes the place of this one, which is never opened.
         self._opening = Opening.checked(owner, "video", stream, arguments, rereads=True)
+        self._folder = os.getcwd()
         self._epoch = _Epoch()
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the clips and augmentations of the next pass. It reaches persistent workers."""
+        """Fix the clips and augmentations until the next call. It reaches persistent workers."""
         self._epoch.set(epoch)
 
     def __len__(self) -> int:
@@ -141,7 +148,8 @@ class ClipDataset(Dataset):  # type: ignore[misc]
         if not -count <= index < count:
             raise IndexError(f"ClipDataset: index {index} is out of range for {count} clips")
         index %= count
-        chance = random.Random(f"{self._seed} {self._epoch.get()} {index}")
+        epoch = self._epoch.get()
+        chance = random.Random(f"{self._seed} {_draw() if epoch is None else epoch} {index}")
         number, part = divmod(index, self._clips or 1)
         if self._clips is None:
             place = chance.random()
@@ -177,21 +185,19 @@ class ClipDataset(Dataset):  # type: ignore[misc]
     def _read(self, video: object, name: str, place: float, transform: Transform) -> dict[str, Any]:
         if not isinstance(video, str | os.PathLike | bytes) or video == "":
             raise ArgumentError(
-                f"ClipDataset: {name} must be a path, a URL or bytes, not {video!r:.80}"
+                f"ClipDataset: {name} must be a path, a URL or bytes, not {quoted(video)}"
             )
-        opening = replace(self._opening, source=Source("ClipDataset", video))
-        handle = Handle(opening, self._pixels, name)
-        try:
-            array, infos = read_clip(
-                handle.video(),
-                self._spacing,
-                place,
-                transform,
-                channels_first=self._layout == "cthw",
-                cores=self._threads or _share_of_cores(),
-            )
-        finally:
-            handle.close()
+        source = Source("ClipDataset", video).anchored(self._folder)
+        read = partial(
+            read_clip,
+            spacing=self._spacing,
+            place=place,
+            transform=transform,
+            channels_first=self._layout == "cthw",
+            cores=self._threads or _share_of_cores(),
+        )
+        with closing(Handle(replace(self._opening, source=source), self._pixels, name)) as handle:
+            array, infos = handle.call(read)
         item = {
             "video": torch.from_numpy(array),
             "source": name,
@@ -210,20 +216,20 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
 
     Each has "source", "index", "time" and the results by name. An index that is unknown is -1, and
     such a time is NaN. Each video is read by just one loader worker of one rank, so the ranks may
-    get different numbers of frames. Accelerate divides a loader among the ranks once more, so give
-    `rank=0, world_size=1` to a dataset whose loader it prepares.
+    get different numbers of frames.
 
     Args:
         videos: Paths, URLs or `Decode`s, in the same order on every rank.
         stages: What follows `Decode`; or a function that returns it, called in each worker.
-        shuffle: Deal the videos out in another order for each `set_epoch`.
+        shuffle: Read each rank's videos in another order in each pass, drawn from torch's
+            generator. After `set_epoch`, they are dealt to the ranks anew for each epoch.
         seed: For that order. It must be the same on every rank.
         rank: With `world_size`. By default they are those of `torch.distributed`, or else of the
-            variables RANK and WORLD_SIZE.
+            variables RANK and WORLD_SIZE. Under Accelerate they must be given.
         threads: Each worker's thread budget. By default the workers share the machine's cores.
         on_error: When a video fails, "raise" ends the iteration; "skip" logs it and goes on to
             the next; a function is given a `Failure`, in the worker, in place of the log.
-        tone_map: As in `Decode`, for every video. So is `background`.
+        tone_map: As in `Decode`, for every video. So are `background` and `on_damage`.
     """
 
     def __init__(
@@ -237,16 +243,19 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
         world_size: int | None = None,
         threads: int | None = None,
         on_error: OnError = "raise",
-        tone_map: bool = False,
-        background: Background | None = None,
+        tone_map: bool = True,
+        background: Background | None = WHITE,
+        on_damage: OnDamage = "raise",
     ) -> None:
         checked = checked_videos("VideoDataset", videos)
-        self._videos = with_pixel_options("VideoDataset", checked, tone_map, background)
+        self._videos = with_settings("VideoDataset", checked, tone_map, background, on_damage)
         self._stages = stages if callable(stages) else checked_stages("VideoDataset", stages)
         self._shuffle = shuffle
         self._seed = integer("VideoDataset", "seed", seed, least=0)
         self._place: tuple[int, int] | None = None
         self._parents_place: tuple[int, int] | None = None
+        self._parent_accelerates = False
+        self._passes = 0
         if (rank, world_size) != (None, None):
             size = integer("VideoDataset", "world_size", world_size)
             self._place = integer("VideoDataset", "rank", rank, 0, size - 1), size
@@ -260,21 +269,38 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker is outside the process group, so it is told its rank."""
-        return vars(self) | {"_parents_place": _place_in_group() or self._parents_place}
+        return vars(self) | {
+            "_parents_place": _place_in_group() or self._parents_place,
+            "_parent_accelerates": _accelerates() or self._parent_accelerates,
+        }
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        videos = list(self._videos)
+        videos, epoch = list(self._videos), self._epoch.get()
         if self._shuffle:
-            random.Random(f"{self._seed} {self._epoch.get()}").shuffle(videos)
+            random.Random(f"{self._seed} {epoch or 0}").shuffle(videos)
         place = self._place or _place_in_group() or self._parents_place
         rank, ranks = place or _place_in_environment()
-        loader = get_worker_info()
-        number, workers = (0, 1) if loader is None else (loader.id, loader.num_workers)
-        # In two steps, so that ranks may have different numbers of workers.
-        if not (mine := videos[rank::ranks][number::workers]):
+        if ranks > 1 and self._place is None and (_accelerates() or self._parent_accelerates):
+            raise UsageError(
+                "VideoDataset: Accelerate divides a loader that it prepares among the ranks, and "
+                "so does this dataset, which would lose frames; give rank=0, world_size=1 if the "
+                "loader is prepared, and otherwise rank=accelerator.process_index, "
+                "world_size=accelerator.num_processes"
+            )
+        # In two steps, so that ranks may have different numbers of workers, and different seeds.
+        videos, loader = videos[rank::ranks], get_worker_info()
+        if self._shuffle and epoch is None:
+            # A loader's workers share its seed. That stays the same if they are persistent.
+            self._passes += loader is not None
+            draw = _draw() if loader is None else f"{loader.seed - loader.id} {self._passes}"
+            random.Random(f"{self._seed} {draw}").shuffle(videos)
+        return self._read(videos if loader is None else videos[loader.id :: loader.num_workers])
+
+    def _read(self, videos: list[Decode]) -> Iterator[dict[str, Any]]:
+        if not videos:
             return
         worker = Worker("VideoDataset", self._stages, self._threads or _share_of_cores())
-        for video in mine:
+        for video in videos:
             for outcome in worker.read(video):
                 if isinstance(outcome, Rows):
                     yield from _samples(video.name, outcome)
@@ -286,10 +312,11 @@ class _Epoch:
     """A number in shared memory, so that a change reaches a loader's persistent workers."""
 
     def __init__(self) -> None:
-        self._number = torch.zeros(1, dtype=torch.int64).share_memory_()
+        self._number = torch.full((1,), -1, dtype=torch.int64).share_memory_()
 
-    def get(self) -> int:
-        return int(self._number)
+    def get(self) -> int | None:
+        """Return None until it has been set."""
+        return number if (number := int(self._number)) >= 0 else None
 
     def set(self, epoch: int) -> None:
         self._number[0] = integer("set_epoch", "epoch", epoch, least=0)
@@ -297,6 +324,16 @@ class _Epoch:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle or a deep copy has an epoch of its own, which its own workers must see."""
         self._number = state["_number"].share_memory_()
+
+
+def _draw() -> str:
+    """Torch seeds its generator for each worker of a loader, from the one in the main process."""
+    return f"draw {int(torch.randint(1 << 62, (), device='cpu'))}"
+
+
+def _accelerates() -> bool:
+    state = sys.modules.get("accelerate.state")
+    return state is not None and bool(state.is_initialized())
 
 
 def _by_position(name: str, values: Any) -> Any:

@@ -25,3 +25,8 @@ def positive(owner: str, name: str, value: object, *, or_zero: bool = False) -> 
 def function(owner: str, name: str, value: object) -> None:
     if not callable(value):
         raise ArgumentError(f"{owner}: {name} must be callable, not {value!r}")
+
+
+def without_text(value: object) -> str:
+    """Show an argument of the wrong kind. If it may hold a URL's password, show only its type."""
+    return f"a {type(value).__name__}" if "://" in (shown := repr(value)) else shown

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from stages._arguments import one_of
 from stages.decode._stage import Decode
 from stages.items._frame import Frame
 from stages.media.codec._pictures import PixelOptions
-from stages.media.codec._transparency import Background
-from stages.media.io._passwords import URL
+from stages.media.codec._transparency import WHITE, Background
+from stages.media.io._options import OnDamage
+from stages.media.io._passwords import quoted
 from streamkit import ArgumentError, Sink, Stage
 
 Video: TypeAlias = str | os.PathLike[str] | Decode
@@ -30,22 +32,28 @@ def checked_videos(owner: str, videos: Iterable[Video], *, is_local: bool = True
     return list(map(_anchored, checked)) if is_local else checked
 
 
-def with_pixel_options(
-    owner: str, videos: list[Decode], tone_map: bool, background: Background | None
+def with_settings(
+    owner: str,
+    videos: list[Decode],
+    tone_map: bool,
+    background: Background | None,
+    on_damage: OnDamage,
 ) -> list[Decode]:
-    """Give these settings to every video. One that is a `Decode` keeps any that it has itself."""
+    """Give these settings to every video. A `Decode` keeps any of its own that is not the usual."""
     given = PixelOptions.checked(owner, None, None, True, tone_map, background)
-    if given == PixelOptions():
+    one_of(owner, "on_damage", on_damage, ("raise", "skip"))
+    if (given.tone_map, given.background, on_damage) == (True, WHITE, "raise"):
         return videos
     twins = [copy.copy(video) for video in videos]
     for twin in twins:
-        own = twin._settings.pixels
+        own, opening = twin._settings.pixels, twin._settings.opening
         pixels = replace(
             own,
-            tone_map=own.tone_map or given.tone_map,
-            background=own.background or given.background,
+            tone_map=own.tone_map and given.tone_map,
+            background=given.background if own.background == WHITE else own.background,
         )
-        twin._settings = replace(twin._settings, pixels=pixels)
+        opening = replace(opening, on_damage=opening.on_damage or on_damage)
+        twin._settings = replace(twin._settings, pixels=pixels, opening=opening)
     return twins
 
 
@@ -53,7 +61,7 @@ def checked_stages(owner: str, stages: object) -> Stage[Frame, Any]:
     if not isinstance(stages, Stage):
         raise ArgumentError(
             f"{owner}: stages must be those that follow Decode, such as Resize(224, 224) | "
-            f"Format(), or a function that returns them, not {stages!r:.80}"
+            f"Format(), or a function that returns them, not {quoted(stages)}"
         )
     if isinstance(stages, Sink):
         raise ArgumentError(f"{owner}: {stages.name} ends in a sink, so it gives no rows")
@@ -66,7 +74,7 @@ def _checked_video(owner: str, place: int, video: object) -> Decode:
         return Decode(video)
     if not isinstance(video, Decode):
         raise ArgumentError(
-            f"{owner}: video {place} must be a path, a URL or a Decode, not {video!r:.80}"
+            f"{owner}: video {place} must be a path, a URL or a Decode, not {quoted(video)}"
         )
     if video._settings.opening.live:
         raise ArgumentError(f"{owner}: {video.name!r} is live, so it would drop frames")
@@ -77,11 +85,8 @@ def _checked_video(owner: str, place: int, video: object) -> Decode:
 
 def _anchored(video: Decode) -> Decode:
     location = video._source.location
-    if location is None or URL.match(location) or os.path.isabs(location):
-        return video
-    if video._settings.opening.format is not None and not os.path.exists(location):
+    if video._settings.opening.format is not None and location and not os.path.exists(location):
         return video  # a device's name
     twin = copy.copy(video)
-    twin._source = copy.copy(video._source)
-    twin._source.location = os.path.join(os.getcwd(), location)
+    twin._source = video._source.anchored()
     return twin

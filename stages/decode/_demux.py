@@ -10,7 +10,7 @@ from stages._arguments import integer, one_of, positive
 from stages._errors import DecodeError
 from stages.decode._connections import Connections
 from stages.decode._gop_backlog import GopBacklog, IdleSources
-from stages.decode._opening import reaching, source_name
+from stages.decode._opening import reaching
 from stages.decode._settings import LiveOptions
 from stages.items._packet import Packet
 from stages.media._packet_read import PacketRead
@@ -58,32 +58,34 @@ class Demux(Producer[Packet]):
         verify: bool | str | os.PathLike[str] = True,
         format: str | None = None,
         options: Mapping[str, object] | None = None,
+        spool_bytes: int | None = None,
     ) -> None:
         self._source = Source("Demux", source)
-        self._name = source_name("Demux", self._source, name)
+        super().__init__(name=None if name is None else self._source.named(name))
         if loop and not live:
             raise ArgumentError("Demux: loop needs live=True")
         self._stream = None if stream is None else integer("Demux", "stream", stream, least=0)
-        self._on_damage = one_of("Demux", "on_damage", on_damage, (None, "raise", "skip"))
         self._backlog_seconds = positive("Demux", "backlog_seconds", backlog_seconds)
         self._live = LiveOptions.checked("Demux", loop, reconnect, backoff)
         self._opening = OpenOptions.checked(
             "Demux",
             allow=allow,
             live=live,
+            on_damage=on_damage,
             open_timeout=open_timeout,
             read_timeout=read_timeout,
             transport=transport,
             verify=verify,
             format=format,
             options=options,
+            spool_bytes=spool_bytes,
             rereads=loop,
             reads_all=True,
             sound=one_of("Demux", "audio", audio, (True, False)),
         )
 
     def default_name(self) -> str:
-        return self._name
+        return self._source.name
 
     async def work(self, context: StageContext[Never, Packet]) -> None:
         async with reaching(self._source, self._opening, context) as access:
@@ -175,12 +177,11 @@ class _Run:
     ) -> Iterator[Packet]:
         context = self._context
         yield from read.packets(context.source, connection, arrive)
-        on_damage = self._stage._on_damage or ("skip" if read.demuxer.input.is_camera else "raise")
         policy = DamagePolicy(
             self._access.shown,
             lambda packets: context.count("failed", packets),
             lambda message: context.report("damaged", message),
-            raises=on_damage == "raise",
+            raises=self._access.options.raises_at_damage(is_camera=read.demuxer.input.is_camera),
         )
         read.check_end(policy)
 

@@ -2,21 +2,15 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Never
 
 from stages.decode._background import background
 from stages.decode._upload import pump
 from stages.media.io._access import Access
 from stages.media.io._options import OpenOptions
-from stages.media.io._passwords import without_password
 from stages.media.io._source import Source
-from streamkit import ArgumentError, StageContext
-
-
-def source_name(owner: str, source: Source, name: str | None) -> str:
-    if name is not None and not (isinstance(name, str) and name):
-        raise ArgumentError(f"{owner}: name must be a non-empty string, not {name!r}")
-    return without_password(name or source.name)
+from streamkit import StageContext
 
 
 @asynccontextmanager
@@ -25,7 +19,7 @@ async def reaching(
 ) -> AsyncIterator[Access]:
     """Give one run's way to `source`. The bytes of an async stream are carried to it meanwhile."""
     source.claim()
-    access = Access(source, options, lambda: context.stopping)
+    access = Access(source, options, lambda: context.stopping, partial(context.report, "damaged"))
     context.queue.defer(access.close)
     if (upload := access.upload) is None:
         yield access
@@ -33,7 +27,7 @@ async def reaching(
     async with context.device.queue(context.name, kernels=False) as waiting:
         try:
             async with background() as start:
-                start(lambda: pump(source.given, upload, waiting))
+                start(lambda: pump(options.owner, source.given, upload, waiting))
                 yield access
         finally:
             upload.end()

@@ -10,7 +10,7 @@ from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
 from stages.items._packet import Packet
 from stages.media.codec._pictures import PixelOptions
-from stages.media.codec._transparency import Background
+from stages.media.codec._transparency import WHITE, Background
 from stages.media.plan._sampling import Sampling
 from stages.motion._stage import Motion
 from stages.transform._fusion import Fusion, ResizeOffer
@@ -46,8 +46,8 @@ class DecodePackets(Stage[Packet, Frame]):
         color_matrix: ColorMatrix | None = None,
         color_range: ColorRange | None = None,
         deblock: bool = True,
-        tone_map: bool = False,
-        background: Background | None = None,
+        tone_map: bool = True,
+        background: Background | None = WHITE,
         on_damage: Literal["raise", "skip"] | None = None,
         backlog: int = 4,
     ) -> None:

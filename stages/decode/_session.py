@@ -50,12 +50,11 @@ class Session:
             on_unwanted=lambda frames: context.count("filtered", frames),
         )
         read = self.read = ForwardRead(setup, self.sampler, timeline_for)
-        on_damage = settings.on_damage or ("skip" if read.coding.is_camera else "raise")
         self.policy = DamagePolicy(
             self.access.shown,
             lambda frames: context.count("failed", frames),
             lambda message: context.report("damaged", message),
-            raises=on_damage == "raise",
+            raises=settings.opening.raises_at_damage(is_camera=read.coding.is_camera),
         )
         self.policy.apply(read.lost_at_start)
         return read

@@ -36,4 +36,3 @@ class Settings:
     live: LiveOptions
     backlog: int
     keep_frame: bool
-    on_damage: str | None

@@ -5,18 +5,18 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import Literal, Never, final
 
-from stages._arguments import integer, one_of
+from stages._arguments import integer
 from stages.decode._budget import decoding_on
 from stages.decode._connections import Connections
 from stages.decode._driver import Driver
 from stages.decode._live import live_frames
-from stages.decode._opening import reaching, source_name
+from stages.decode._opening import reaching
 from stages.decode._session import Session
 from stages.decode._settings import LiveOptions, Settings
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
 from stages.media.codec._pictures import PixelOptions
-from stages.media.codec._transparency import Background
+from stages.media.codec._transparency import WHITE, Background
 from stages.media.io._options import OpenOptions
 from stages.media.io._source import Source, VideoSource
 from stages.media.plan._sampling import Sampling
@@ -48,9 +48,9 @@ class Decode(Producer[Frame]):
         color_range: Use this in place of the video's tag. Untagged video is "limited".
         deblock: If false, H.264 and HEVC are decoded without their loop filter. That is faster,
             and not exact.
-        tone_map: Turn HLG and PQ into BT.709 SDR. Other video is left as it is.
-        background: Lay transparent pictures over this (red, green, blue), each from 0 to 255. By
-            default alpha is dropped, which shows whatever is stored under it.
+        tone_map: Turn HLG and PQ into BT.709 SDR. If false, they keep their stored values.
+        background: Lay transparent pictures over this (red, green, blue), each from 0 to 255. With
+            None, alpha is dropped, which shows whatever is stored under it.
         stream: Which of the video streams, from 0. By default the one that ffmpeg would take.
         on_damage: "raise" ends the source with a `DecodeError`. "skip" counts damaged frames as
             failed, and reports them as events. The default is to skip only on cameras.
@@ -69,6 +69,8 @@ class Decode(Producer[Frame]):
             the path of a PEM file to trust the authorities in it instead.
         format: FFmpeg's name for the container or the kind of device, if it cannot tell.
         options: FFmpeg's own options for those, such as {"video_size": "1280x720"}.
+        spool_bytes: The most that a stream may take on disk, where it has to be copied there. By
+            default that is 8 GiB, or half of the temporary folder's free space if that is less.
     """
 
     def __init__(
@@ -88,8 +90,8 @@ class Decode(Producer[Frame]):
         color_matrix: ColorMatrix | None = None,
         color_range: ColorRange | None = None,
         deblock: bool = True,
-        tone_map: bool = False,
-        background: Background | None = None,
+        tone_map: bool = True,
+        background: Background | None = WHITE,
         stream: int | None = None,
         on_damage: Literal["raise", "skip"] | None = None,
         allow: Collection[Literal["files", "network"]] = (),
@@ -104,9 +106,10 @@ class Decode(Producer[Frame]):
         verify: bool | str | os.PathLike[str] = True,
         format: str | None = None,
         options: Mapping[str, object] | None = None,
+        spool_bytes: int | None = None,
     ) -> None:
         self._source = Source("Decode", source)
-        self._name = source_name("Decode", self._source, name)
+        super().__init__(name=None if name is None else self._source.named(name))
         if loop and (not live or count is not None):
             raise ArgumentError("Decode: loop needs live=True, and does not go with count")
         ways = {"fps": fps, "every": every, "count": count, "times": times, "indices": indices}
@@ -118,26 +121,27 @@ class Decode(Producer[Frame]):
                 "Decode", color_matrix, color_range, deblock, tone_map, background
             ),
             stream=None if stream is None else integer("Decode", "stream", stream, least=0),
-            on_damage=one_of("Decode", "on_damage", on_damage, (None, "raise", "skip")),
             live=LiveOptions.checked("Decode", loop, reconnect, backoff),
             backlog=integer("Decode", "backlog", backlog),
             opening=OpenOptions.checked(
                 "Decode",
                 allow=allow,
                 live=live,
+                on_damage=on_damage,
                 open_timeout=open_timeout,
                 read_timeout=read_timeout,
                 transport=transport,
                 verify=verify,
                 format=format,
                 options=options,
+                spool_bytes=spool_bytes,
                 rereads=count is not None or loop,
                 reads_all=sampling == Sampling(),
             ),
         )
 
     def default_name(self) -> str:
-        return self._name
+        return self._source.name
 
     async def work(self, context: StageContext[Never, Frame]) -> None:
         async with reaching(self._source, self._settings.opening, context) as access:

@@ -9,12 +9,12 @@ from streamkit import DeviceQueue, InputError
 _CHUNK = 1 << 16
 
 
-async def pump(source: Any, upload: Upload, queue: DeviceQueue) -> None:
+async def pump(owner: str, source: Any, upload: Upload, queue: DeviceQueue) -> None:
     """Put all of `source` into `upload`. While that is full, wait on a thread of `queue`."""
 
     async def put(chunk: object) -> None:
         if not isinstance(chunk, bytes | bytearray | memoryview):
-            raise InputError(f"Decode: its stream must give bytes, not {type(chunk).__name__}")
+            raise InputError(f"{owner}: its stream must give bytes, not {type(chunk).__name__}")
         if not upload.put(bytes(chunk)):
             await queue.run(upload.wait_for_room)
 

@@ -23,6 +23,7 @@ class _Pad(NamedTuple):
     filter: Any
     number: int
     label: str | None
+    name: str | None = None  # for messages, in place of the filter's own
 
 
 class Graph:
@@ -31,18 +32,24 @@ class Graph:
     Args:
         like: A picture with the size, the format and the colour tags that all will have.
         pixel_aspect: What to tell the filters, in place of the pictures' own.
+        max_pixels: No filter may make a larger picture.
 
     Attributes:
         has_ended: It will give no more pictures, which may be so before its input ends.
 
     Raises:
         GraphError: A filter refuses its arguments, or the filters do not join up.
-        av.FFmpegError: The graph cannot take such pictures.
+        av.FFmpegError: A picture would be too large, or the graph cannot take such pictures.
     """
 
     def __init__(
-        self, filters: Sequence[FilterText], like: av.VideoFrame, pixel_aspect: float | None = None
+        self,
+        filters: Sequence[FilterText],
+        like: av.VideoFrame,
+        pixel_aspect: float | None = None,
+        max_pixels: int | None = None,
     ) -> None:
+        self._max_pixels = max_pixels
         self._graph: Any = av.filter.Graph()
         self._graph.threads = 1
         self.has_ended = False
@@ -108,7 +115,7 @@ class Graph:
                     inputs.append(pad)
             outputs += chained
             chained = []
-            for pad in _pads(text, added, "outputs"):
+            for pad in map(self._guarded, _pads(text, added, "outputs")):
                 if (other := _take(inputs, pad.label)) is not None:
                     _link(pad, other)
                 else:
@@ -119,6 +126,18 @@ class Graph:
                 found = f"{len(pads)}: {names}" if pads else "none"
                 raise GraphError(f"it must leave one {side} unconnected, but leaves {found}")
         return inputs[0], outputs[0]
+
+    def _guarded(self, output: _Pad) -> _Pad:
+        """Follow `output` with a filter that changes nothing, but refuses too large a size.
+
+        PyAV does not show the sizes that a graph has settled on, and FFmpeg allocates them at once.
+        """
+        if self._max_pixels is None or output.filter.outputs[output.number].type != "video":
+            return output
+        ratio = f"r='if(gt(w*h,{self._max_pixels}),-1,sar)':max=65535"
+        guard = _Pad(self._graph.add("setsar", ratio), 0, None)
+        _link(output, guard)
+        return guard._replace(label=output.label, name=_name_of(output))
 
     def _add(self, text: FilterText) -> Any:
         try:
@@ -151,7 +170,7 @@ def _link(output: _Pad, next_input: _Pad) -> None:
 
 
 def _name_of(pad: _Pad) -> str:
-    return str(pad.filter.name) if pad.label is None else f"[{pad.label}]"
+    return pad.name or str(pad.filter.name) if pad.label is None else f"[{pad.label}]"
 
 
 def marked_as_interlaced(picture: av.VideoFrame, bottom_first: bool) -> av.VideoFrame:

@@ -62,8 +62,9 @@ class _Tag:
 class SourceFilter:
     """Serves frames that are like the first and go forward in time. Only `takes` does not block."""
 
-    def __init__(self, filters: Sequence[FilterText], first: Frame) -> None:
+    def __init__(self, filters: Sequence[FilterText], max_pixels: int, first: Frame) -> None:
         self._filters = filters
+        self._max_pixels = max(max_pixels, first.width * first.height)
         self._graph: Graph | None = None
         self._kind, self._size = _kind_of(first), (first.width, first.height)
         self.shown = f"{first.width}x{first.height} {first._format.name}"
@@ -84,7 +85,7 @@ class SourceFilter:
         picture.duration = _ticks(frame.info) - _ticks(self._latest)
         picture.opaque = _Tag(self._fed, frame.info, self._freed)
         if self._graph is None:
-            self._graph = Graph(self._filters, picture, pixel_aspect_of(frame.info))
+            self._graph = self._new_graph(picture, pixel_aspect_of(frame.info))
         if frame.info.interlaced:
             picture = marked_as_interlaced(picture, frame.info.bottom_field_first)
         self._graph.push(picture)
@@ -112,6 +113,19 @@ class SourceFilter:
             self._unsettled.clear()
         return Progress(frames, consumed, before - consumed - len(self._unsettled), has_more)
 
+    def _new_graph(self, like: av.VideoFrame, pixel_aspect: float) -> Graph:
+        try:
+            return Graph(self._filters, like, pixel_aspect, self._max_pixels)
+        except av.FFmpegError:
+            Graph(self._filters, like, pixel_aspect)  # This raises if the size is not the cause.
+            raise self._too_large() from None
+
+    def _too_large(self) -> ValueError:
+        return ValueError(
+            f"a filter would make pictures over the limit of {self._max_pixels:,} pixels; "
+            "max_pixels raises that"
+        )
+
     def _settle_origin(self, picture: av.VideoFrame) -> FrameInfo:
         """Return the info of the input that a result was made from, which now has its outcome."""
         tag, picture.opaque = picture.opaque, None
@@ -125,6 +139,8 @@ class SourceFilter:
         return replace(self._latest, index=None)
 
     def _to_frame(self, picture: av.VideoFrame, origin: FrameInfo) -> Frame:
+        if picture.width * picture.height > self._max_pixels:  # A size may change by the frame.
+            raise self._too_large()
         spec = PictureSpec.of(picture, PixelOptions(), Crop(), UPRIGHT)
         planes, size = self._reader.read(picture, spec), (picture.width, picture.height)
         info = replace(

@@ -1,15 +1,18 @@
 """An FFmpeg filter graph as a stage."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, final
 
 import av
 
+from stages._arguments import integer
 from stages.filters._graph import GraphError
 from stages.filters._source_filter import Progress, SourceFilter
-from stages.filters._syntax import FilterText, parse_graph
+from stages.filters._syntax import parse_graph
 from stages.items._frame import Frame
+from stages.media.demux._refusals import MAX_PIXELS
 from streamkit import ArgumentError, InputError, Stage, StageContext
 
 
@@ -26,13 +29,14 @@ class VideoFilter(Stage[Frame, Frame]):
     Args:
         graph: As for ffmpeg's -vf, with one input and one output, such as "bwdif". This text must
             be trusted: filters can read and write files, and reach the network.
+        max_pixels: No filter may make a larger picture. By default, the largest that is decoded.
 
     Raises:
         ArgumentError: The syntax is bad, or a filter is unknown, or one that needs a frame rate has
             no "fps" before it. Bad options and labels are found at the first frame.
     """
 
-    def __init__(self, graph: str) -> None:
+    def __init__(self, graph: str, *, max_pixels: int = MAX_PIXELS) -> None:
         if not isinstance(graph, str) or "\0" in graph:
             raise ArgumentError(f"VideoFilter: graph must be text such as 'bwdif', not {graph!r}")
         try:
@@ -40,9 +44,12 @@ class VideoFilter(Stage[Frame, Frame]):
         except ValueError as error:
             raise _bad_graph(graph, error) from None
         self._text = graph
+        self._max_pixels = integer("VideoFilter", "max_pixels", max_pixels)
 
     async def work(self, context: StageContext[Frame, Frame]) -> None:
-        run = _FilterRun(context, self._text, self._filters)
+        run = _FilterRun(
+            context, self._text, partial(SourceFilter, self._filters, self._max_pixels)
+        )
         try:
             await context.each(run.take, source_ended=run.end_source)
         finally:
@@ -57,11 +64,11 @@ class _FilterRun:
     """The graphs of one run, and the count of the frames that each holds."""
 
     def __init__(
-        self, context: StageContext[Frame, Frame], text: str, filters: Sequence[FilterText]
+        self, context: StageContext[Frame, Frame], text: str, start: Callable[[Frame], SourceFilter]
     ) -> None:
         self._context = context
         self._text = text
-        self._filters = filters
+        self._start = start
         self._graphs: dict[str, SourceFilter] = {}
         self._held: Counter[str] = Counter()
         context.queue.defer(self._graphs.clear)
@@ -74,7 +81,7 @@ class _FilterRun:
             await self.end_source(source, None)
         if source not in self._graphs:
             self._settle(source, "failed", self._held[source])
-            self._graphs[source] = SourceFilter(self._filters, frame)
+            self._graphs[source] = self._start(frame)
         progress = await self._step(source, SourceFilter.feed, frame)
         self._held[source] += self._context.hold()
         await self._pass_on(source, progress)

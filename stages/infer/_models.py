@@ -16,6 +16,7 @@ from stages._errors import ModelError
 from stages.infer._fit import Input
 from stages.infer._outputs import Outputs, named_outputs
 from stages.items._any_array import describe_array
+from stages.media.io._passwords import quoted
 from streamkit import Device
 
 Provider = str | tuple[str, Mapping[str, Any]]
@@ -109,7 +110,7 @@ def _open_session(source: str | bytes, threads: int, providers: Sequence[Provide
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     # Between calls its threads would spin on the cores that decoders need.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    shown = "the model's bytes" if isinstance(source, bytes) else repr(source)
+    shown = "the model's bytes" if isinstance(source, bytes) else quoted(source)
     if isinstance(source, str) and not os.path.isfile(source):
         raise ModelError(f"cannot load {shown}: there is no such file")
     try:

@@ -1,6 +1,5 @@
 """Turns whatever a model returns into arrays by name."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -40,20 +39,19 @@ def _arrays(name: str, value: Any, frames: int) -> Iterator[tuple[str, NDArray[A
     if not isinstance(value, tuple | Mapping):
         yield name, _array(value)
         return
-    if not (isinstance(value, tuple) and _can_only_be_rows(value, frames)):
+    if not (isinstance(value, tuple) and _looks_like_rows(value, frames)):
         for key, member in _members(value).items():
             yield from _arrays(f"{name}_{key}", member, frames)
         return
     if not all(map(np.isscalar, value)):
-        warnings.warn(
-            f"Infer: the tuple {name!r} is taken to have an entry for each frame; if that is "
-            "meant, return a list or an array",
-            stacklevel=1,
+        raise ModelError(
+            f"Infer: the tuple {name!r} may hold an entry for each frame, or several outputs; "
+            "return a list for the first, or a dict for the second"
         )
-    yield name, np.asarray([m if isinstance(m, Mapping) else _array(m) for m in value])
+    yield name, np.asarray(value)
 
 
-def _can_only_be_rows(value: tuple[Any, ...], frames: int) -> bool:
+def _looks_like_rows(value: tuple[Any, ...], frames: int) -> bool:
     """Whether a tuple has an entry for each frame, and its members do not."""
     if len(value) != frames:
         return False

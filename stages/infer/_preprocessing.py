@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -14,6 +13,7 @@ from stages._arguments import is_number, positive
 from stages._errors import ModelError
 from stages.items._frame import Frame
 from stages.items._tensor_batch import Layout, TensorBatch
+from stages.media.io._passwords import URL, quoted
 from stages.resize._stage import Resize
 from stages.tensors._format import Format
 from streamkit import Stage
@@ -72,8 +72,12 @@ def preprocessing(
     Raises:
         ModelError: The file cannot be read, or asks for what these stages cannot do.
     """
-    shown = "the preprocessor config" if isinstance(config, Mapping) else repr(os.fsdecode(config))
+    shown = (
+        "the preprocessor config" if isinstance(config, Mapping) else quoted(os.fsdecode(config))
+    )
     try:
+        if isinstance(config, str) and URL.search(config):
+            raise ValueError("nothing is downloaded; give a file or a folder")
         name, fields = _with_defaults(_read(config))
         interpolation = interpolation_of(fields["resample"])
         geometry = _geometry(fields, name, size)
@@ -85,10 +89,10 @@ def preprocessing(
     except (OSError, ValueError, TypeError, ZeroDivisionError) as error:
         raise ModelError(f"cannot follow {shown}: {error}") from error
     if geometry["fit"] == "letterbox" and size is None:
-        warnings.warn(
-            f"{name}'s size follows each picture's. Frames are letterboxed to "
-            f"{geometry['width']}x{geometry['height']}, which matches only for 16:9; see size=",
-            stacklevel=2,
+        raise ModelError(
+            f"cannot follow {shown}: {name}'s size follows each picture's, and a batch has one; "
+            f"give size=(width, height) to letterbox to. A 16:9 picture gets "
+            f"size=({geometry['width']}, {geometry['height']})"
         )
     batching: dict[str, Any] = {"batch_size": batch_size, "batch_timeout": batch_timeout}
     resize = Resize(**geometry, **batching, interpolation=interpolation, full_chroma=True)
@@ -161,11 +165,11 @@ def _geometry(
     if name == "CLIP" and fields.get("use_square_size"):
         size = _square(size["shortest_edge"]) if "shortest_edge" in size else size
         if size != _square(224):
-            _warn_of_version_5(f"takes use_square_size to mean 224x224, and not {size}")
+            raise _versions_differ("use_square_size", size, _square(224))
     if name == "ConvNext":  # From 384 on it stretches. Below that it makes a crop of its own.
         side = size["shortest_edge"]
         if crop not in (None, _square(side)):
-            _warn_of_version_5(f"makes a second crop for do_center_crop, of {crop}")
+            raise _versions_differ("do_center_crop", _square(side), crop)
         crop = _square(side)
         size = crop
         if side < 384:
@@ -204,8 +208,11 @@ def interpolation_of(resample: Any) -> Literal["bilinear", "bicubic"]:
     return _FILTERS[resample]
 
 
-def _warn_of_version_5(difference: str) -> None:
-    warnings.warn(f"preprocessing follows transformers 4 here; 5 {difference}", stacklevel=4)
+def _versions_differ(key: str, in_4: object, in_5: object) -> ValueError:
+    return ValueError(
+        f"its {key} gives {in_4} in transformers 4, and {in_5} in 5; "
+        "pass the config's contents without that key, and with the size that the model wants"
+    )
 
 
 def _refuse_padding(fields: Mapping[str, Any], geometry: Mapping[str, Any]) -> None:

@@ -178,8 +178,8 @@ class ForwardRead:
         cut, self._known_cut = self._known_cut, None
         if not self.sampler.is_done or policy.cut is not None:
             cut = self.demuxer.check_end()
-            if (changes := self.demuxer.pid_changes) is not None and changes.lost:
-                policy.apply(Damage("missing", frames=changes.lost))
+            if frames := self.demuxer.frames_in_holes():
+                policy.apply(Damage("missing", frames=frames))
         elif cut is None:
             return
         try:

@@ -36,7 +36,9 @@ class PacketFeed(Demuxer):
         self.is_remote, self.is_paced = False, opening.is_live
         self.tap = self.pid_changes = None
         stand_in: Any = SimpleNamespace
-        self.input = stand_in(is_camera=opening.is_camera, is_local=True, can_seek=False)
+        self.input = stand_in(
+            is_camera=opening.is_camera, is_local=True, can_seek=False, has_lost_a_part=False
+        )
         self._first = first
         self._next_packet = next_packet
 

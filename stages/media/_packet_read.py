@@ -140,8 +140,8 @@ class PacketRead:
         """After the last packet, raise or report whatever ended the source badly."""
         demuxer = self.demuxer
         cut = demuxer.check_end()
-        if (changes := demuxer.pid_changes) is not None and changes.lost:
-            policy.apply(Damage("missing", frames=changes.lost))
+        if frames := demuxer.frames_in_holes():
+            policy.apply(Damage("missing", frames=frames))
         try:
             if self.timeline.time is None:
                 raise cut or no_frame_error(demuxer.shown, None)

@@ -3,10 +3,12 @@
 import bisect
 import itertools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,7 +28,7 @@ from stages.media.codec._decoder import Coding, Decoder
 from stages.media.codec._frames import FrameOptions
 from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._resampler import Samples
-from stages.media.codec._sound import SoundReader
+from stages.media.codec._sound import SoundFormat, SoundReader
 from stages.media.codec._transparency import alpha_decoder
 from stages.media.demux._demuxer import Demuxer, Interrupted
 from stages.media.demux._gop import Gop
@@ -41,6 +43,7 @@ _log = logging.getLogger("streamkit")
 
 Deliver = Callable[[int, Frame], None]
 """Is given each frame with its index, on the thread that decoded it."""
+_DeliverOrFail = Callable[[int, Frame | DecodeError], None]
 
 
 class NoSuchFrame(Exception):
@@ -57,6 +60,9 @@ class _Job(NamedTuple):
 
 class RandomAccess:
     """Opens the source. Every call blocks.
+
+    A call raises if its answer depends on a part that is damaged or missing, unless the options
+    say to skip damage.
 
     Args:
         stopping: Is asked between packets. If it says yes, the call raises `Interrupted`.
@@ -75,7 +81,8 @@ class RandomAccess:
         self._options = FrameOptions(source=name, pixels=pixels, arrive=lambda _: time.monotonic())
         self._index_lock, self._tail_lock, self._pool_lock = (threading.Lock() for _ in range(3))
         self._idle_decoders: list[Decoder] = []
-        self._is_closed = self._has_warned = self._has_been_read = False
+        self._has_warned = self._has_been_read = False
+        self._raises = access.options.raises_at_damage(is_camera=False)
         with ExitStack() as stack:
             demuxer = Demuxer(access, stream, stopping)
             stack.callback(demuxer.close)
@@ -96,16 +103,12 @@ class RandomAccess:
         # Looking up a time runs ahead of the frames that are then read, so each has a decoder.
         self._tail, self._tail_frames = (TailReader(self._reopen, new_decoder) for _ in range(2))
         self._info: VideoInfo | None = None
+        self._sound = SoundReader(access, stopping, can_seek=not self.coding.facts.clock_may_jump)
 
     @property
     def cut(self) -> TruncatedError | None:
         """How the video ends too soon, if that has been found."""
         return self._index.cut or self._tail.cut
-
-    @property
-    def sound_format(self) -> tuple[int | None, int]:
-        """The sound's rate and channels, or None and 0."""
-        return self._header["audio_rate"], self._header["audio_channels"]
 
     @property
     def is_listed(self) -> bool:
@@ -114,28 +117,34 @@ class RandomAccess:
 
     def frame_count(self) -> int:
         """Count the frames, by the container's table, by a scan, or for a tail by decoding."""
-        with self._indexing() as index:
-            if (listed := index.listed_frames) is not None:
-                return listed
-            index.complete()
-        if index.has_tail:
-            with self._tail_reading() as tail:
-                tail.explore(until=lambda: False)
-        if self.cut is not None and not self._has_warned:
-            self._has_warned = True
-            _log.warning("%s", self.cut)
-        return index.scanned_frames + len(self._tail.times)
+        count = self._frames_there()
+        if (cut := self.cut) is not None:
+            if self._raises:
+                raise TruncatedError(f"{cut}; on_damage='skip' accepts what is there")
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning("%s", cut)
+        return count
 
     def info(self) -> VideoInfo:
         if self._info is None:
-            count, scanner = self.frame_count(), self._reopen()
-            try:
-                pictures = describe_pictures(scanner, self.coding, self._options)
-            finally:
-                scanner.demuxer.close()
-            exact: dict[str, Any] = {"frame_count": count, "duration": self.duration()}
-            self._info = VideoInfo(**self._header | pictures | exact)
+            exact: dict[str, Any] = {"frame_count": self.frame_count(), "duration": self.duration()}
+            fields = self._header | self.first_picture() | exact
+            count, fps = exact["frame_count"], fields["fps"]
+            # The header's rate is the more exact, if it is right.
+            if count > 1 and not self.is_listed:
+                seconds = self.measured_duration(fields["start_time"])
+                fields["fps"] = fps if abs(seconds * fps - count) < 0.5 else count / seconds
+            self._info = VideoInfo(**fields)
         return self._info
+
+    def first_picture(self) -> dict[str, Any]:
+        """Return the fields of `VideoInfo` that the first picture decides."""
+        scanner = self._reopen()
+        try:
+            return describe_pictures(scanner, self.coding, self._options)
+        finally:
+            scanner.demuxer.close()
 
     def duration(self) -> float:
         """Return the time at which the last frame ends."""
@@ -150,78 +159,126 @@ class RandomAccess:
         declared = None if self.cut else self._declared_duration
         return max(last_time + float(self.coding.facts.period), declared or 0.0)
 
-    def last_packet_duration(self) -> int | None:
-        """Return how long the container says that the last frame is shown, in its time base."""
-        count = self.frame_count()
-        with self._indexing() as index:
-            if not count or (gop := index.gop_at_index(count - 1)) is None:
-                return None
-        return gop.packets[gop.positions.index(len(gop.times) - 1)].duration or None
+    def measured_duration(self, start_time: float) -> float:
+        """Return the seconds from the first timestamp to the end of the last packet.
+
+        This is what torchcodec measures, to the last bit, since processors choose frames by it.
+        """
+        count, facts, length = self.frame_count(), self.coding.facts, None
+        with self._index_lock:
+            if count and (gop := self._index.gop_at_index(count - 1)) is not None:
+                length = gop.packets[gop.positions.index(len(gop.times) - 1)].duration
+        tick = Fraction(facts.time_base)
+        first, last = round(start_time / tick), round((self.time_of(count - 1) or 0) / tick)
+        end = first + last + max(1, length or round(facts.period / tick))
+        return end * tick.numerator / tick.denominator - first * tick.numerator / tick.denominator
 
     def time_of(self, frame: int) -> float | None:
         """Return the time of the frame with this index, or None if there is no such frame."""
-        with self._indexing() as index:
+        index = self._index
+        with self._index_lock:
             if (gop := index.gop_at_index(frame)) is not None:
                 return gop.times[frame - (gop.first_index or 0)]
         if not index.has_tail:
             return None
         position = frame - index.scanned_frames
-        with self._tail_reading() as tail:
+        tail = self._tail
+        with self._tail_lock:
             tail.explore(until=lambda: position < len(tail.times))
             return tail.times[position] if position < len(tail.times) else None
 
     def first_from(self, seconds: float) -> int:
         """Return the index of the first frame at or after a time, or else the number of frames."""
-        with self._indexing() as index:
+        index = self._index
+        with self._index_lock:
             if (gop := index.gop_from_time(seconds)) is not None:
                 return (gop.first_index or 0) + bisect.bisect_left(gop.times, seconds)
         if not index.has_tail:
-            return self.frame_count()
-        with self._tail_reading() as tail:
+            return self._frames_there()
+        tail = self._tail
+        with self._tail_lock:
             tail.explore(until=lambda: bool(tail.times) and tail.times[-1] >= seconds)
             return index.scanned_frames + bisect.bisect_left(tail.times, seconds)
 
+    def sound_format(self) -> SoundFormat | None:
+        """Return the sound's own format, or None if there is no sound."""
+        rate, channels = self._header["audio_rate"], self._header["audio_channels"]
+        if rate is None:
+            return None
+        # Sound that starts late in a broadcast has not been seen at the opening.
+        return SoundFormat(rate, channels) if rate and channels else self._sound.first_format()
+
+    def sound_end(self) -> float:
+        """Return the time at which the sound ends."""
+        own = self.sound_format()
+        return 0.0 if own is None else self._sound.end(own, self._origins(math.inf))
+
     def read_sound(self, start: float, out: Samples, rate: int) -> None:
         """Put the sound from the time `start` on into `out`, a (channels, samples) of zeros."""
-        may_jump = self.coding.facts.clock_may_jump
-        self.first_from(start + out.shape[1] / rate if may_jump else 0.0)  # This finds the clocks.
-        origins = [*self._index.origins, *self._tail.origins][: None if may_jump else 1]
-        SoundReader(self.access, origins, self._stopping, can_seek=not may_jump).read(
-            start, out, rate
-        )
+        own, origins = self.sound_format(), self._origins(start + out.shape[1] / rate)
+        assert own is not None
+        if not self._sound.read(own, origins, start, out, rate):
+            self.frame_count()  # This tells silence from a file that is cut.
 
-    def read(self, indices: Iterable[int], deliver: Deliver, cores: int) -> None:
-        """Decode the frames with these ascending indices, spreading their GOPs over `cores`."""
+    def read(
+        self, indices: Iterable[int], deliver: Deliver, cores: int, *, may_leave_out: bool = False
+    ) -> None:
+        """Decode the frames with these ascending indices, spreading their GOPs over `cores`.
+
+        Args:
+            may_leave_out: Where damage is skipped, a frame that it has cost is no error.
+        """
+
+        def checked(index: int, frame: Frame | DecodeError) -> None:
+            if isinstance(frame, DecodeError):
+                if self._raises or not may_leave_out:
+                    raise frame
+                _log.warning("%s", frame)
+                return
+            if frame.info.index is None and self._raises:
+                self.frame_count()  # Frames that are shown before this one may have been cut off.
+            deliver(index, frame)
+
         jobs = self._jobs(iter(indices))
         first = list(itertools.islice(jobs, min(cores, _cores.MOST_DECODERS)))
         share = _cores.share_of(cores, len(first))
 
         def work(job: _Job, has_failed: Callable[[], bool]) -> None:
             if job.task is None:
-                self._read_tail(job.indices, deliver)
+                self._read_tail(job.indices, checked)
             else:
-                self._read_gop(job, job.task, deliver, share, has_failed)
+                self._read_gop(job, job.task, checked, share, has_failed)
 
         workers = len(first)
         spread(work, itertools.chain((first.pop(0) for _ in range(workers)), jobs), workers)
 
     def close(self) -> None:
-        """Free everything but the `Access`. Calls on other threads raise `Interrupted`."""
-        with self._pool_lock:
-            self._is_closed = True
-            while self._idle_decoders:
-                self._idle_decoders.pop().close()
+        """Free everything but the `Access`. No call may be under way."""
+        while self._idle_decoders:
+            self._idle_decoders.pop().close()
+        for each in (self._index, self._tail, self._tail_frames, self._template):
+            each.close()
+
+    def _frames_there(self) -> int:
         with self._index_lock:
-            self._index.close()
-        with self._tail_lock:
-            self._tail.close()
-            self._tail_frames.close()
-        self._template.close()
+            if (listed := self._index.listed_frames) is not None:
+                return listed
+            self._index.complete()
+        if self._index.has_tail:
+            with self._tail_lock:
+                self._tail.explore(until=lambda: False)
+        return self._index.scanned_frames + len(self._tail.times)
+
+    def _origins(self, until: float) -> list[float]:
+        """Return what each of the source's clocks up to that time read at the first frame."""
+        may_jump = self.coding.facts.clock_may_jump
+        self.first_from(until if may_jump else 0.0)  # This finds the clocks.
+        return [*self._index.origins, *self._tail.origins][: None if may_jump else 1] or [0.0]
 
     def _jobs(self, indices: Iterator[int]) -> Iterator[_Job]:
-        wanted = next(indices, None)
+        index, wanted = self._index, next(indices, None)
         while wanted is not None:
-            with self._indexing() as index:
+            with self._index_lock:
                 gop: Gop | None = index.gop_at_index(wanted)
             if gop is None:
                 if not index.has_tail:
@@ -243,7 +300,7 @@ class RandomAccess:
         self,
         job: _Job,
         task: DecodeTask,
-        deliver: Deliver,
+        deliver: _DeliverOrFail,
         cores: int,
         has_failed: Callable[[], bool],
     ) -> None:
@@ -255,52 +312,35 @@ class RandomAccess:
                     deliver(next(indices), step)
                 elif isinstance(step, Damage) and step.kind == "cut" and step.error is not None:
                     cut = step  # The last packet gave no frame, but that may not be a wanted one.
-                elif isinstance(step, Damage):
-                    raise (cut or step).as_error(self.coding.shown)
-                if has_failed() or self._is_closed or self._stopping():
+                elif isinstance(step, Damage) and (self._raises or step.frames):
+                    deliver(next(indices), (cut or step).as_error(self.coding.shown))
+                if has_failed() or self._stopping():
                     raise Interrupted
                 del step
 
-    def _read_tail(self, indices: list[int], deliver: Deliver) -> None:
-        with self._tail_reading():
-            for index in indices:
-                if (frame := self._tail_frames.frame(index - self._index.scanned_frames)) is None:
-                    raise NoSuchFrame(index)
-                deliver(index, frame)
+    def _read_tail(self, indices: list[int], deliver: _DeliverOrFail) -> None:
+        for index in indices:
+            position = index - self._index.scanned_frames
+            with self._tail_lock:
+                frame = self._tail_frames.frame(position, may_be_patched=not self._raises)
+            if frame is None:
+                raise NoSuchFrame(index)
+            deliver(index, frame)
 
     @contextmanager
     def _decoder_for(self, task: DecodeTask) -> Iterator[Decoder]:
         with self._pool_lock:
-            if self._is_closed:
-                raise Interrupted
             idle = self._idle_decoders
             decoder = max(idle, key=lambda each: each.can_go_on_with(task), default=None)
             if decoder is None:
-                decoder = Decoder(self.coding, self._options, stops_at_damage=True)
+                decoder = Decoder(self.coding, self._options, stops_at_damage=self._raises)
             else:
                 idle.remove(decoder)
         try:
             yield decoder
         finally:
             with self._pool_lock:
-                if self._is_closed:
-                    decoder.close()
-                else:
-                    idle.append(decoder)
-
-    @contextmanager
-    def _indexing(self) -> Iterator[FrameIndex]:
-        with self._index_lock:
-            if self._is_closed:
-                raise Interrupted
-            yield self._index
-
-    @contextmanager
-    def _tail_reading(self) -> Iterator[TailReader]:
-        with self._tail_lock:
-            if self._is_closed:
-                raise Interrupted
-            yield self._tail
+                idle.append(decoder)
 
 
 def _reopen(

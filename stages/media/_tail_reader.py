@@ -48,8 +48,8 @@ class TailReader:
         while not (self.is_complete or until()):
             self._step()
 
-    def frame(self, position: int) -> Frame | None:
-        """Return the frame at `position`, or None if the tail ends before it."""
+    def frame(self, position: int, *, may_be_patched: bool) -> Frame | DecodeError | None:
+        """Return the frame at `position`, or why it is lost, or None if the tail ends before it."""
         if position < self._next:
             self.close()
         self._wanted = position
@@ -57,10 +57,10 @@ class TailReader:
             step = self._step()
             if self._next <= position:
                 continue
-            if isinstance(step, Frame) and not self._decoding.may_be_patched:
+            if isinstance(step, Frame) and (may_be_patched or not self._decoding.may_be_patched):
                 return step
             shown, time = self._scanner.demuxer.shown, self.times[position]
-            raise DecodeError(
+            return DecodeError(
                 f"cannot decode {shown} at {time:.3f} s: the frame, or one before it in its GOP, "
                 "is damaged"
             )

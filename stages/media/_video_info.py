@@ -52,6 +52,7 @@ class VideoInfo:
 
     @property
     def has_audio(self) -> bool:
+        """Whether the source has sound."""
         return self.audio_rate is not None
 
 
@@ -86,7 +87,9 @@ def describe_pictures(scanner: Scanner, coding: Coding, options: FrameOptions) -
     with closing(Codec(coding.template)) as codec:
         picture = _empty_picture(scanner, codec) or _first_picture(scanner, codec)
         # These are the facts of the video, which is HDR whatever is done to its frames.
-        as_stored = replace(options, pixels=replace(options.pixels, tone_map=False))
+        as_stored = replace(
+            options, pixels=replace(options.pixels, tone_map=False, background=None)
+        )
         maker = FrameMaker(coding.shown, coding.facts, codec, as_stored)
         info = FrameInfo(**maker.describe(picture))
     return {

@@ -75,11 +75,12 @@ DEFAULTS: dict[str, Fields] = {
     ).items()
 }
 _TYPE_KEYS = ("video_processor_type", "image_processor_type", "feature_extractor_type")
+_WHOLE_KEY = "processor_class"  # It names the processor that has the video processor.
 
 
 def read_config(processor: Any) -> tuple[str, Fields]:
     """Return the processor's key in `DEFAULTS`, and all its settings. This may read files."""
-    processor = getattr(processor, "video_processor", processor)
+    whole, processor = processor, getattr(processor, "video_processor", processor)
     if isinstance(processor, str | os.PathLike):
         given = _from_files(Path(processor))
     elif isinstance(processor, Mapping):
@@ -87,7 +88,7 @@ def read_config(processor: Any) -> tuple[str, Fields]:
     else:
         # An object has been through its constructor, so its attributes stand as they are.
         name = _known_name(type(processor).__name__, "VideoProcessor")
-        return name, DEFAULTS[name] | processor.to_dict()
+        return name, DEFAULTS[name] | processor.to_dict() | {_WHOLE_KEY: type(whole).__name__}
     full_name = next(filter(None, map(given.get, _TYPE_KEYS)), None)
     if not isinstance(full_name, str):
         raise ValueError("it has no video_processor_type, to say which processor it is for")
@@ -141,4 +142,4 @@ def _nested(fields: Mapping[str, Any]) -> Mapping[str, Any] | None:
     nested = fields.get("video_processor")
     if nested is not None and not isinstance(nested, Mapping):
         raise ValueError("its video_processor is not a JSON object")
-    return nested
+    return nested and {_WHOLE_KEY: fields.get(_WHOLE_KEY), **nested}

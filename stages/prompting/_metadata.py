@@ -1,10 +1,7 @@
 """What a prompt needs to know of a video and of the frames that were taken from it."""
 
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import final
-
-from stages.media._random_access import RandomAccess
 
 
 @final
@@ -36,15 +33,3 @@ class VideoMetadata:
     def sampled_fps(self) -> float:
         """The frames that were taken from each second, on average."""
         return len(self.frames_indices) / self.total_num_frames * self.fps
-
-
-def measured_duration(video: RandomAccess) -> float:
-    """Return the duration that torchcodec measures, to the last bit, since frame choice follows it.
-
-    That runs from the first timestamp to the end of the last packet, whatever the header says.
-    """
-    info, facts, count = video.info(), video.coding.facts, video.frame_count()
-    tick = Fraction(facts.time_base)
-    first, last = round(info.start_time / tick), round((video.time_of(count - 1) or 0) / tick)
-    end = first + last + max(1, video.last_packet_duration() or round(facts.period / tick))
-    return end * tick.numerator / tick.denominator - first * tick.numerator / tick.denominator

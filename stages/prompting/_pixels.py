@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stages._arguments import MAX_SIDE, machine_memory
+from stages._arguments import MAX_SIDE
+from stages._limits import beyond_limit
 from stages.items._frame import Frame
 from stages.items._picture import Picture
 from stages.items._pixel_format import YUV420, YUV444
@@ -30,6 +31,7 @@ class Pixels:
     Args:
         video: Its first frame decides the size. A later one of another size is stretched to that.
         indices: The frames, in ascending order and with any repeats.
+        limit: The most bytes that the array may have.
 
     Attributes:
         array: (1, T, C, H, W), or for patches (patches, values).
@@ -40,7 +42,9 @@ class Pixels:
         ValueError: The processor cannot take such a video, or the array would be too large.
     """
 
-    def __init__(self, recipe: Recipe, video: VideoInfo, indices: Sequence[int]) -> None:
+    def __init__(
+        self, recipe: Recipe, video: VideoInfo, indices: Sequence[int], limit: int
+    ) -> None:
         self._recipe, self._pixel_format = recipe, video.pixel_format
         picture = Size(video.width, video.height)
         self._scaled = picture if recipe.sizing is None else recipe.sizing.of(picture, len(indices))
@@ -48,13 +52,13 @@ class Pixels:
         self._check_sizes()
         if (patches := recipe.patches) is None:
             self.grid, shape = None, (1, len(indices), 3, height, width)
-            self.array = self._slots = _allocate(shape, len(indices), self._size)
+            self.array = self._slots = _allocate(shape, len(indices), self._size, limit)
         else:
             side, frames, _ = patches
             indices = [*indices, *[indices[-1]] * (-len(indices) % frames)]
             self.grid = steps, down, across = len(indices) // frames, height // side, width // side
             cut = steps, down * across, 3, frames, side, side
-            self._slots = _allocate(cut, len(indices), self._size)
+            self._slots = _allocate(cut, len(indices), self._size, limit)
             self.array = self._slots.reshape(steps * down * across, -1)
         self.times: dict[int, float] = {}
         self._places: dict[int, list[int]] = defaultdict(list)
@@ -149,10 +153,7 @@ def _filters(
     return luma, Taps(pairs, kept, taps, first, int(offsets.max()) + taps, offsets, weights)
 
 
-def _allocate(shape: tuple[int, ...], frames: int, size: Size) -> NDArray[np.float32]:
-    if (nbytes := 4 * math.prod(shape)) > machine_memory():
-        raise ValueError(
-            f"{frames:,} frames of {size.width}x{size.height} would take {nbytes:,} bytes, and "
-            f"this machine's memory is {machine_memory():,}; give a lower fps or num_frames"
-        )
+def _allocate(shape: tuple[int, ...], frames: int, size: Size, limit: int) -> NDArray[np.float32]:
+    if excess := beyond_limit(4 * math.prod(shape), limit, "give a lower fps or num_frames"):
+        raise ValueError(f"{frames:,} frames of {size.width}x{size.height} {excess}")
     return np.empty(shape, np.float32)

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from stages._arguments import MAX_SIDE, integer, is_number, positive
 from stages._errors import ModelError
 from stages.infer._preprocessing import interpolation_of, normalisation_of, size_of
 from stages.kernels._taps import Interpolation
+from stages.media.io._passwords import quoted
 from stages.prompting._config import DEFAULTS, Fields, read_config, with_pixel_limits
 from stages.prompting._sampling import Rule, Sampling
 from stages.prompting._sizes import FixedSize, PixelBudget, ShortestEdge, Size, Sizing
@@ -18,6 +19,11 @@ from streamkit import ArgumentError
 _MOST_FRAMES = 1_000_000
 _RULES: dict[str, Rule] = {"Qwen2VL": "Qwen2VL", "Qwen3VL": "Qwen3VL", "InternVL": "InternVL"}
 _WITH_PLAIN_KEY = ("VideoMAE", "Timesformer", "Vivit", "InstructBlipVideo")
+_STEP_SECONDS_KEYS = {
+    "Qwen2_5_VLProcessor": "second_per_grid_ts",
+    "Qwen2_5OmniProcessor": "video_second_per_grid",
+    "Qwen3OmniMoeProcessor": "video_second_per_grid",
+}
 
 
 class Patches(NamedTuple):
@@ -37,6 +43,7 @@ class Recipe:
         sizing: None if the frames keep their size.
         crop: What is then cut from the middle, if anything is.
         patches: None if the frames stay whole.
+        step_seconds_key: The name under which the model is told how long a patch lasts, if it is.
     """
 
     key: str
@@ -46,6 +53,7 @@ class Recipe:
     interpolation: Interpolation
     format: FormatSpec
     patches: Patches | None
+    step_seconds_key: str | None
     returns_metadata: bool
 
 
@@ -53,7 +61,7 @@ def recipe_of(owner: str, processor: Any, overrides: Mapping[str, Any]) -> Recip
     """Follow `processor`, with a call's `overrides` in place of its own settings. This blocks."""
     shown = "the config" if isinstance(processor, Mapping) else f"this {type(processor).__name__}"
     if isinstance(processor, str | os.PathLike):
-        shown = repr(os.fsdecode(processor))
+        shown = quoted(os.fsdecode(processor))
     try:
         name, fields = read_config(processor)
         recipe = _recipe(name, fields)
@@ -64,7 +72,11 @@ def recipe_of(owner: str, processor: Any, overrides: Mapping[str, Any]) -> Recip
     if unknown := sorted(overrides.keys() - DEFAULTS[name].keys()):
         raise TypeError(f"{owner}() got the argument {unknown[0]!r}, which {name} does not have")
     try:
-        return _recipe(name, _overruled(name, fields, overrides)) if overrides else recipe
+        recipe = _recipe(name, _overruled(name, fields, overrides)) if overrides else recipe
+        if "max_frames" in overrides:  # The processors heed it only when they sample by fps.
+            most = integer(name, "max_frames", overrides["max_frames"], most=_MOST_FRAMES)
+            recipe = replace(recipe, sampling=replace(recipe.sampling, bound=most))
+        return recipe
     except (KeyError, ValueError, TypeError, ArithmeticError) as error:
         cause = f"the size lacks {error}" if isinstance(error, KeyError) else error
         raise ArgumentError(f"{owner}: {cause}") from error
@@ -94,6 +106,7 @@ def _recipe(name: str, fields: Fields) -> Recipe:
         interpolation=interpolation_of(2 if fields["resample"] is None else fields["resample"]),
         format=_format(name, fields),
         patches=patches,
+        step_seconds_key=_STEP_SECONDS_KEYS.get(str(fields.get("processor_class"))),
         returns_metadata=bool(fields["return_metadata"]),
     )
 

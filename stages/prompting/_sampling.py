@@ -21,6 +21,7 @@ class Sampling:
     Attributes:
         multiple: Qwen2-VL's `temporal_patch_size`.
         shift: InternVL's first index, or True for half a step.
+        bound: The most frames, whatever the rule would take.
     """
 
     rule: Rule = "plain"
@@ -30,10 +31,13 @@ class Sampling:
     max_frames: int = 1
     multiple: int = 1
     shift: float = 0
+    bound: int | None = None
 
     def indices(self, total: int, rate: float) -> list[int]:
         """Choose among `total` frames, of which there are `rate` in a second on average."""
         count = self._count(total, rate)
+        if self.bound is not None and count > self.bound:
+            count = max(1, self.bound // self.multiple * self.multiple)
         places: NDArray[Any]
         if self.rule == "Qwen3VL":
             places = np.linspace(0, total - 1, count).round()

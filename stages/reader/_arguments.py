@@ -13,8 +13,9 @@ from streamkit import ArgumentError
 
 
 class OpenArguments(TypedDict, total=False):
-    """These mean the same as in `Decode`."""
+    """These mean the same as in `Decode`, apart from `max_bytes`, which `VideoReader` has."""
 
+    on_damage: Literal["raise", "skip"]
     allow: Collection[Literal["files", "network"]]
     verify: bool | str | os.PathLike[str]
     open_timeout: float
@@ -22,6 +23,8 @@ class OpenArguments(TypedDict, total=False):
     transport: Literal["tcp", "udp"]
     format: str | None
     options: Mapping[str, object] | None
+    spool_bytes: int | None
+    max_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,9 @@ class Opening:
                 "give its bytes, or use Decode"
             )
         number = None if stream is None else integer(owner, "stream", stream, least=0)
-        return cls(source, OpenOptions.checked(owner, **arguments, rereads=rereads), number)
+        options = OpenOptions.checked(owner, **arguments, rereads=rereads)
+        # With a format, the name may be a device's. A reader takes none, and `probe` is brief.
+        return cls(source.anchored() if rereads else source, options, number)
 
     def access(self, stopping: Callable[[], bool] = lambda: False) -> Access:
         return Access(self.source, self.options, stopping)

@@ -12,7 +12,7 @@ from stages.items._color import ColorMatrix, ColorRange
 from stages.items._tensor_batch import TensorBatch
 from stages.media._video_info import VideoInfo
 from stages.media.codec._pictures import PixelOptions
-from stages.media.codec._transparency import Background
+from stages.media.codec._transparency import WHITE, Background
 from stages.media.io._source import VideoSource
 from stages.reader._arguments import OpenArguments
 from stages.reader._lookup import Match
@@ -47,8 +47,8 @@ class AsyncVideoReader:
         color_matrix: ColorMatrix | None = None,
         color_range: ColorRange | None = None,
         deblock: bool = True,
-        tone_map: bool = False,
-        background: Background | None = None,
+        tone_map: bool = True,
+        background: Background | None = WHITE,
         **arguments: Unpack[OpenArguments],
     ) -> None:
         owner = "AsyncVideoReader"
@@ -111,7 +111,7 @@ class AsyncVideoReader:
 
     async def aclose(self) -> None:
         """End the calls that are under way, and free everything. Even if cancelled, it does so."""
-        self._reader._handle.is_closed = True
+        self._reader._handle.is_closed = True  # The queue frees it, off the event loop.
         if self._queue is not None:
             with anyio.move_on_after(_ABANDON_AFTER, shield=True):
                 await self._queue.aclose()

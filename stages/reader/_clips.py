@@ -91,10 +91,10 @@ def read_clip(
     """
     owner, shown = video.access.options.owner, video.access.shown
     while count := video.frame_count():
-        rows = Rows(owner, spacing.frames, transform, [], channels_first=channels_first)
+        rows = Rows(video, spacing.frames, transform, [], channels_first=channels_first)
         wanted = ((index, row) for row, index in enumerate(spacing.indices(video, place)))
         try:
-            rows.read(video, wanted, cores)
+            rows.read(wanted, cores)
         except NoSuchFrame as missing:
             # Reading may show that the container lists too many frames. The count is then put
             # right, and the clip is chosen again.

@@ -5,13 +5,19 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from stages._errors import DecodeError
 from stages.media._random_access import RandomAccess
 from stages.media.codec._pictures import PixelOptions
+from stages.media.io._access import Access
+from stages.media.io._interrupts import interruptibly
 from stages.media.io._raw_bytes import is_one_shot
 from stages.reader._arguments import Opening
 from streamkit import ClosedError
+
+T = TypeVar("T")
 
 _handles: weakref.WeakSet["Handle"] = weakref.WeakSet()
 
@@ -19,27 +25,52 @@ _handles: weakref.WeakSet["Handle"] = weakref.WeakSet()
 class Handle:
     """Opens the video when it is first needed, and again in another process.
 
+    Nothing is freed while a call may be using it. The last call to end does that.
+
+    Args:
+        takes_streams: Copy a stream that can be read only once to disk, rather than refuse it.
+
     Attributes:
         cancelled: While this is set, the call that is running gives up.
     """
 
-    def __init__(self, opening: Opening, pixels: PixelOptions, name: str) -> None:
+    def __init__(
+        self, opening: Opening, pixels: PixelOptions, name: str, *, takes_streams: bool = False
+    ) -> None:
         self.opening = opening
         self.pixels = pixels
         self.name = name
+        self._takes_streams = takes_streams
         self.is_closed = False
-        self.cancelled = threading.Event()
-        self._video: RandomAccess | None = None
-        self._lock = threading.Lock()
+        self._start_afresh()
         _handles.add(self)
 
-    def video(self) -> RandomAccess:
-        with self._lock:
-            if self.is_closed:
-                raise self.closed_error()
-            if self._video is None:
-                self._video = self._open()
-            return self._video
+    def _start_afresh(self) -> None:
+        self.cancelled = threading.Event()
+        self._access: Access | None = None
+        self._video: RandomAccess | None = None
+        self._opened: list[RandomAccess] = []  # any that were given up, and then `_video`
+        self._calls: set[object] = set()
+        # A signal's handler may close the reader on the thread that is using it.
+        self._lock, self._opening_lock = threading.RLock(), threading.Lock()
+
+    def call(self, use: Callable[[RandomAccess], T]) -> T:
+        """Return what `use` makes of the open video. Any thread may call this."""
+        call = object()
+        try:
+            with self._lock:
+                self._calls.add(call)
+            return interruptibly(partial(self._use, use))
+        except Exception:
+            if self.is_stopping():
+                raise self.closed_error() from None
+            raise
+        except BaseException:
+            self._video = None  # Ctrl-C may have come in the middle of any change to its state.
+            raise
+        finally:
+            self._calls.discard(call)
+            self._free_unused()
 
     def is_stopping(self) -> bool:
         return self.is_closed or self.cancelled.is_set()
@@ -49,33 +80,44 @@ class Handle:
 
     def close(self) -> None:
         self.is_closed = True
-        with self._lock:
-            video, self._video = self._video, None
-        if video is not None:
-            try:
-                video.close()
-            finally:
-                video.access.close()
+        self._free_unused()
+
+    def _use(self, use: Callable[[RandomAccess], T]) -> T:
+        with self._opening_lock:
+            if self.is_closed:
+                raise self.closed_error()
+            if (video := self._video) is None:
+                video = self._open()
+                self._opened.append(video)
+                self._video = video
+        return use(video)
 
     def _open(self) -> RandomAccess:
-        stopping: Callable[[], bool] = self.is_stopping
-        access = self.opening.access(stopping)
-        try:
-            if is_one_shot(self.opening.source):
-                raise DecodeError(
-                    f"{access.options.owner} cannot read {access.shown}: it is a stream that can "
-                    "be read only once; give its bytes or a file that seeks, or use Decode"
-                )
-            return RandomAccess(access, self.opening.stream, self.pixels, self.name, stopping)
-        except BaseException:
-            access.close()
-            raise
+        opening = self.opening
+        access = self._access = self._access or opening.access(self.is_stopping)
+        if is_one_shot(opening.source) and not self._takes_streams:
+            raise DecodeError(
+                f"{access.options.owner} cannot read {access.shown}: it is a stream that can "
+                "be read only once; give its bytes or a file that seeks, or use Decode"
+            )
+        return RandomAccess(access, opening.stream, self.pixels, self.name, self.is_stopping)
+
+    def _free_unused(self) -> None:
+        with self._lock:
+            if self._calls:
+                return
+            if self.is_closed:
+                self._video = None
+            while self._opened and self._opened[0] is not self._video:
+                self._opened.pop(0).close()
+            if self.is_closed and (access := self._access) is not None:
+                self._access = None
+                access.close()
 
     def _forget_parent(self) -> None:
         """The parent's video is never freed: its decoders would wait for threads that are gone."""
-        if self._video is not None:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._video))
-        self._video, self._lock, self.cancelled = None, threading.Lock(), threading.Event()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._opened, self._access)))
+        self._start_afresh()
         self.opening.source.lock = threading.Lock()  # One of the parent's threads may hold it.
 
 

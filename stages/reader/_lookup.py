@@ -7,6 +7,8 @@ from stages.media._random_access import RandomAccess
 
 Match = Literal["shown", "nearest", "after"]
 
+_ROUNDING = 1e-9  # of sums of floats, in seconds
+
 
 def from_slice(video: RandomAccess, part: slice) -> range:
     """Select as from a list. The frames are counted only if the answer depends on their number."""
@@ -15,6 +17,15 @@ def from_slice(video: RandomAccess, part: slice) -> range:
     if is_plain and (stop <= start or video.time_of(range(start, stop, step)[-1]) is not None):
         return range(start, stop, step)
     return range(*part.indices(video.frame_count()))
+
+
+def from_list(video: RandomAccess, indices: list[int]) -> list[int]:
+    """Count the negative ones from the end."""
+    if (lowest := min(indices, default=0)) >= 0:
+        return indices
+    if lowest < -(count := video.frame_count()):
+        raise index_out_of_range(video, lowest)
+    return [index + count if index < 0 else index for index in indices]
 
 
 def at_time(video: RandomAccess, time: float, match: Match, tolerance: float | None) -> int:
@@ -30,11 +41,13 @@ def at_time(video: RandomAccess, time: float, match: Match, tolerance: float | N
         shown_time = video.time_of(index) if later else None
         if shown_time is None or (later_time is None and time >= video.end_after(shown_time)):
             raise time_out_of_range(video, time)
+        if later_time is None and time > shown_time + slack:
+            video.frame_count()  # In a video that is cut, the frame at this time may be missing.
         if match == "nearest" and later_time is not None and later_time - time < time - shown_time:
             index = later
     if (found := video.time_of(index)) is None:
         raise time_out_of_range(video, time, "at or after ")
-    if tolerance is not None and abs(found - time) > max(tolerance, slack):
+    if tolerance is not None and abs(found - time) > tolerance + _ROUNDING:
         raise IndexError(
             f"{video.access.options.owner}: {video.access.shown} has no frame within "
             f"{tolerance:g} s of {time:g} s; the one that matches is at {found:g} s"
@@ -49,6 +62,8 @@ def check_stretch(video: RandomAccess, start: float, end: float) -> None:
     if start >= 0 and start <= end and (end <= declared or video.time_of(video.first_from(end))):
         return
     length = max(video.duration(), declared)
+    if end > length + facts.slack and not declared:
+        length = max(length, video.sound_end())
     if not 0 <= start <= end <= length + facts.slack:
         raise _error(video, f"{start:g} to {end:g} s", f"its sound is from 0 to {length:g} s")
 
@@ -66,5 +81,5 @@ def time_out_of_range(video: RandomAccess, time: float, relation: str = "") -> I
 
 def _error(video: RandomAccess, asked: str, extent: str) -> IndexError:
     owner, shown = video.access.options.owner, video.access.shown
-    cut = "" if video.cut is None else f"; {video.cut}"
+    cut = "" if video.cut is None else f"; {video.cut}"  # Unless damage is skipped, that raises.
     return IndexError(f"{owner}: {asked} is out of range for {shown}: {extent}{cut}")

@@ -8,8 +8,10 @@ from stages.media._probing import describe_video
 from stages.media._random_access import RandomAccess
 from stages.media._video_info import VideoInfo
 from stages.media.codec._pictures import PixelOptions
+from stages.media.io._interrupts import interruptibly
 from stages.media.io._source import VideoSource
 from stages.reader._arguments import OpenArguments, Opening
+from stages.reader._handle import Handle
 
 
 def probe(
@@ -27,17 +29,18 @@ def probe(
             That reads the whole video, and decodes it if its packets do not tell. Otherwise
             `frame_count` may be None, and `duration` is what the header says.
         stream: Which of the video streams, from 0.
-        arguments: `allow`, `verify`, `open_timeout`, `read_timeout`, `transport`, `format` and
-            `options`, as in `Decode`.
+        arguments: `on_damage`, `allow`, `verify`, `open_timeout`, `read_timeout`, `transport`,
+            `format`, `options` and `spool_bytes`, as in `Decode`.
 
     Raises:
         DecodeError: It cannot be opened, or has no frame; or it is live, and `exact` is true.
+        TruncatedError: With `exact`, it is cut short. `on_damage="skip"` counts what is there.
     """
     one_of("probe", "exact", exact, (True, False))
     opening = Opening.checked("probe", source, stream, arguments, rereads=exact)
+    if exact:
+        handle = Handle(opening, PixelOptions(), opening.source.name, takes_streams=True)
+        with closing(handle):
+            return handle.call(RandomAccess.info)
     with closing(opening.access()) as access:
-        if not exact:
-            return describe_video(access, opening.stream)
-        name = opening.source.name
-        with closing(RandomAccess(access, opening.stream, PixelOptions(), name, bool)) as video:
-            return video.info()
+        return interruptibly(lambda: describe_video(access, opening.stream))

@@ -4,24 +4,23 @@ import itertools
 import operator
 import random
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self, SupportsIndex, Unpack, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stages._arguments import check_size, integer, is_number, one_of, seconds
+from stages._arguments import integer, is_number, one_of, seconds
 from stages._errors import DecodeError
+from stages._limits import MAX_SOUND_BYTES, beyond_limit
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
 from stages.items._tensor_batch import TensorBatch
 from stages.media._random_access import NoSuchFrame, RandomAccess
 from stages.media._video_info import VideoInfo
 from stages.media.codec._pictures import PixelOptions
-from stages.media.codec._transparency import Background
-from stages.media.demux._demuxer import Interrupted
-from stages.media.io._passwords import without_password
+from stages.media.codec._transparency import WHITE, Background
 from stages.media.io._source import VideoSource
 from stages.reader import _lookup
 from stages.reader._arguments import OpenArguments, Opening
@@ -56,8 +55,11 @@ class VideoReader:
         name: The name in infos; by default the path, or the URL without its password.
         stream: Which of the video streams, from 0.
         color_matrix: As in `Decode`. So are `color_range`, `deblock`, `tone_map` and `background`.
-        arguments: `allow`, `verify`, `open_timeout`, `read_timeout`, `transport`, `format` and
-            `options`, as in `Decode`.
+        arguments: `allow`, `verify`, `open_timeout`, `read_timeout`, `transport`, `format`,
+            `options` and `spool_bytes`, as in `Decode`. By default a call raises if its answer
+            depends on a part that is damaged or missing; `on_damage="skip"` accepts what is there.
+            `max_bytes` is the most that one call may return: by default 16 GiB of frames, or 4 GiB
+            of sound.
 
     Raises:
         DecodeError: The source cannot be opened, or does not allow random access.
@@ -74,8 +76,8 @@ class VideoReader:
         color_matrix: ColorMatrix | None = None,
         color_range: ColorRange | None = None,
         deblock: bool = True,
-        tone_map: bool = False,
-        background: Background | None = None,
+        tone_map: bool = True,
+        background: Background | None = WHITE,
         **arguments: Unpack[OpenArguments],
     ) -> None:
         pixels = PixelOptions.checked(
@@ -87,13 +89,11 @@ class VideoReader:
     @property
     def info(self) -> VideoInfo:
         """The video's facts, as `probe(exact=True)` gives them."""
-        with self._video() as video:
-            return video.info()
+        return self._handle.call(RandomAccess.info)
 
     def __len__(self) -> int:
         """Return the number of frames. Unless an MP4 lists them, the first call reads them all."""
-        with self._video() as video:
-            return video.frame_count()
+        return self._handle.call(RandomAccess.frame_count)
 
     def __bool__(self) -> bool:
         return True
@@ -113,10 +113,9 @@ class VideoReader:
         """Give each frame in turn, as `video[n]` would."""
         for index in itertools.count():
             try:
-                frame = self[index]
+                yield from self._handle.call(partial(self._read_those_there, [index])).array
             except IndexError:
                 return
-            yield frame
 
     def frames(
         self,
@@ -133,18 +132,20 @@ class VideoReader:
         Raises:
             IndexError: There is no such frame.
             DecodeError: One of the frames is damaged, or refers to one that is.
+            TruncatedError: The video is cut short, and the frames may lie past the cut.
         """
-        with self._video() as video:
-            if isinstance(indices, slice):
-                asked = list(_lookup.from_slice(video, indices))
-            else:
-                asked = self._checked_indices(indices)
-            if asked and min(asked) < 0:
-                if min(asked) < -(count := video.frame_count()):
-                    raise _lookup.index_out_of_range(video, min(asked))
-                asked = [index + count if index < 0 else index for index in asked]
-            wanted = sorted((index, row) for row, index in enumerate(asked))
-            return self._read(video, len(asked), wanted, transform)
+        if isinstance(indices, slice):
+            return self._handle.call(
+                lambda video: self._read_those_there(
+                    _lookup.from_slice(video, indices), video, transform
+                )
+            )
+        asked = self._checked_indices(indices)
+        return self._handle.call(
+            lambda video: self._read(
+                video, len(asked), _by_index(_lookup.from_list(video, asked)), transform
+            )
+        )
 
     def frames_at(
         self,
@@ -171,10 +172,13 @@ class VideoReader:
         one_of(self._owner, "match", match, ("shown", "nearest", "after"))
         seconds(self._owner, "tolerance", tolerance)
         asked = sorted((time, row) for row, time in enumerate(self._checked_times(times)))
-        with self._video() as video:
+
+        def read(video: RandomAccess) -> TensorBatch:
             # Each time is looked up only when its turn comes, so that its GOP is read just once.
             wanted = ((_lookup.at_time(video, time, match, tolerance), row) for time, row in asked)
             return self._read(video, len(asked), wanted, transform)
+
+        return self._handle.call(read)
 
     def audio(
         self,
@@ -196,7 +200,7 @@ class VideoReader:
 
         Raises:
             IndexError: `start` or `end` is outside the video and its sound.
-            DecodeError: There is no sound, or this part of it is damaged.
+            DecodeError: There is no sound, or this part of it is damaged or missing.
         """
         owner = self._owner
         if not is_number(start) or not (end is None or (is_number(end) and end >= start)):
@@ -207,18 +211,7 @@ class VideoReader:
             rate = integer(owner, "rate", rate, most=_MOST_SAMPLE_RATE)
         if channels is not None:
             channels = integer(owner, "channels", channels, most=_MOST_CHANNELS)
-        with self._video() as video:
-            own_rate, own_channels = video.sound_format
-            if not own_rate:
-                raise DecodeError(f"cannot read the sound of {video.access.shown}: it has none")
-            end = video.duration() if end is None else end
-            _lookup.check_stretch(video, float(start), float(end))
-            rate, channels = rate or own_rate, channels or own_channels
-            count = round(end * rate) - round(start * rate)
-            check_size(owner, count, 4 * channels)
-            samples = np.zeros((channels, count), np.float32)
-            video.read_sound(float(start), samples, rate)
-            return samples
+        return self._handle.call(partial(self._read_sound, float(start), end, rate, channels))
 
     def close(self) -> None:
         """Free the file and the decoders. Later calls raise `ClosedError`."""
@@ -262,23 +255,43 @@ class VideoReader:
     ) -> None:
         """Check the arguments, and open nothing yet."""
         opening = Opening.checked(owner, source, stream, arguments, rereads=True)
-        if name is not None and not (isinstance(name, str) and name):
-            raise ArgumentError(f"{owner}: name must be a non-empty string, not {name!r}")
         spec = Transform(None, RGB) if transform is None else transform_of(owner, transform)
         threads = None if threads is None else integer(owner, "threads", threads)
-        name = without_password(name or opening.source.name)
-        self.__setstate__((opening, pixels, name, spec, threads))
+        self.__setstate__((opening, pixels, opening.source.named(name), spec, threads))
 
     def _open(self) -> None:
-        with self._video():
-            pass
-
-    @contextmanager
-    def _video(self) -> Iterator[RandomAccess]:
         try:
-            yield self._handle.video()
-        except Interrupted:
-            raise self._handle.closed_error() from None
+            self._handle.call(lambda video: None)
+        except BaseException:
+            self.close()
+            raise
+
+    def _read_sound(
+        self,
+        start: float,
+        end: float | None,
+        rate: int | None,
+        channels: int | None,
+        video: RandomAccess,
+    ) -> NDArray[np.float32]:
+        shown = video.access.shown
+        if (own := video.sound_format()) is None:
+            raise DecodeError(f"cannot read the sound of {shown}: it has none")
+        end = video.duration() if end is None else float(end)
+        _lookup.check_stretch(video, start, end)
+        rate, channels = rate or own.rate, channels or own.channels
+        count = round(end * rate) - round(start * rate)
+        limit = video.access.options.max_bytes or MAX_SOUND_BYTES
+        if excess := beyond_limit(4 * channels * count, limit, "read it in parts"):
+            raise ArgumentError(f"{self._owner}: {end - start:g} s of sound from {shown} {excess}")
+        samples = np.zeros((channels, count), np.float32)
+        video.read_sound(start, samples, rate)
+        return samples
+
+    def _read_those_there(
+        self, indices: Sequence[int], video: RandomAccess, stages: TransformStages | None = None
+    ) -> TensorBatch:
+        return self._read(video, len(indices), _by_index(indices), stages, may_leave_out=True)
 
     def _read(
         self,
@@ -286,8 +299,14 @@ class VideoReader:
         count: int,
         wanted: Iterable[tuple[int, int]],
         stages: TransformStages | None,
+        *,
+        may_leave_out: bool = False,
     ) -> TensorBatch:
-        """Read `count` rows. `wanted` has the index and the row of each, by ascending index."""
+        """Read `count` rows. `wanted` has the index and the row of each, by ascending index.
+
+        Args:
+            may_leave_out: Where damage is skipped, the frames that it has cost get no row.
+        """
         transform = self._transform if stages is None else transform_of(self._owner, stages)
         if transform.is_random:
             transform = transform.drawn(random.Random(random.getrandbits(64)))
@@ -295,12 +314,9 @@ class VideoReader:
             # Keep what was compiled for the reader's own transform, and for the latest other.
             own = self._renderers.get(self._transform, [])
             self._renderers = {self._transform: own, transform: (renderers := [])}
-        rows = Rows(self._owner, count, transform, renderers)
-        if not count:
-            info = video.info()
-            rows.allocate(info.width, info.height, info.pixel_aspect)
+        rows = Rows(video, count, transform, renderers)
         try:
-            rows.read(video, wanted, self._cores)
+            rows.read(wanted, self._cores, may_leave_out=may_leave_out)
         except NoSuchFrame as missing:
             raise _lookup.index_out_of_range(video, missing.args[0]) from None
         return transform.batch(rows.array, rows.infos)
@@ -323,3 +339,8 @@ class VideoReader:
                 f"{self._owner}: times must be a list of seconds, not {times!r:.80}"
             )
         return [float(time) for time in given]
+
+
+def _by_index(indices: Iterable[int]) -> list[tuple[int, int]]:
+    """Pair each index with its row, in the video's order."""
+    return sorted((index, row) for row, index in enumerate(indices))

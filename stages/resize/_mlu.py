@@ -10,7 +10,8 @@ from typing import Any, Self, final
 import anyio
 import numpy as np
 
-from stages._arguments import MAX_SIDE, check_size, integer, one_of
+from stages._arguments import MAX_SIDE, integer, one_of
+from stages._limits import check_size
 from stages.items._frame import Frame
 from stages.kernels._checks import Plane, chroma_shape, describe
 from stages.kernels._taps import Interpolation

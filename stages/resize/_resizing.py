@@ -6,7 +6,9 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
-from stages._arguments import check_size, gather_limit
+import anyio.lowlevel
+
+from stages._limits import check_size, gather_limit
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
 from stages.items._pixel_format import YUV420
@@ -38,14 +40,16 @@ class Resizing:
         self._renderer = Renderer(Transform(self._spec, None))
         self._resized_here = 0  # of the frames in the batch that is being gathered
         self._take_format = functools.cache(functools.partial(context.take_offer, FormatOffer))
-        next_spec = getattr(context.next_stage, "_spec", None)
-        self._next_format = next_spec if isinstance(next_spec, FormatSpec) else None
+        self._next_format: FormatSpec | None = None
 
     async def run(self, batch_timeout: float | None) -> None:
         context, spec, batch_size = self._context, self._spec, self._batch_size
+        may_move = context.offer(ResizeOffer(spec, batch_size, self._take_format))
+        await anyio.lowlevel.checkpoint()  # The next stage makes its offer meanwhile.
+        if (offer := self._take_format()) is not None:
+            self._next_format = offer.spec
         if self._is_on_host and spec.sizing is None:
             batch_size = gather_limit(batch_size, self._check_size(spec.width, spec.height, 1))
-        may_move = context.offer(ResizeOffer(spec, batch_size, self._take_format))
         await context.map_batches(
             self._resize_batch,
             batch_size,

@@ -1,5 +1,6 @@
 """The folder of a recording sink: what its files are called, and when they are deleted."""
 
+import contextlib
 import hashlib
 import heapq
 import io
@@ -7,11 +8,13 @@ import logging
 import math
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import IO, Literal
 
 from stages._arguments import integer, positive
 from stages.sinks._mp4_file import SIGNATURE
@@ -59,21 +62,25 @@ class Archive:
         self._lock = threading.Lock()
         self._sizes: dict[str, int] = {}  # of the files that count, open ones too, by their paths
         self._total = 0
-        self._finished: list[tuple[float, str]] = []  # a heap of when each was written, and paths
+        # A heap of when each was last written, by the monotonic clock and by the file's date. Ages
+        # go by the first, so that a step of the wall clock expires nothing.
+        self._finished: list[tuple[float, float, str]] = []
         self._in_use: list[tuple[float, str]] = []  # when to try each again, and paths
 
     def adopt(self, source: str) -> None:
         """Let the files that earlier runs recorded of `source` count, and be deleted."""
-        folder = self.folder / folder_name(source)
-        if not (self._deletes and folder.is_dir()):
+        if not self._deletes:
             return
-        with self._lock, os.scandir(folder) as entries:
+        # If the folder is missing or cannot be read, the first write will say what is wrong.
+        with (
+            self._lock,
+            contextlib.suppress(OSError),
+            os.scandir(self.folder / folder_name(source)) as entries,
+        ):
             for entry in entries:
                 is_named = re.fullmatch(_STAMP + re.escape(self._suffix), entry.name)
                 if is_named and entry.path not in self._sizes:
-                    status = entry.stat(follow_symlinks=False)
-                    self._set_size(entry.path, status.st_size)
-                    heapq.heappush(self._finished, (status.st_mtime, entry.path))
+                    self._adopt_file(entry.path)
 
     def create(self, source: str, milliseconds: int) -> tuple[io.FileIO, int]:
         """Create a file named after this Unix time, or the first later one that is free."""
@@ -83,7 +90,7 @@ class Archive:
             moment = _EPOCH + timedelta(milliseconds=milliseconds)
             name = f"{moment:%Y-%m-%dT%H-%M-%S}.{milliseconds % 1000:03d}Z{self._suffix}"
             try:
-                return io.FileIO(str(folder / name), "x"), milliseconds
+                return _HeldFile(str(folder / name)), milliseconds
             except FileExistsError:
                 milliseconds += 1
 
@@ -91,7 +98,7 @@ class Archive:
         with self._lock:
             self._set_size(str(path), size)
             if is_finished and self._deletes:
-                heapq.heappush(self._finished, (time.time(), str(path)))
+                heapq.heappush(self._finished, (time.monotonic(), time.time(), str(path)))
 
     def delete(self, path: Path) -> None:
         """Delete a file that was never finished."""
@@ -101,10 +108,11 @@ class Archive:
 
     def is_due(self) -> bool:
         """Whether `delete_old` has anything to do. This alone does not block."""
-        return self._is_retry_due() or any(
-            self._total > self._max_bytes or written < time.time() - self._keep
-            for written, _ in self._finished[:1]
-        )
+        # The newest file stays, even if it is larger than the limit by itself.
+        is_too_large = self._total > self._max_bytes and len(self._finished) > 1
+        expiry = time.monotonic() - self._keep
+        has_expired = any(written < expiry for written, *_ in self._finished[:1])
+        return is_too_large or has_expired or self._is_retry_due()
 
     def delete_old(self, keep_alive: Callable[[], None], most: int = 64) -> None:
         """Delete the oldest finished files, but only `most`, so that recording is not held up."""
@@ -113,19 +121,37 @@ class Archive:
                 if not self.is_due():
                     return
                 keep_alive()
-                is_retry = self._is_retry_due()
-                _, path = self._in_use.pop(0) if is_retry else heapq.heappop(self._finished)
-                self._total -= self._sizes.pop(path, 0)
-                try:
-                    if _is_ours(path):
-                        os.unlink(path)
-                except FileNotFoundError:
-                    pass
-                except OSError as error:
-                    if getattr(error, "winerror", None) == _SHARING_VIOLATION:
-                        self._in_use.append((time.monotonic() + _RETRY_SECONDS, path))
-                    else:
-                        _log.warning("an old recording cannot be deleted: %s", error)
+                if self._is_retry_due():
+                    self._adopt_file(self._in_use.pop(0)[1])
+                else:
+                    self._delete_finished(heapq.heappop(self._finished)[-1])
+
+    def _adopt_file(self, path: str) -> None:
+        self._set_size(path, 0)
+        with contextlib.suppress(OSError):
+            status = os.stat(path, follow_symlinks=False)
+            self._set_size(path, status.st_size)
+            age = max(0.0, time.time() - status.st_mtime)
+            heapq.heappush(self._finished, (time.monotonic() - age, status.st_mtime, path))
+
+    def _delete_finished(self, path: str) -> None:
+        size = self._sizes.pop(path, 0)
+        self._total -= size
+        try:
+            if _is_ours(path):
+                if os.path.getsize(path) != size:  # Another process has written to it since.
+                    self._adopt_file(path)
+                else:
+                    os.unlink(path)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            is_held = getattr(error, "winerror", None) == _SHARING_VIOLATION
+            if is_held or isinstance(error, BlockingIOError):
+                self._sizes[path] = 0
+                self._in_use.append((time.monotonic() + _RETRY_SECONDS, path))
+            else:
+                _log.warning("an old recording cannot be deleted: %s", error)
 
     def _is_retry_due(self) -> bool:
         return any(due <= time.monotonic() for due, _ in self._in_use[:1])
@@ -136,10 +162,38 @@ class Archive:
             self._sizes[path] = size
 
 
+class _HeldFile(io.FileIO):
+    """A new file that no other sink or process deletes until it is closed."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path, "x")
+        _flock(self, "LOCK_EX")
+
+    def close(self) -> None:
+        if not self.closed:
+            _flock(self, "LOCK_UN")  # A forked child would otherwise keep the lock.
+        super().close()
+
+
+def _flock(file: IO[bytes], how: Literal["LOCK_EX", "LOCK_SH", "LOCK_UN"]) -> None:
+    """With "LOCK_SH", raise `BlockingIOError` if it is held. Windows deletes no open file."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, getattr(fcntl, how) | (fcntl.LOCK_NB if how == "LOCK_SH" else 0))
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # Some network file systems have no locks.
+
+
 def _is_ours(path: str) -> bool:
+    """Raise `BlockingIOError` if it is still being recorded."""
     if os.path.islink(path) or not os.path.isfile(path):
         return False
     with open(path, "rb") as file:
+        _flock(file, "LOCK_SH")
         ends = file.read(_END_BYTES)
         file.seek(-len(ends), os.SEEK_END)
         ends += file.read()

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Never, final
 
 from stages._arguments import integer, is_number, positive
 from stages.items._packet import Packet
+from stages.media.io._passwords import quoted
 from stages.sinks._archive import Archive
 from stages.sinks._clip_cutter import ClipCutter, ClipSettings, Window, with_window
 from stages.sinks._recorder import Recording
@@ -86,7 +87,7 @@ class ClipSink(Sink[Packet]):
             source, moment = info.source, float(info.time)
         else:
             raise ArgumentError(
-                f"ClipSink: trigger takes a frame, its info or a source's name, not {at!r:.80}"
+                f"ClipSink: trigger takes a frame, its info or a source's name, not {quoted(at)}"
             )
         return sum(run.trigger(source, moment) for run in list(self._runs)) > 0
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import warnings
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
@@ -29,7 +28,7 @@ _TAGS: dict[ColorMatrix, int] = {
 
 
 def checked_options(sink: str, codec: str, options: Mapping[str, object] | None) -> dict[str, str]:
-    """Return the encoder's `options` as text, and warn of others. Refuse an unknown `codec`."""
+    """Return the encoder's `options` as text. Refuse an unknown `codec` or option."""
     encoder: Any = None
     with contextlib.suppress(ValueError):
         encoder = av.CodecContext.create(codec, "w")
@@ -38,12 +37,10 @@ def checked_options(sink: str, codec: str, options: Mapping[str, object] | None)
     texts = {str(key): str(value) for key, value in (options or {}).items()}
     supported = encoder.supported_options
     known = {option.name for option in (*supported.generic, *supported.private)}
-    for key in sorted(texts.keys() - known):
+    if (key := min(texts.keys() - known, default=None)) is not None:
         advice = "".join(f"; did you mean {m!r}?" for m in difflib.get_close_matches(key, known, 1))
-        warnings.warn(
-            f"{sink}: {codec} has no option {key!r}, so it is ignored{advice}", stacklevel=3
-        )
-    return {key: text for key, text in texts.items() if key in known}
+        raise ArgumentError(f"{sink}: {codec} has no option {key!r}{advice}")
+    return texts
 
 
 class Pictures:

@@ -23,7 +23,7 @@ from stages.sinks._partial_file import (
     log_kept,
     refuse_to_replace,
 )
-from stages.sinks._resume import StoredRows, check_resumes, file_to_resume, write_all
+from stages.sinks._resume import RowKey, StoredRows, check_resumes, file_to_resume, write_all
 from streamkit import Sink, StageContext
 
 _INDEX = "index.jsonl"
@@ -129,7 +129,7 @@ class _Writer:
 
     def append(self, item: Frame | FrameBatch) -> None:
         frames = list(frames_of("ImageSink", item))
-        with self.stored.passing_over((f.info.source, f.info.time) for f in frames) as is_new:
+        with self.stored.passing_over(RowKey.of(frame.info) for frame in frames) as is_new:
             for frame in itertools.compress(frames, is_new):
                 self._write(frame)
 

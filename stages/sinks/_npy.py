@@ -25,7 +25,7 @@ from stages.sinks._partial_file import (
     log_kept,
     unused_path,
 )
-from stages.sinks._resume import StoredRows, check_resumes, write_all
+from stages.sinks._resume import RowKey, StoredRows, check_resumes, write_all
 from streamkit import InputError, Sink, StageContext
 
 Rows = TensorBatch | ClipBatch | ResultBatch | np.ndarray[Any, Any]
@@ -143,7 +143,7 @@ class _Writer:
             return
         if isinstance(item, np.ndarray):
             raise InputError("NpySink: with infos or resume it needs batches, not bare arrays")
-        with self.stored.passing_over((info.source, info.time) for info in item.infos) as is_new:
+        with self.stored.passing_over(map(RowKey.of, item.infos)) as is_new:
             if all(is_new):
                 self._write(array, item.infos)
             elif any(is_new):

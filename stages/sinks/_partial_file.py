@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stages._errors import OutputExistsError
+from stages.media.io._passwords import quoted
 from stages.sinks._locking import locked_file
 from streamkit import ArgumentError
 
@@ -20,8 +21,8 @@ _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(?=[/\\])")
 
 def checked_path(sink: str, path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise ArgumentError(f"{sink}: path must be a file's path, not {path!r}")
-    if (scheme := _SCHEME.match(str(Path(path)))) and not os.path.isdir(scheme[0]):
+        raise ArgumentError(f"{sink}: path must be a file's path, not {quoted(path)}")
+    if (scheme := _SCHEME.match(str(Path(path)).lstrip())) and not os.path.isdir(scheme[0]):
         # The rest of the URL may hold a password.
         raise ArgumentError(
             f"{sink}: path must be on this machine, not a URL ({scheme[0]}//...); "

@@ -71,8 +71,7 @@ class Recorder:
         self._latest_keyframe = -math.inf
         self._latest_name = 0  # in Unix milliseconds
         self._is_failing = self._has_warned_of_sound = False
-        with contextlib.suppress(OSError):  # The first write will say what is wrong.
-            archive.adopt(source)
+        archive.adopt(source)
 
     def add(self, packet: Packet, is_counted: bool = True) -> None:
         """Record `packet`. If it `is_counted`, its outcome goes to the outbox, now or later."""

@@ -66,6 +66,8 @@ class RecordingRun(Generic[W]):
         self._on_saved = on_saved
         self._event = event
         self._saved: deque[Recording] = deque()
+        self._announcing = 0  # how many calls of `on_saved` are under way
+        self._adopted: set[str] = set()
         # A source of the run may replay the packets of several others.
         self._names: dict[str, set[str]] = {}
         self._one_call = threading.Lock()  # A call that timed out may still be running.
@@ -79,7 +81,7 @@ class RecordingRun(Generic[W]):
 
     def do_chores(self) -> None:
         """This blocks. It is called after each packet, and a few times a second if need be."""
-        if self._archive.is_due():
+        if self._archive.is_due() and not (self._saved or self._announcing):
             self._archive.delete_old(self._keep_alive)
 
     def new_recorder(self, source: str, seconds: float, *, joins_connections: bool) -> Recorder:
@@ -95,6 +97,7 @@ class RecordingRun(Generic[W]):
         context.queue.defer(lambda: self._locked(self._finish_all))
         await context.queue.run(lambda: self._archive.folder.mkdir(parents=True, exist_ok=True))
         try:
+            await self._tick()
             async with ticking(self._tick):
                 await context.each(self._take, source_ended=self._end_source)
         finally:
@@ -121,6 +124,10 @@ class RecordingRun(Generic[W]):
         await self._call(self._finish_these, self._names.pop(source, set()))
 
     async def _tick(self) -> None:
+        # A camera that is offline sends no packet, but its old files must count and expire.
+        before, self._adopted = self._adopted, set(self._context.sources)
+        for source in self._adopted - before:
+            await self._call(self._archive.adopt, source)
         if self.has_chores():
             await self._call(self.do_chores)
 
@@ -128,14 +135,23 @@ class RecordingRun(Generic[W]):
         await self._context.queue.run(self._locked, fn, *args)
         self.outbox.publish()
         while self._saved:
-            recording = self._saved.popleft()
-            self._context.report(self._event, str(recording.path))
-            if inspect.iscoroutinefunction(self._on_saved):
-                await self._on_saved(recording)
-            elif self._on_saved is not None:
-                result = await self._context.queue.run(self._on_saved, recording)
-                if inspect.isawaitable(result):
-                    await result
+            self._announcing += 1
+            try:
+                await self._announce(self._saved.popleft())
+            finally:
+                self._announcing -= 1
+            if not self._saved and self._archive.is_due():  # Deleting has waited for `on_saved`.
+                await self._context.queue.run(self._locked, self.do_chores)
+                self.outbox.publish()
+
+    async def _announce(self, recording: Recording) -> None:
+        self._context.report(self._event, str(recording.path))
+        if inspect.iscoroutinefunction(self._on_saved):
+            await self._on_saved(recording)
+        elif self._on_saved is not None:
+            result = await self._context.queue.run(self._on_saved, recording)
+            if inspect.isawaitable(result):
+                await result
 
     def _locked(self, fn: Callable[..., None], *args: Any) -> None:
         with self._one_call:

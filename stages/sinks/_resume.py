@@ -1,7 +1,8 @@
 """What an earlier run stored, so that a resumed sink writes each row once.
 
 A row is known by its source and its time. Its index would not do, since a seek can leave that
-unknown. Rows that share both, such as a frame's tiles, are told apart by their order.
+unknown. Rows that share both, such as a frame's tiles, are told apart by their order. A live
+source never gives a frame again, so its rows are always new.
 """
 
 import contextlib
@@ -13,21 +14,34 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Never, TypeVar
+from typing import Any, NamedTuple, Never, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stages._arguments import is_number
+from stages.items._info import FrameInfo
 from stages.sinks._partial_file import PartialFile, has_data, partial_of, refuse_to_replace
 from streamkit import InputError, StageContext, UsageError
 
 T = TypeVar("T")
-RowKey = tuple[str, float]
+
+
+class RowKey(NamedTuple):
+    source: str
+    time: float
+    is_live: bool
+
+    @classmethod
+    def of(cls, info: FrameInfo) -> "RowKey":
+        return cls(info.source, info.time, info.wall_time is not None)
+
 
 _log = logging.getLogger("streamkit")
 # The start of a line of ours. A loss of power can leave zeros after it.
 _TORN_LINE = re.compile(rb"[ -~]*\0*")
+# Different videos get these names: all bytes, all streams, and URLs that differ only in a secret.
+_SHARED_NAME = re.compile(r"(bytes|stream)(#\d+)?|.*://.*\*\*\*.*")
 
 
 def file_to_resume(path: Path, overwrite: bool) -> Path | None:
@@ -52,7 +66,8 @@ def key_of(record: Any) -> RowKey | None:
     """Return the source and time of the first object in a line's JSON that has both."""
     if isinstance(record, dict):
         if isinstance(record.get("source"), str) and is_number(record.get("time")):
-            return record["source"], float(record["time"])
+            is_live = is_number(record.get("wall_time"))
+            return RowKey(record["source"], float(record["time"]), is_live)
         record = list(record.values())
     if not isinstance(record, list):
         return None
@@ -110,7 +125,7 @@ class StoredRows:
                         visit(record)
                     except ValueError as error:
                         raise cannot_resume(sink, path, f"line {number} {error}") from None
-                    times[key[0]].append(key[1])
+                    times[key.source].append(key.time)
                     rows.count += 1
                 rows._size += len(line)
                 rows._lacks_newline = not line.endswith(b"\n")
@@ -135,8 +150,15 @@ class StoredRows:
         If the block fails, the rows count as not yet seen, so that the item can be tried again.
         """
         is_new, found = [], []
-        for source, time in keys:
-            place = self._place_of(source, time)
+        keys = list(keys)
+        for source in {key.source for key in keys if not key.is_live} & self._times.keys():
+            if _SHARED_NAME.fullmatch(source):
+                raise InputError(
+                    f"cannot resume {str(self.path)!r}: it has rows of {source!r}, a name that "
+                    "different videos share; give each video a name of its own, with name="
+                )
+        for source, time, is_live in keys:
+            place = None if is_live else self._place_of(source, time)
             is_new.append(place is None)
             if place is not None:
                 self._awaited[source][place] -= 1

@@ -24,8 +24,9 @@ class SegmentSink(Sink[Packet]):
         seconds: A file ends at the first keyframe after this long. It also ends when the camera
             reconnects, or changes its size or coding.
         keep: Delete a segment this many seconds after it was written.
-        max_bytes: Delete the oldest segments while all together are larger than this. Both limits
-            apply only to the sources that this sink records, and include their earlier runs.
+        max_bytes: Delete the oldest segments while all together are larger than this, but never
+            the newest. Both limits apply only to the sources that this sink records, and include
+            their earlier runs.
         on_saved: Is called with a `Recording` for each finished file. An `async def` runs on the
             event loop, and any other function on the sink's queue. Recording waits for it.
     """

@@ -9,14 +9,16 @@ from typing import Literal, Never, TypeVar, final
 
 import numpy as np
 
-from stages._arguments import MAX_SIDE, check_size, integer, one_of, positive, quantisation
+from stages._arguments import MAX_SIDE, integer, one_of, positive, quantisation
 from stages._errors import DecodeError, SourceNotFoundError
+from stages._limits import check_size
 from stages.items._color import BLACK, MATRICES, ColorMatrix, ColorRange
 from stages.items._copying import frozen
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo
 from stages.items._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import chroma_shape
+from stages.media.io._passwords import quoted
 from streamkit import ArgumentError, Producer, StageContext
 from streamkit.tensor import Quant, TensorSpec, nv12_size, unpack4
 
@@ -33,8 +35,8 @@ class _RawSource(Producer[T]):
 
     def __init__(self, path: str | os.PathLike[str], fps: float) -> None:
         owner = type(self).__name__
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise ArgumentError(f"{owner}: path must be a file's path, not {path!r}")
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in str(path):
+            raise ArgumentError(f"{owner}: path must be a file's path, not {quoted(path)}")
         self._path = os.fsdecode(path)
         self._fps = positive(owner, "fps", fps)
 

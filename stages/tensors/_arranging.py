@@ -5,7 +5,8 @@ from typing import Any, Literal, final
 
 import numpy as np
 
-from stages._arguments import MAX_TENSOR_BYTES, integer, is_number, one_of
+from stages._arguments import integer, is_number, one_of
+from stages._limits import MAX_TENSOR_BYTES
 from stages.items._info import Geometry, moved
 from stages.items._tensor_batch import Layout, TensorBatch
 from stages.tensors._base import BatchPlan, TensorStage, checked_batch, store

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stages._arguments import check_size
+from stages._limits import check_size
 from stages.items._any_array import describe_array
 from stages.items._info import FrameInfo
 from stages.items._tensor_batch import Layout, TensorBatch

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple, final
 import numpy as np
 from numpy.typing import NDArray
 
-from stages._arguments import check_size, integer, one_of
+from stages._arguments import integer, one_of
+from stages._limits import check_size
 from stages.items._clip_batch import CLIP_LAYOUTS, ClipBatch, ClipLayout, clip_info
 from stages.items._info import FrameInfo
 from stages.items._tensor_batch import TensorBatch

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from stages._arguments import check_size
+from stages._limits import check_size
 from stages.items._frame_batch import FrameBatch
 from stages.items._tensor_batch import TensorBatch
 from stages.transform._formatting import format_resized

@@ -1,6 +1,6 @@
 """Reads the `Transform` out of stages that a user gives as an argument."""
 
-from stages._arguments import check_size
+from stages._limits import check_size
 from stages.transform._specs import FlipSpec, FormatSpec, ResizeSpec, Transform
 from streamkit import ArgumentError
 

@@ -8,7 +8,7 @@ from stages.items._color import ColorMatrix, ColorRange
 from stages.items._copying import frozen
 from stages.items._picture import Picture
 from stages.items._pixel_format import PixelFormat
-from stages.transform._tone_map import HdrTransfer, tone_map
+from stages.transform._tone_map import BT2020, HdrTransfer, tone_map
 
 SDR_MATRIX: ColorMatrix = "bt709"
 SDR_RANGE: ColorRange = "limited"
@@ -21,6 +21,7 @@ class ToSdr:
     transfer: HdrTransfer
     matrix: ColorMatrix
     color_range: ColorRange
+    primaries: int = BT2020
 
     def __call__(self, picture: Picture) -> Picture:
         hdr = picture._replace(matrix=self.matrix, color_range=self.color_range)
@@ -39,6 +40,7 @@ class ToSdr:
             depth=hdr.format.bits,
             color_range=hdr.color_range,
             full_chroma=full_chroma,
+            primaries=self.primaries,
         )
         return Picture(tuple(map(frozen, targets)), result, SDR_MATRIX, SDR_RANGE)
 

@@ -34,9 +34,20 @@ _PEAK, _WHITE, _PQ_PEAK = 1000.0, 203.0, 10000.0  # These are in cd/m2.
 _HLG_SYSTEM_GAMMA, _SDR_GAMMA = 1.2, 2.4
 _M1, _M2 = 2610 / 16384, 2523 / 32
 _C1, _C2, _C3 = 3424 / 4096, 2413 / 128, 2392 / 128
-# The chromaticities of red, green and blue, and of the white that both systems have.
-_BT2020 = (0.708, 0.292), (0.170, 0.797), (0.131, 0.046)
-_BT709 = (0.640, 0.330), (0.300, 0.600), (0.150, 0.060)
+# The chromaticities of red, green and blue, by their numbers in ITU-T H.273. Whatever white they
+# come with is shown as D65, since the eye adapts to it.
+BT709, BT2020 = 1, 9
+_PRIMARIES = {
+    BT709: ((0.640, 0.330), (0.300, 0.600), (0.150, 0.060)),
+    4: ((0.670, 0.330), (0.210, 0.710), (0.140, 0.080)),
+    5: ((0.640, 0.330), (0.290, 0.600), (0.150, 0.060)),
+    **dict.fromkeys((6, 7), ((0.630, 0.340), (0.310, 0.595), (0.155, 0.070))),
+    8: ((0.681, 0.319), (0.243, 0.692), (0.145, 0.049)),
+    BT2020: ((0.708, 0.292), (0.170, 0.797), (0.131, 0.046)),
+    10: ((1.0, 0.0), (0.0, 1.0), (0.0, 0.0)),
+    **dict.fromkeys((11, 12), ((0.680, 0.320), (0.265, 0.690), (0.150, 0.060))),
+    22: ((0.630, 0.340), (0.295, 0.605), (0.155, 0.077)),
+}
 _D65 = 0.3127, 0.3290
 
 
@@ -50,26 +61,28 @@ def tone_map(
     depth: int,
     color_range: ColorRange,
     full_chroma: bool = False,
+    primaries: int = BT2020,
 ) -> None:
     """Fill the targets with the picture as limited-range BT.709, at the same size and subsampling.
 
     Black stays black, so letterbox padding may be part of the picture.
 
     Args:
-        y: With the BT.2020 matrix and primaries. uint8 if `depth` is 8, and otherwise uint16.
+        y: With the BT.2020 matrix. uint8 if `depth` is 8, and otherwise uint16.
         chroma: One interleaved plane or two separate ones, in 4:2:0 or, if `full_chroma`, 4:4:4.
         target_y: uint8, or uint16 for a depth of 16 bits, where black is 16 * 256.
         target_uv: Interleaved, of the same type. No target may overlap a source.
+        primaries: Their number in H.273. Any that are unknown are taken for BT.2020's.
     """
     if y.dtype != sample_type(depth):
         raise InputError(f"a picture of {depth} bits cannot be {describe(y)}")
-    curves = _curves(transfer, depth, color_range, 8 * target_y.itemsize)
+    curves = _curves(transfer, primaries, depth, color_range, 8 * target_y.itemsize)
     tone_map_planes(ToneMapJob(y, chroma, curves, target_y, target_uv, full_chroma))
 
 
 @functools.lru_cache(maxsize=8)
 def _curves(
-    transfer: HdrTransfer, depth: int, color_range: ColorRange, target_depth: int
+    transfer: HdrTransfer, primaries: int, depth: int, color_range: ColorRange, target_depth: int
 ) -> ToneCurves:
     """Return the kernel's steps. Display light is in units of the reference white."""
     signal, light = signal_of_entries(), light_of_entries()
@@ -79,14 +92,14 @@ def _curves(
         to_linear, display_gain = _pq_to_light(signal) / _PQ_PEAK, np.full_like(light, _PQ_PEAK)
     from_linear = np.minimum(light, 1) ** (1 / _SDR_GAMMA)
     from_linear[0] = 0
-    to_xyz = _to_xyz(_BT2020)
+    to_xyz = _to_xyz(_PRIMARIES.get(primaries, _PRIMARIES[BT2020]))
     to_samples = np.linalg.inv(_to_signal("bt709", target_depth, "limited"))
     return ToneCurves(
         to_signal=_to_signal("bt2020", depth, color_range)[:3],
         to_linear=to_linear,
         luminance=to_xyz[1],
         display_gain=display_gain / _WHITE,
-        primaries=np.asarray(np.linalg.solve(_to_xyz(_BT709), to_xyz), np.float64),
+        primaries=np.asarray(np.linalg.solve(_to_xyz(_PRIMARIES[BT709]), to_xyz), np.float64),
         tone_gain=_eetf(light * _WHITE) / (light * _WHITE),
         from_linear=from_linear,
         to_samples=np.asarray(to_samples[:3], np.float64),
@@ -105,8 +118,8 @@ def _to_signal(matrix: Literal["bt2020", "bt709"], depth: int, color_range: Colo
 
 def _to_xyz(primaries: Sequence[tuple[float, float]]) -> _Values:
     """Return the matrix that takes linear RGB to CIE XYZ, with white at Y = 1."""
-    points = np.array([(x / y, 1, (1 - x - y) / y) for x, y in (*primaries, _D65)]).T
-    return np.asarray(points[:, :3] * np.linalg.solve(points[:, :3], points[:, 3]))
+    points = np.array([(x, y, 1 - x - y) for x, y in (*primaries, _D65)]).T
+    return np.asarray(points[:, :3] * np.linalg.solve(points[:, :3], points[:, 3] / _D65[1]))
 
 
 def _hlg_to_scene(signal: _Values) -> _Values:

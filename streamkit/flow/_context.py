@@ -10,15 +10,13 @@ from streamkit.device._loop import from_any_thread
 from streamkit.device._queue import DeviceQueue
 from streamkit.flow.engine._iterables import IterableEmitter
 from streamkit.flow.engine._mapping import map_items
-from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._offers import take_offer, why_work_stays
-from streamkit.flow.engine._options import Options
 from streamkit.flow.engine._source_node import SourceNode
 from streamkit.flow.engine._source_workers import SourceWorker, SourceWorkers
 from streamkit.flow.engine._stage_node import StageNode, WorkNode
 
 if TYPE_CHECKING:
-    from streamkit.flow._stage import Stage
+    pass
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -83,18 +81,19 @@ class StageContext(Generic[In, Out]):
         return self._node.draining
 
     @property
-    def next_stage(self) -> "Stage[Out, Any] | None":
-        """The only stage that will see what this one emits, looking past any `Merge` or `Buffer`.
+    def sources(self) -> list[str]:
+        """The names of the running sources that feed this stage directly, even silent ones.
 
-        The value is None on a card, real or simulated, and if the next stage was configured with
-        more than a name. To move work between stages, see `offer`.
+        Only a `Merge`, a `Buffer` or a `Tee` stands between, so none of their items goes elsewhere.
         """
-        node: Node = self._node
-        while len(node.outputs) == 1 and self.device._driver is None:
-            node = node.outputs[0].downstream
-            if not node.is_pass_through:
-                return node.stage if node.options == Options(name=node.options.name) else None
-        return None
+        names, links = [], list(self._node.inputs)
+        while links:
+            node = links.pop().upstream
+            if node.source is not None:
+                names.append(node.source.name)
+            elif node.is_pass_through or node.is_tee:
+                links += node.inputs
+        return names
 
     def offer(self, work: object) -> bool:
         """Let the stages before this one do its work, where that is cheaper. This is fusion.
@@ -110,7 +109,7 @@ class StageContext(Generic[In, Out]):
     def take_offer(self, kind: type[T]) -> T | None:
         """Return what the next stage has offered, if it is a `kind`.
 
-        A source may call this at any time, and a stage once it has had an item. It looks past any
+        A source may call this at any time, and a stage after its first `await`. It looks past any
         `Merge` or `Buffer`. If anything else stands before a stage with such an offer, the result
         is None, and that stage's statistics say so.
         """

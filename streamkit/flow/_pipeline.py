@@ -139,6 +139,10 @@ class Producer(Pipeline[T_co]):
 
     _stage_options = Options()
 
+    def __init__(self, *, name: str | None = None) -> None:
+        """A subclass that takes a `name` passes it here. It is then as if it were configured."""
+        self._stage_options = Options().changed(type(self).__name__, name=name)
+
     @abstractmethod
     async def work(self, context: StageContext[Never, T_co]) -> None:
         """Serve one run: set up, emit to `context`, and clean up."""
@@ -179,6 +183,9 @@ class Producer(Pipeline[T_co]):
         kind = type(self).__name__
         return kind if self.name == kind else f"{kind}({self.name})"
 
+    def _given_names(self) -> list[str]:
+        return [self._stage_options.name] if self._stage_options.name else []
+
     def _build(self, graph: Graph) -> Node:
         options = self._stage_options.changed(self._label(), name=self._label())
         return SourceNode(graph, "", options, lambda n: self.work(StageContext(n)), self.name)
@@ -197,6 +204,9 @@ class _Extended(Pipeline[Any]):
 
     def _is_sink(self) -> bool:
         return self._stage._is_sink()
+
+    def _given_names(self) -> list[str]:
+        return self._before._given_names()
 
     def _output_type(self) -> Any:
         return self._type

@@ -6,6 +6,7 @@ This stands apart from `Pipeline`, which opens runs, so that the two do not impo
 from abc import ABC, abstractmethod
 from typing import Any
 
+from streamkit._arguments import without_text
 from streamkit._errors import ArgumentError
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._node import Node
@@ -21,6 +22,10 @@ class PipelineBase(ABC):
     def _is_sink(self) -> bool:
         return False
 
+    def _given_names(self) -> list[str]:
+        """Return the names that the user has given its sources."""
+        return []
+
     @abstractmethod
     def _output_type(self) -> Any:
         """Return the declared type of the items that come out."""
@@ -33,6 +38,7 @@ class PipelineBase(ABC):
 def check_inputs(owner: str, pipelines: tuple[object, ...]) -> None:
     for pipeline in pipelines:
         if not isinstance(pipeline, PipelineBase):
-            raise ArgumentError(f"{owner}: needs pipelines, starting at a source, not {pipeline!r}")
+            shown = without_text(pipeline)
+            raise ArgumentError(f"{owner}: needs pipelines, starting at a source, not {shown}")
         if pipeline._is_sink():
             raise ArgumentError(f"{owner}: {pipeline._label()} ends in a sink, so it gives nothing")

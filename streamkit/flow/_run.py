@@ -7,7 +7,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar, final
 import anyio
 
 from streamkit._arguments import positive
-from streamkit._errors import ClosedError, UsageError
+from streamkit._errors import ArgumentError, ClosedError, UsageError
 from streamkit.device._device import Device, default_device
 from streamkit.device._loop import wait_until
 from streamkit.flow._joints import check_joint
@@ -169,12 +169,19 @@ class Run(Generic[T_co]):
 
         Raises:
             ClosedError: The merge has ended; see `keep_open`.
+            ArgumentError: `source` was given a name, and a source that is running has it.
         """
         merge = self._merge("add_source")
         if not merge.is_open:
             self._raise_closed()
         check_inputs("add_source", (source,))
         check_joint(source._label(), source._output_type(), merge.name, merge.item_type)
+        for name in source._given_names():
+            if name in self._graph.source_names:
+                raise ArgumentError(
+                    f"add_source: a source named {name!r} is running; remove it first, "
+                    "or give this one another name"
+                )
         return merge.start_input(source._build)
 
     async def remove_source(self, name: str) -> None:

@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, Literal, Never, Self, TypeVar, overload
 
+from streamkit._arguments import without_text
 from streamkit._errors import ArgumentError, JointError, UsageError
 from streamkit.device._queue import DeviceQueue
 from streamkit.flow._context import StageContext
@@ -198,4 +199,4 @@ def check_is_stage(upstream_name: str, upstream_is_sink: bool, other: object) ->
         advice = f"; call it, as in {other.__name__}()"
     else:
         advice = "; wrap a function in Map" if callable(other) else ""
-    raise JointError(f"only a stage can follow {upstream_name}, not {other!r}{advice}")
+    raise JointError(f"only a stage can follow {upstream_name}, not {without_text(other)}{advice}")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from streamkit._arguments import without_text
 from streamkit._errors import ArgumentError
 from streamkit.device._device import DeviceStats
 from streamkit.device._profile import Profile
@@ -50,7 +51,7 @@ def plan(pipeline: Pipeline[Any], profile: str | Profile) -> Plan:
     `kernels` gives for their stage's name. Start at sources such as `stages.Synthetic`.
     """
     if not isinstance(pipeline, Pipeline) or pipeline._is_sink():
-        raise ArgumentError(f"plan: needs a pipeline without a sink, not {pipeline!r}")
+        raise ArgumentError(f"plan: needs a pipeline without a sink, not {without_text(pipeline)}")
     chosen = profile if isinstance(profile, Profile) else Profile.named(profile)
 
     def in_virtual_time() -> Plan:

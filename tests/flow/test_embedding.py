@@ -160,7 +160,11 @@ async def test_callers_learn_of_a_stop_and_of_its_cause():
 async def test_sources_come_and_go_while_running():
     async with (Merge() | Reduce(lambda count, _: count + 1, 0)).open() as run:
         camera = Source(lambda: ticking(itertools.count())).configure(name="cam")
-        assert [await run.add_source(camera), await run.add_source(camera)] == ["cam", "cam#2"]
+        assert await run.add_source(camera) == "cam"
+        assert await run.add_source(camera.configure(name="cam#2")) == "cam#2"
+        for twin in (camera, camera | Map(int), Merge(camera)):
+            with pytest.raises(ArgumentError, match="a source named 'cam' is running"):
+                await run.add_source(twin)
         await anyio.sleep(3.5)
         await run.remove_source("cam")
         assert await anext(run) == Reduced("cam", 3)

@@ -18,8 +18,10 @@ from streamkit import (
     Merge,
     Producer,
     Reduce,
+    Sink,
     Source,
     Stage,
+    Tee,
     UsageError,
     Zip,
 )
@@ -235,13 +237,36 @@ async def test_a_merge_inside_a_merge_may_start_its_inputs_later():
 async def test_added_sources_take_the_lowest_free_name_and_their_rows_come_before_the_merge():
     async with (Merge() | Map(same)).open() as run:
 
-        async def add(name="cam"):
+        async def add(name=None):
             return await run.add_source(Source(then_silent([])).configure(name=name))
 
-        names = [await add(), await add("cam#3"), await add(), await add(), await add()]
-        assert names == ["cam", "cam#3", "cam#2", "cam#4", "cam#5"]
+        names = [await add(), await add("Source#3"), await add(), await add(), await add()]
+        assert names == ["Source", "Source#3", "Source#2", "Source#4", "Source#5"]
         rows = [stage.name for stage in run.stats().stages]
-        assert [row.split("(")[0] for row in rows] == [*["Source"] * 5, "Merge", "Map", "consumer"]
-        for name in ("cam#5", "cam#2"):
+        assert [row.split("(")[0].split("#")[0] for row in rows] == [
+            *["Source"] * 5,
+            "Merge",
+            "Map",
+            "consumer",
+        ]
+        for name in ("Source#5", "Source#2"):
             await run.remove_source(name)
-        assert [await add(), await add(), await add()] == ["cam#2", "cam#5", "cam#6"]
+        assert [await add(), await add(), await add()] == ["Source#2", "Source#5", "Source#6"]
+
+
+@virtual
+async def test_a_stage_knows_the_sources_whose_every_item_it_gets():
+    class Asking(Sink):
+        async def work(self, context):
+            contexts.append(context)
+            await context.map(same)
+
+    def camera(name):
+        return Source(then_silent([])).configure(name=name)
+
+    contexts = []
+    inputs = camera("a") | Tee(Asking()), camera("b") | Buffer(1), camera("c") | Map(same)
+    async with (Merge(*inputs) | Asking()).open() as run:
+        await run.add_source(camera("d"))
+        await anyio.sleep(1)
+        assert sorted(sorted(context.sources) for context in contexts) == [["a"], ["a", "b", "d"]]

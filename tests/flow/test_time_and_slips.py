@@ -3,7 +3,7 @@ import time
 import anyio
 import pytest
 
-from streamkit import ArgumentError, Merge, Sink, Source, Stage, Take, Tee
+from streamkit import ArgumentError, Merge, Sink, Source, Stage, Take, Tee, UsageError
 from tests.flow.cameras import Diary, camera, named
 from tests.support.clocks import settle, virtual
 from tests.support.parts import assert_balanced, delay, then_silent
@@ -83,15 +83,14 @@ class Deaf(Stage):
 
 
 @virtual
-async def test_a_value_returned_under_each_gives_one_warning():
+async def test_a_value_returned_under_each_is_an_error():
     for stage in (Returns(0, None), Returns(None, 0)):
-        with pytest.warns(RuntimeWarning, match="'Returns' gave to `context.each`") as warned:
-            assert await (Source(range(5)) | stage).collect() == []
-        assert len(warned) == 1
+        with pytest.raises(UsageError, match=r"'Returns' gave to `context\.each`"):
+            await (Source(range(5)) | stage).collect()
 
 
 @virtual
-async def test_a_work_that_never_reads_gives_a_warning():
-    with pytest.warns(RuntimeWarning, match="'Deaf' returned without reading its input"):
-        assert await (Source(range(5)) | Deaf()).collect() == ["hello"]
+async def test_a_work_that_never_reads_is_an_error():
+    with pytest.raises(UsageError, match="'Deaf' returned without reading its input"):
+        await (Source(range(5)) | Deaf()).collect()
     assert await (Source(range(5)) | Take(0)).collect() == []

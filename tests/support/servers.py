@@ -104,8 +104,11 @@ class FileHandler(http.server.SimpleHTTPRequestHandler):
         server.requests.append(copy.copy(self))
         path = Path(self.directory, name)
         if server.login and not self.is_logged_in():
-            digest = 'Digest realm="r", nonce="n", qop="auth", opaque=""'
+            digest = f'Digest realm="r", nonce="n", qop="{server.qop}", opaque=""'
+            digest += f", algorithm={server.algorithm}"
             self.answer(401, {"WWW-Authenticate": {"digest": digest}.get(server.login, "Basic")})
+        elif server.intercept(self):
+            pass
         elif name in server.redirects:
             self.answer(302, {"Location": server.redirects[name], **server.headers})
         elif not path.is_file():
@@ -151,12 +154,17 @@ class FileHandler(http.server.SimpleHTTPRequestHandler):
         if kind == "Basic":
             return base64.b64decode(given).decode() == f"{USER}:{PASSWORD}"
 
-        def md5(*parts):
-            return hashlib.md5(":".join(parts).encode()).hexdigest()
+        algorithm = self.server.algorithm
+
+        def hashed(*parts):
+            name = "sha256" if algorithm.startswith("SHA-256") else "md5"
+            return hashlib.new(name, ":".join(parts).encode()).hexdigest()
 
         fields = urllib.request.parse_keqv_list(urllib.request.parse_http_list(given))
+        secret = hashed(USER, "r", PASSWORD)
+        secret = hashed(secret, "n", fields["cnonce"]) if algorithm.endswith("-sess") else secret
         nonces = "n", fields["nc"], fields["cnonce"], "auth"
-        return fields["response"] == md5(md5(USER, "r", PASSWORD), *nonces, md5("GET", self.path))
+        return fields["response"] == hashed(secret, *nonces, hashed("GET", self.path))
 
 
 @contextlib.contextmanager
@@ -167,7 +175,8 @@ def file_server(folder, certificate=None, client_authority=None, **settings):
     The settings, which may be changed while it runs:
         ranges, etags, chunked: What its responses have.
         headers: Further ones for its responses.
-        login: "basic" or "digest".
+        login: "basic" or "digest". The second has an `algorithm` and a `qop`.
+        intercept: Is given each request's handler, and says whether it has answered in its place.
         redirects: Where each of these names leads.
         drops: Is given `sent` before every 4 kB, and says whether to break the connection.
     """
@@ -181,6 +190,7 @@ def file_server(folder, certificate=None, client_authority=None, **settings):
     with web_server(folder, FileHandler) as server:
         vars(server).update(ranges=True, etags=True, chunked=False, headers={}, login=None)
         vars(server).update(redirects={}, drops=lambda sent: False, sent=0, connections=[])
+        vars(server).update(algorithm="MD5", qop="auth", intercept=lambda request: False)
         vars(server).update(settings, tls=tls)
         server.url = server.url.replace("http", "https" if tls else "http")
         try:

@@ -37,7 +37,7 @@ class Damage:
         if self.kind == "cut":
             error = TruncatedError(f"{shown} is cut short: its last frame is incomplete")
         elif self.kind == "missing":
-            error = DecodeError(f"{shown} gave no frame{place or ' for one of its packets'}")
+            error = DecodeError(f"{shown} gave no frame{place or ' for some of its packets'}")
         else:
             error = DecodeError(f"cannot decode {shown}{place}: {describe(self.error)}")
         error.__cause__ = self.error
@@ -85,9 +85,9 @@ class DamagePolicy:
         self.cause = damage.error or self.cause
         if damage.kind == "cut":
             self.cut = damage
-        elif damage.kind == "broken" and self.raises:
-            raise damage.as_error(self._shown)
         elif damage.kind == "broken" or (damage.kind == "missing" and self.cut is None):
+            if self.raises:
+                raise damage.as_error(self._shown)
             self._mention(str(damage.as_error(self._shown)))
 
     def apply_to_end(self, error: DecodeError) -> None:

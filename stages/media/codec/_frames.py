@@ -20,6 +20,7 @@ from stages.media.codec._pictures import (
     PlaneReader,
     orientation_of,
 )
+from stages.media.codec._storage import has_alpha
 from stages.media.demux._streams import StreamFacts, ratio
 from stages.transform._fusion import Fusion
 from stages.transform._renderer import Renderer
@@ -75,6 +76,7 @@ class FrameMaker:
         self._facts = facts
         self._codec = codec
         self._options = options
+        self._as_opaque = replace(options.pixels, background=None)
         self._planes = PlaneReader()
         self._field_order = FieldOrder()
         self._key_orientation = UPRIGHT
@@ -133,8 +135,11 @@ class FrameMaker:
 
     def describe(self, picture: av.VideoFrame) -> dict[str, Any]:
         """Return the fields of `FrameInfo` that the picture's format decides."""
+        name, pixels = picture.format.name, self._options.pixels
+        may_be_transparent = pixels.background is not None and has_alpha(name)
         picture_format = (
-            picture.format.name,
+            may_be_transparent and not self._planes.is_opaque(picture),
+            name,
             picture.width,
             picture.height,
             picture.colorspace,
@@ -145,7 +150,7 @@ class FrameMaker:
         )
         if picture_format != self._format:
             before = self._kind
-            self._study(picture)
+            self._study(picture, pixels if picture_format[0] else self._as_opaque)
             self._format, self._kind = picture_format, (picture_format, self._spec, self._fields)
             if self._kind != before:
                 self._resized_fields = None
@@ -162,11 +167,11 @@ class FrameMaker:
             info = replace(info, frame=twin)
         return Frame._from_planes(planes, spec.matrix, spec.levels, info, spec.format)
 
-    def _study(self, picture: av.VideoFrame) -> None:
+    def _study(self, picture: av.VideoFrame, pixels: PixelOptions) -> None:
         own = orientation_of(picture)
         orientation = self._key_orientation if own == UPRIGHT else own
         try:
-            spec = PictureSpec.of(picture, self._options.pixels, self._facts.crop, orientation)
+            spec = PictureSpec.of(picture, pixels, self._facts.crop, orientation)
         except ValueError as error:
             raise self._refusal(str(error)) from None
         coded_aspect = float(ratio(self._codec.context.sample_aspect_ratio))

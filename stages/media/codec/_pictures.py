@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +39,8 @@ _MATRICES: dict[int, ColorMatrix] = {
 _BY_PRIMARIES = (12, 13)
 _NOT_MATRICES = {11: "Y'D'zD'x", 14: "ICtCp", 15: "IPT-C2", 16: "YCgCo-Re", 17: "YCgCo-Ro"}
 _TYPES: dict[int, DTypeLike] = {1: np.dtype(np.uint8), 2: np.dtype(np.uint16)}  # by their size
-_UNSPECIFIED, _BT2020_PRIMARIES = 2, 9
+_UNSPECIFIED = 2
+_ALPHA_IN_PALETTE = 3 if sys.byteorder == "little" else 0
 # By FFmpeg's AVColorTransferCharacteristic.
 _HDR_TRANSFERS: dict[int, HdrTransfer] = {16: "pq", 18: "hlg"}
 
@@ -50,7 +52,10 @@ UPRIGHT: Orientation = (False, False, False)
 
 @dataclass(frozen=True, kw_only=True)
 class PixelOptions:
-    """The arguments that decide a frame's pixels. See `Decode` for the meaning of each."""
+    """The arguments that decide a frame's pixels. See `Decode` for the meaning of each.
+
+    With none of them, pictures keep their stored values.
+    """
 
     color_matrix: ColorMatrix | None = None
     color_range: ColorRange | None = None
@@ -172,10 +177,8 @@ def _described(picture: av.VideoFrame, planar: PixelFormat, options: PixelOption
         tag = picture.color_primaries if picture.color_primaries in (1, 9) else 0
     if not options.tone_map or (transfer := _HDR_TRANSFERS.get(picture.color_trc)) is None:
         return Picture((), planar, matrix or _MATRICES.get(tag, "bt601"), levels)
-    if picture.color_primaries not in (_UNSPECIFIED, _BT2020_PRIMARIES):
-        raise ValueError("tone_map takes only HDR with the primaries of BT.2020, and it has others")
     matrix = matrix or ("bt2020" if tag == _UNSPECIFIED else _MATRICES.get(tag, "bt601"))
-    hdr = planar._replace(tone_mapping=ToSdr(transfer, matrix, levels))
+    hdr = planar._replace(tone_mapping=ToSdr(transfer, matrix, levels, picture.color_primaries))
     return Picture((), hdr, SDR_MATRIX, SDR_RANGE)
 
 
@@ -213,6 +216,23 @@ class PlaneReader:
         for view in planes:
             view.flags.writeable = False
         return planes
+
+    def is_opaque(self, picture: av.VideoFrame) -> bool:
+        """Whether a picture whose format has alpha leaves it unused, as most do."""
+        name = picture.format.name
+        own, convert_to, *_ = storage_of(name, wants_alpha=True)
+        if name == "pal8" and set(bytes(picture.planes[1])[_ALPHA_IN_PALETTE::4]) == {255}:
+            return True
+        kind, opaque = np.dtype(np.uint8 if own.bits == 8 else np.uint16), 2**own.bits - 1
+        if name in ("rgba", "bgra"):  # Alpha is the highest byte of each pixel.
+            kind, opaque = np.dtype("<u4"), 0xFF000000
+        elif convert_to is not None:
+            picture = self._convert(picture, convert_to)
+        plane: Any = picture.planes[-1]
+        step = abs(plane.line_size)
+        memory = plane if plane.line_size > 0 else _top_down(plane, step)
+        alpha = np.ndarray((plane.height, plane.width), kind, memory, 0, (step, kind.itemsize))
+        return bool(alpha.min() >= opaque)
 
     def _convert(self, picture: av.VideoFrame, target: str) -> av.VideoFrame:
         # The same matrix and range on both sides leave the values alone.

@@ -28,8 +28,11 @@ class Resampler:
             layout=first.layout.name,
             time_base=Fraction(1, first.sample_rate),
         )
-        wanted = f"sample_fmts=fltp:sample_rates={rate}:channel_layouts={layout.name}"
-        graph.link_nodes(source, graph.add("aformat", wanted), graph.add("abuffersink")).configure()
+        wanted = f"sample_fmts=flt:sample_rates={rate}:channel_layouts={layout.name}"
+        # FFmpeg adds up the channels of floats unscaled, so a mix could be three times too loud.
+        mixer = graph.add("aresample", "rematrix_maxval=1")
+        sink = graph.add("abuffersink")
+        graph.link_nodes(source, mixer, graph.add("aformat", wanted), sink).configure()
 
     def convert(self, frame: av.AudioFrame | None) -> Iterator[Samples]:
         """Give the samples that are ready after `frame`. None means that there are no more."""
@@ -40,4 +43,4 @@ class Resampler:
             except (av.BlockingIOError, av.EOFError):
                 return
             assert isinstance(converted, av.AudioFrame)
-            yield np.asarray(converted.to_ndarray(), np.float32)
+            yield np.asarray(converted.to_ndarray(), np.float32).reshape(converted.samples, -1).T

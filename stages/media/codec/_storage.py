@@ -30,7 +30,7 @@ class Storage(NamedTuple):
 @functools.cache
 def storage_of(name: str, *, wants_alpha: bool) -> Storage:
     form = av.VideoFormat(name)
-    alpha = wants_alpha and (form.has_palette or any(part.is_alpha for part in form.components))
+    alpha = wants_alpha and has_alpha(name)
     model: Literal["yuv", "rgb", "gray"] = "yuv"
     pitches = 4 // form.chroma_height(4), 4 // form.chroma_width(4)
     if form.is_rgb or form.has_palette or name.startswith("xyz") or (is_gray(name) and alpha):
@@ -50,10 +50,16 @@ def storage_of(name: str, *, wants_alpha: bool) -> Storage:
     return Storage(planar, None if serves else _name_of(planar, alpha), growth, alpha)
 
 
+@functools.cache
+def has_alpha(name: str) -> bool:
+    form = av.VideoFormat(name)
+    return form.has_palette or any(part.is_alpha for part in form.components)
+
+
 def is_gray(name: str) -> bool:
     return name.startswith(("gray", "ya", "mono"))
 
 
-def _name_of(planar: PixelFormat, has_alpha: bool) -> str:
+def _name_of(planar: PixelFormat, with_alpha: bool) -> str:
     name = planar.name
-    return name.replace("yuv", "yuva").replace("gbr", "gbra") if has_alpha else name
+    return name.replace("yuv", "yuva").replace("gbr", "gbra") if with_alpha else name

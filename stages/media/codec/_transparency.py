@@ -10,6 +10,7 @@ from stages.kernels._checks import AnyPlane
 from stages.media.demux._streams import StreamFacts
 
 Background = tuple[int, int, int]
+WHITE: Background = (255, 255, 255)
 
 # FFmpeg's own decoders of these codecs pass over the alpha that WebM stores beside each frame.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
@@ -23,8 +24,8 @@ def alpha_decoder(shown: str, facts: StreamFacts, background: Background | None)
         return None
     if (name := _ALPHA_DECODERS.get(facts.codec)) not in av.codecs_available:
         raise DecodeError(
-            f"cannot decode {shown}: background= needs its alpha, and this FFmpeg has no decoder "
-            f"that reads the alpha of {facts.codec}"
+            f"cannot decode {shown}: it is transparent, and this FFmpeg has no decoder that reads "
+            f"the alpha of {facts.codec}; background=None gives the colours without it"
         )
     return name
 

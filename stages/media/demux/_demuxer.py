@@ -28,6 +28,7 @@ from stages.media.demux._streams import (
     declared_frames,
     facts_of,
     ratio,
+    unlisted_frames,
 )
 from stages.media.io._access import Access
 from stages.media.io._input import Input
@@ -126,6 +127,7 @@ class Demuxer:
         self.raw = RawBytes(access if self.input.can_seek else None)
         self.is_remote = access.is_remote
         is_live = self.input.is_camera and access.options.live is not False
+        self._raises = access.options.raises_at_damage(is_camera=self.input.is_camera)
         self._is_awaited = is_live and self.is_remote  # Nothing but the camera delays a read.
         self._packets: Iterator[Packet] | None = None
         self._reached = -math.inf  # where the latest packet of any stream ends, in seconds
@@ -141,6 +143,20 @@ class Demuxer:
     @property
     def reorder_depth(self) -> int:
         return self.stream.codec_context.reorder_depth
+
+    @property
+    def has_holes(self) -> bool:
+        """Whether packets of a stored video are known to be missing, before or among those read."""
+        if self.pid_changes is not None:
+            return bool(self.pid_changes.missing) and not self.input.is_camera
+        return self.quirks.is_playlist and self.input.has_lost_a_part
+
+    def frames_in_holes(self) -> int:
+        """After the last packet, return how many frames those were."""
+        if self.pid_changes is not None:
+            return self.pid_changes.lost + self.pid_changes.missing
+        declared = round(self.facts.duration / self.facts.period)
+        return max(0, declared - self.position) if self.ended and self.has_holes else 0
 
     def read(self, *, or_sound: bool = False) -> Packet | None:
         """Return the next packet of the video, or None at the end."""
@@ -181,6 +197,11 @@ class Demuxer:
                     self.position += packet.dts is not None
                 elif self.is_remote and self.input.has_timed_out(started):
                     break  # The packet is what FFmpeg had of a frame when it gave up.
+                elif self._raises and self.pid_changes is not None and self.pid_changes.missing:
+                    place = f"byte {packet.pos or 0:,}"
+                    message = f"cannot read {self.shown}: frames are missing before {place}"
+                    self.ended, self.failure = True, DecodeError(message)
+                    return None
                 else:
                     if not (self.position or self.facts.pixels):
                         self._refuse(refusal_of_image(bytes(packet)))
@@ -237,14 +258,17 @@ class Demuxer:
         if self.quirks.declares == "samples":
             entries = self.stream.index_entries
             missing = sum(e.size > 0 and not e.is_discard for e in entries[self.position :])
+            missing += unlisted_frames(self.stream)
             reached = f"after {self.position} of the {self.position + missing} frames"
         elif (files := self.input.image_count) is not None:
             missing = files - self.position
             reached = f"at a gap in its numbers, after {self.position} of the {files} files"
+        elif (sizes := self.input.sizes_if_cut()) is not None:
+            missing, reached = True, "after {:,} of the {:,} bytes".format(*sizes)
         else:
             end = self._declared_end
             margin = max(0.25, 4 * float(self.facts.period), min(0.1 * end, 10))
-            missing = bool(end) and self._reached < end - margin
+            missing = bool(end) and self._reached < end - margin and not self.has_holes
             reached = f"at {max(self._reached, 0):.2f} of the {end:.2f} s"
         if missing <= 0:
             return None
@@ -346,6 +370,8 @@ class Demuxer:
 
     def _seek(self, target: int, **how: Any) -> bool:
         self._packets = None
+        if self.pid_changes is not None and self._raises:
+            self.pid_changes.missing = 0  # A read that goes on as far meets them again.
         try:
             self.input.container.seek(target, **how)
         except av.FFmpegError:

@@ -6,6 +6,7 @@ last packet of the old PID until the end of the file, where that would decode to
 
 import contextlib
 import io
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _SYNC_BYTE = b"\x47"
 _LEAST_TAIL, _MOST_BYTES = 4096, 8_000_000
+_MOST_MISSING = 1000  # A longer step is a new clock, and says nothing of how many frames it cost.
 
 
 class PidChanges:
@@ -26,10 +28,11 @@ class PidChanges:
 
     Attributes:
         lost: Such last packets that came too late, since the source cannot be read twice.
+        missing: How many frames were lost on the way to the file, as in bad reception.
     """
 
     def __init__(self, raw: RawBytes, stream: av.VideoStream, period_ticks: float) -> None:
-        self.lost = 0
+        self.lost = self.missing = 0
         self._raw = raw
         self._stream = stream
         self._period = period_ticks
@@ -37,7 +40,7 @@ class PidChanges:
         self._latest_size = 0
 
     def in_order(self, packets: Iterator["Packet"]) -> Iterator["Packet"]:
-        offset, dts, recovered = -1, None, 0
+        offset, dts, recovered, since_corrupt = -1, None, 0, math.inf
         for packet in packets:
             if packet.stream_index == self._stream.index and (at := packet.pos) is not None:
                 if at < offset:
@@ -50,6 +53,11 @@ class PidChanges:
                     held_back = self._held_back(offset, at)
                     recovered += len(held_back)
                     yield from held_back
+                # FFmpeg flags a packet where the stream's counter skips, as it also does between
+                # two recordings that were joined. There a keyframe follows.
+                since_corrupt = 0 if packet.is_corrupt else since_corrupt + 1
+                if since_corrupt <= 2 and step is not None and not packet.is_keyframe:
+                    self.missing += max(0, min(round(step / self._period) - 1, _MOST_MISSING))
                 offset, dts = at, packet.dts
                 self._latest_offset, self._latest_size = at, packet.size
             yield packet

@@ -16,7 +16,7 @@ class Quirks:
         seeks_by_bytes: Its clock may jump or be missing, so only an offset says where a packet is.
         is_playlist: Its packets come a segment at a time.
         is_text: FFmpeg takes files named *.txt, *.nfo, *.bin and so on for text art, to be drawn.
-        may_turn: It can hold a display matrix.
+        may_turn: It can hold a display matrix, and a crop.
         video_may_move: A broadcast can go on in a stream with another id.
     """
 

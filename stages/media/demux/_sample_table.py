@@ -8,6 +8,7 @@ from stages.media.demux._gop import REORDERING
 from stages.media.demux._inspector import HEVC_BROKEN_LINKS, HEVC_CRA, HEVC_SEQUENCE_ENDS
 from stages.media.demux._nal import NalSyntax
 from stages.media.demux._scanner import Scanner
+from stages.media.demux._streams import unlisted_frames
 
 # Parameter sets come first in a packet, and are far shorter than this.
 _HEAD_BYTES = 1024
@@ -48,9 +49,10 @@ class SampleTable:
 
     @property
     def is_all_there(self) -> bool:
-        """Whether the file reaches to the end of its last packet."""
+        """Whether the file reaches to the end of its last packet, and the table lists that."""
         last = self._entries[self.size - 1]
-        return last.pos + last.size <= (self._demuxer.input.container.size or 0)
+        is_in_file = last.pos + last.size <= (self._demuxer.input.container.size or 0)
+        return is_in_file and not unlisted_frames(self._demuxer.stream)
 
     def frame_count(self) -> int | None:
         """Return the number of frames, if the table lists them all."""

@@ -59,6 +59,7 @@ class Scanner:
         self._leading = 0  # how many of the packets after that one are its leading frames
         self._pts_reorder = False  # Timestamps have stepped back, so they give the display order.
         self._is_first = True
+        self._may_have_holes = demuxer.quirks.is_playlist or demuxer.quirks.video_may_move
 
     @property
     def next_entry(self) -> CodedFrame:
@@ -304,7 +305,8 @@ class Scanner:
     def _may_be_cut(self, gap_would_tell: bool) -> bool:
         """Where no length is declared, the only sign is a first gap in the times at the end."""
         demuxer = self.demuxer
-        if demuxer.quirks.declares is None and gap_would_tell and not self.timeline.has_gaps:
+        has_length = demuxer.quirks.declares is not None and demuxer.facts.duration
+        if not has_length and gap_would_tell and not self.timeline.has_gaps:
             return True
         return demuxer.failure is not None or demuxer.shortfall() is not None
 
@@ -317,4 +319,6 @@ class Scanner:
 
     def _read(self) -> CodedFrame | None:
         packet = self.demuxer.read()
+        if self._may_have_holes and self.demuxer.has_holes:
+            self.timeline.lost_count = True
         return None if packet is None else self.inspect(packet)

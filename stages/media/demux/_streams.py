@@ -1,5 +1,7 @@
 """Chooses a container's video stream, and gathers what the header says of it."""
 
+import contextlib
+import io
 import re
 import struct
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from stages.media.demux._quirks import Quirks
+from stages.media.io._signatures import ebml_element
 
 _CLOCK_MAY_JUMP = 0x200  # AVFMT_TS_DISCONT
 _INTERLACED = (2, 3, 4, 5)  # values of AVFieldOrder
@@ -19,6 +22,9 @@ _PLACEHOLDER_LENGTH = 1 << 30
 _CLOCK_TIME = re.compile(r"(\d{1,9}):(\d\d):(\d\d(?:\.\d+)?)")
 # Containers round times to milliseconds, cameras jitter, and callers round them to float32.
 _MOST_SLACK = 0.002
+# Matroska's ids for the crop's top, bottom, left and right, and its element for a width of 32767.
+_MATROSKA_CROP = 0x54BB, 0x54AA, 0x54CC, 0x54DD
+_MARKER_SIDE, _MARKER, _MOST_VIDEO_ELEMENTS = 0x7FFF, b"\xb0\x82\x7f\xff\xba", 12
 
 
 class Crop(NamedTuple):
@@ -81,7 +87,7 @@ def facts_of(stream: av.VideoStream, quirks: Quirks, *, is_camera: bool) -> Stre
         slack=min(_MOST_SLACK, float(1 / (4 * real_rate))),
         duration=0.0 if is_unfinished else (container.duration or 0) / av.time_base,
         pixel_aspect=None if aspect == ratio(codec.sample_aspect_ratio) else float(aspect),
-        crop=_declared_crop(codec),
+        crop=_declared_crop(stream) if quirks.may_turn else Crop(),
         reorders=bool(codec.has_b_frames),
         interlaced=codec.field_order in _INTERLACED,
         clock_may_jump=is_camera or bool(container.format.flags & _CLOCK_MAY_JUMP),
@@ -131,6 +137,20 @@ def declared_frames(stream: av.VideoStream) -> int:
     return stream.frames if 0 < stream.frames < _PLACEHOLDER_LENGTH else 0
 
 
+def unlisted_frames(stream: av.VideoStream) -> int:
+    """Return how many of an MP4's frames FFmpeg has left out of its table, at damage to that.
+
+    An edit list leaves frames out too, but then the table still reaches the stream's end.
+    """
+    entries, frames = stream.index_entries, declared_frames(stream)
+    if not 0 < (listed := len(entries)) < frames or entries[listed - 1].is_discard:
+        return 0
+    span, duration = entries[listed - 1].timestamp - entries[0].timestamp, stream.duration or 0
+    # The frames that are left out must account for the time that is missing.
+    is_short = abs(span / max(1, listed - 1) * frames - duration) < 0.5 * (duration - span)
+    return frames - listed if is_short and frames - listed > 1 else 0
+
+
 def own_duration(stream: av.VideoStream) -> float | None:
     """Return the seconds that this one stream lasts, if the header says so."""
     tick = ratio(stream.time_base)
@@ -162,7 +182,24 @@ def _is_still(stream: av.VideoStream) -> bool:
     return not stream.frames and seconds is not None and 0 < seconds * rate < 1.5
 
 
-def _declared_crop(codec: av.VideoCodecContext) -> Crop:
-    # PyAV 18 has no way to read this.
-    data = getattr(codec, "coded_side_data", {}).get("frame_cropping")
-    return Crop() if data is None else Crop(*struct.unpack_from("<4I", data))
+def _declared_crop(stream: av.VideoStream) -> Crop:
+    if (side_data := getattr(stream.codec_context, "coded_side_data", None)) is not None:
+        data = side_data.get("frame_cropping")
+        return Crop() if data is None else Crop(*struct.unpack_from("<4I", data))
+    # PyAV 18 does not show it, but hands it on to a muxer, which writes it after the size.
+    file, edges = io.BytesIO(), dict.fromkeys(_MATROSKA_CROP, 0)
+    with (
+        contextlib.suppress(av.FFmpegError, ValueError),
+        av.open(file, "w", format="matroska", options={"write_crc32": "0"}) as muxer,
+    ):
+        copy = muxer.add_stream_from_template(stream, opaque=True).codec_context
+        copy.width, copy.height = _MARKER_SIDE, _MARKER_SIDE
+        muxer.start_encoding()
+    header = file.getvalue()
+    at = header.find(_MARKER)
+    for _ in range(_MOST_VIDEO_ELEMENTS if at >= 0 else 0):
+        kind, start, size = ebml_element(header, at)
+        if kind in edges:
+            edges[kind] = int.from_bytes(header[start : start + size])
+        at = start + size
+    return Crop(*edges.values())

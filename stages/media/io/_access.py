@@ -6,6 +6,7 @@ makes its own connections only to cameras and capture devices.
 """
 
 import errno
+import logging
 import os
 import stat
 import sys
@@ -13,18 +14,26 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import av
 
 from stages._errors import DecodeError, SourceNotFoundError
 from stages.media.io._bytes import LARGE_READ, SMALL_READ, Stream, Window
-from stages.media.io._files import FileObject, on_disk, path_of_url, users_file
-from stages.media.io._http import PORTS, HttpSession
-from stages.media.io._options import OpenOptions, is_off
+from stages.media.io._files import FileObject, OnDisk, path_of_url, users_file
+from stages.media.io._options import HTTP_SCHEMES, OpenOptions
 from stages.media.io._passwords import URL
 from stages.media.io._playlists import REFUSAL, PartOpener
 from stages.media.io._ranges import RangeReader
-from stages.media.io._signatures import HEAD_SIZE, HLS, JPEG, is_playlist, needs_seeking, suffix_for
+from stages.media.io._signatures import (
+    HEAD_SIZE,
+    HLS,
+    JPEG,
+    declared_length,
+    is_playlist,
+    needs_seeking,
+    suffix_for,
+)
 from stages.media.io._source import Source
 from stages.media.io._spool import Spool
 from stages.media.io._stores import STORE_SCHEMES, StoredFile
@@ -41,6 +50,11 @@ from stages.media.io._transfer import Phase, TransferError
 from stages.media.io._upload import Upload
 from stages.media.io._web import WebFile
 
+if TYPE_CHECKING:
+    from stages.media.io._http import HttpSession
+
+_log = logging.getLogger("streamkit")
+
 _FFMPEG_VERIFIES = av.library_versions["libavformat"][0] >= 63  # by default, from FFmpeg 9 on
 _VIDEO4LINUX = 81  # the major number of its devices
 
@@ -50,6 +64,7 @@ class Access:
 
     Args:
         stopping: Is asked during long copies and between retries, and ends them if it says so.
+        report: Is given a message for each part of a playlist that is lost and skipped.
 
     Attributes:
         shown: The source's name, as messages give it.
@@ -58,12 +73,19 @@ class Access:
         may_be_slow: Opening it may have to wait for a network or a sender.
     """
 
-    def __init__(self, source: Source, options: OpenOptions, stopping: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        options: OpenOptions,
+        stopping: Callable[[], bool],
+        report: Callable[[str], None] = lambda message: None,
+    ) -> None:
         self.shown = repr(source.name)
         self.upload = Upload() if source.is_async else None
         self.options = options
         self._source = source
         self._stopping = stopping
+        self._report = report
         self._location = location = source.location
         found = URL.match(location or "")
         self._scheme = scheme = found[1].lower() if found else ""
@@ -72,7 +94,7 @@ class Access:
             self._location, self._scheme = path_of_url(location), ""
         elif location and scheme:
             self._location = scheme + location[len(scheme) :]
-        self._is_http = scheme in PORTS and is_off(options.options.get("listen", "0"))
+        self._is_http = scheme in HTTP_SCHEMES
         self.is_remote = bool(self._scheme) and not self._is_stored
         is_stream = location is None and source.start is None
         self.may_be_slow = self.is_remote or self._is_stored or is_stream
@@ -147,7 +169,7 @@ class Access:
                 return
             file = self._files.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
             if file.seekable():
-                content = on_disk(file)
+                content = OnDisk(file)
                 self._new_file = lambda _: Window(content, buffer_size=LARGE_READ)
             else:
                 self._new_file = self._from_stream(Stream(file.read), path)
@@ -172,7 +194,7 @@ class Access:
     def _from_stream(self, stream: Stream, name: str) -> Callable[[Target], Window | Stream]:
         if not (self.options.rereads or needs_seeking(stream.peek, name, self.options.format)):
             return lambda _: stream
-        spool = Spool(stream)
+        spool = Spool(stream, self.options.spool_bytes)
         self._files.callback(spool.close)
         return lambda _: spool.window(self._stopping)
 
@@ -194,13 +216,15 @@ class Access:
             self._give_bytes(target, self._new_file(target), name)
         except TransferError as error:
             is_pattern = NUMBER.search(name.rpartition("/")[2])
-            if not (is_pattern and isinstance(error.__cause__, av.HTTPNotFoundError)):
+            if not (is_pattern and error.status == 404):
                 raise
             # FFmpeg only asks which of the numbered images exist. Their bytes come from `parts`.
             target.options["protocol_whitelist"] = protocol_whitelist(
                 files=False, network=True, tls=True
             )
-            target.parts = PartOpener(session, target.phase, self.options.allow, whole=True)
+            target.parts = PartOpener(
+                self._http_session, target.phase, self.options, self._on_lost, whole=True
+            )
         target.kind, target.uses_http = "web", True
         if self.options.live:
             target.options |= SHORT_ANALYSIS
@@ -214,6 +238,8 @@ class Access:
         if not head:
             raise DecodeError(f"cannot open {self.shown}: the file is empty")
         target.file, target.kind = file, "local" if isinstance(file, Window) else "stream"
+        if not self.options.live:
+            target.declared_length = declared_length(file.peek)
         suffix = suffix_for(file.peek, name, self.options.format)
         file.name = f"input{suffix}"
         may_connect = is_web or "network" in allow
@@ -232,15 +258,23 @@ class Access:
             file.name = self._location
         elif len(allow) < 2:
             target.refusal = REFUSAL
-        if may_connect and head.startswith(HLS):
+        if (may_connect or allow) and head.startswith(HLS):
             target.format, target.uses_http = "hls", True
-            target.parts = PartOpener(self._http_session(), target.phase, allow)
+            session = self._http_session if may_connect else None
+            target.parts = PartOpener(session, target.phase, self.options, self._on_lost)
+            target.parts.study(file)
         elif may_connect and (_FFMPEG_VERIFIES or not tls):
             target.hint = "; if it names https files, note that `verify` and Python's trusted "
             target.hint += "certificates reach the parts of HLS playlists only"
 
-    def _http_session(self) -> HttpSession:
+    def _on_lost(self, reason: str) -> None:
+        _log.warning("%s", message := f"{self.shown}: {reason}")
+        self._report(message)
+
+    def _http_session(self) -> "HttpSession":
         if self._session is None:
+            from stages.media.io._http import HttpSession
+
             self._session = HttpSession(self.options)
             self._files.callback(self._session.close)
         return self._session

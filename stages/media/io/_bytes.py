@@ -58,16 +58,21 @@ class Window:
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         base = self._at if whence == os.SEEK_CUR else self._start
         if whence == os.SEEK_END:
-            try:
-                base = self._content.size()
-            except Exception:  # Some files cannot seek to their end. FFmpeg does without the size.
-                return -1
+            if (length := self.length()) is None:
+                return -1  # FFmpeg does without the size.
+            base += length
         self._at = max(self._start, base + offset)
         self._read_size = SMALL_READ
         return self.tell()
 
     def tell(self) -> int:
         return self._at - self._start
+
+    def length(self) -> int | None:
+        try:
+            return self._content.size() - self._start
+        except Exception:  # Some files cannot seek to their end.
+            return None
 
     def _read_at(self, offset: int, size: int) -> bytes:
         try:
@@ -88,6 +93,7 @@ class Stream:
         self._read = read
         self._peeked = bytearray(head)
         self._is_exhausted = False
+        self._fetched = len(head)
 
     def read(self, size: int) -> bytes:
         data = bytes(self._peeked[:size])
@@ -100,10 +106,15 @@ class Stream:
             self._peeked += more
         return bytes(self._peeked[:size])
 
+    def length(self) -> int | None:
+        """Return how many bytes there were, once all have been read."""
+        return self._fetched if self._is_exhausted else None
+
     def _fetch(self, size: int) -> bytes:
         try:
             data = b"" if self.error or self._is_exhausted else bytes(self._read(size))
         except Exception as error:
             self.error, data = error, b""
         self._is_exhausted = not data
+        self._fetched += len(data)
         return data

@@ -1,17 +1,21 @@
 """Reads a URL from start to end, without relying on the server to honour ranges."""
 
 import functools
-import gzip
 import zlib
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from stages.media.io._bytes import SMALL_READ, Stream
-from stages.media.io._http import HttpSession, Response
-from stages.media.io._transfer import Phase, TransferError, changed_error
+from stages.media.io._bytes import SMALL_READ
+from stages.media.io._transfer import Patience, Phase, TransferError, broke_off, changed_error
+
+if TYPE_CHECKING:
+    from stages.media.io._http import HttpSession, Response
 
 
 class Download:
-    """The body of `response`. If it breaks off, it is fetched again and checked up to that byte.
+    """The body of `response`, and whatever further requests it takes to reach the file's end.
+
+    A server that has sent a range is asked for the bytes that follow. From any other, a body that
+    breaks off is fetched again, and checked up to that byte.
 
     Args:
         start: With `stop`, the range that was asked for.
@@ -22,15 +26,15 @@ class Download:
 
     def __init__(
         self,
-        session: HttpSession,
+        session: "HttpSession",
         url: str,
-        response: Response,
+        response: "Response",
         phase: Phase,
         start: int = 0,
         stop: int | None = None,
     ) -> None:
         self.is_live = False
-        self._request = functools.partial(session.get, url, phase, start, stop)
+        self._request = functools.partial(session.get, url, phase)
         self._phase = phase
         self._first = response
         self._response: Response | None = response
@@ -39,29 +43,24 @@ class Download:
         self._head = b""
         self._checksum = 0
 
-    def stream(self) -> Stream:
-        return Stream(_gunzip(self) if self._first.is_gzipped else self.read)
-
     def read(self, size: int) -> bytes:
         if self._stop is not None and not (size := min(size, self._stop - self._at)):
             return b""
         if self.is_live and self._phase.stopping():  # It may send padding for ever.
             return b""
-        failures = 0
+        patience = Patience(self._phase)
         while True:
             try:
-                response = self._response or self._resume()
-                while self._next < self._start:  # The server ignored the range.
-                    self._take(response, self._start - self._next)
-                data = response.read(size)
+                data = self._read(self._response or self._resume(), size)
                 break
             except TransferError as error:
                 self.close()
-                if self.is_live and error.kind == "transient":
+                # With no size to go by, a file that comes in ranges ends where none is left.
+                is_past_the_end = error.status == 416 and self._first.size is None
+                if (is_past_the_end and self._stop is None) or (self.is_live and error.may_pass):
                     self._stop = self._at
                     return b""
-                self._phase.wait_to_retry(error, failures, self._at)
-                failures += 1
+                patience.wait_after(error, self._at)
         self._head += data[: SMALL_READ - len(self._head)]
         self._checksum = zlib.crc32(data, self._checksum)
         self._at = self._next = self._at + len(data)
@@ -72,11 +71,32 @@ class Download:
         if response is not None:
             response.close()
 
-    def _resume(self) -> Response:
-        response = self._response = self._request()
-        if response.size != self._first.size or response.differs_from(self._first.version):
+    def _read(self, response: "Response", size: int) -> bytes:
+        if self._next > self._at:
+            raise TransferError("the server sent another range than was asked for")
+        while self._next < self._at:  # The server ignored the range.
+            self._take(response, self._at - self._next)
+        data = response.read(size)
+        is_short = response.is_partial and self._at != response.size
+        if not data and (is_short or self._stop is not None):
+            raise broke_off()
+        return data
+
+    def _resume(self) -> "Response":
+        first = self._first
+        by_ranges = first.is_partial and not first.is_compressed
+        response = self._request(self._at if by_ranges else self._start, self._stop)
+        self._response, self._next = response, response.start
+        sizes = {first.size, response.size} - {None}
+        if len(sizes) > 1 or response.differs_from(first.version):
             raise changed_error()
-        self._next, checksum = response.start, 0
+        if self._next <= self._start:
+            self._check_again(response)
+        return response
+
+    def _check_again(self, response: "Response") -> None:
+        """Read the bytes that have been given out already, and see that they are the same."""
+        checksum = 0
         while self._next < self._start:
             self._take(response, self._start - self._next)
         while self._next < self._at:
@@ -88,23 +108,9 @@ class Download:
                 raise changed_error()
         if checksum != self._checksum:
             raise changed_error()
-        return response
 
-    def _take(self, response: Response, size: int) -> bytes:
+    def _take(self, response: "Response", size: int) -> bytes:
         if not (data := response.read(min(size, SMALL_READ))):
-            raise TransferError("the server closed the connection early", "transient")
+            raise broke_off()
         self._next += len(data)
         return data
-
-
-def _gunzip(download: Download) -> Callable[[int], bytes]:
-    """Object stores send a file that was stored compressed as it is, unasked."""
-    file = gzip.GzipFile(fileobj=download, mode="rb")  # type: ignore[call-overload]
-
-    def read(size: int) -> bytes:
-        try:
-            return bytes(file.read1(size))
-        except (OSError, EOFError, zlib.error) as error:
-            raise TransferError(f"the server's gzip data is damaged ({error})") from None
-
-    return read

@@ -13,8 +13,10 @@ from typing import IO, Any
 from urllib.parse import unquote, urlsplit
 
 from stages.media.io._bytes import RandomAccess
+from stages.media.io._transfer import TransferError
 
 _PROBE_SIZE = 64
+_TAIL_SIZE = 4096
 _DRIVE = re.compile(r"/?([A-Za-z])[:|](?=[/\\]|\Z)")
 
 
@@ -60,27 +62,47 @@ class FileObject:
             return self._file.tell()
 
 
-class _Descriptor(FileObject):
-    """Reads never use the file offset, which a forked child shares with its parent."""
+class OnDisk:
+    """A file that the system has open. It may grow meanwhile, but any other change is an error.
+
+    Where there is `pread`, the file's offset is never used. A forked child shares that with its
+    parent, and a user's buffered file relies on it. Windows has no `pread`, and does not fork.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        file.flush()
+        self._file = file
+        self._in_turns = None if hasattr(os, "pread") else FileObject(file, threading.Lock())
+        self._seen = self._look()
 
     def read_at(self, offset: int, size: int) -> bytes:
+        data = self._read(offset, size)
+        status, (length, modified, tail, has_grown) = os.fstat(self._file.fileno()), self._seen
+        if (status.st_size, status.st_mtime_ns) != (length, modified):
+            # A muxer goes back to its header after its last bytes, so a growing file may change.
+            is_growing = status.st_size > length or has_grown
+            is_appended = is_growing and self._read(length - len(tail), len(tail)) == tail
+            if not is_appended and stat.S_ISREG(status.st_mode):
+                raise TransferError("the file has changed since it was opened")
+            self._seen = self._look(has_grown=True)
+        return data
+
+    def size(self) -> int:
+        status = os.fstat(self._file.fileno())
+        is_device = stat.S_ISBLK(status.st_mode)  # `fstat` gives 0 for those.
+        return os.lseek(self._file.fileno(), 0, os.SEEK_END) if is_device else status.st_size
+
+    def _look(self, *, has_grown: bool = False) -> tuple[int, int, bytes, bool]:
+        """Return the file's length, its date and its last bytes, by which it is known again."""
+        status = os.fstat(self._file.fileno())
+        count = min(status.st_size // 2, _TAIL_SIZE)
+        tail = self._read(status.st_size - count, count)
+        return status.st_size, status.st_mtime_ns, tail, has_grown
+
+    def _read(self, offset: int, size: int) -> bytes:
+        if self._in_turns is not None:
+            return self._in_turns.read_at(offset, size)
         return os.pread(self._file.fileno(), size, offset)
-
-    def size(self) -> int:
-        return os.lseek(self._file.fileno(), 0, os.SEEK_END)  # `fstat` gives 0 for a block device
-
-
-def on_disk(file: IO[bytes]) -> RandomAccess:
-    """Windows has no `pread`, but neither does it fork."""
-    file.flush()
-    return (_Descriptor if hasattr(os, "pread") else FileObject)(file, threading.Lock())
-
-
-class _UsersDescriptor(_Descriptor):
-    """Leaves the offset alone altogether, because the user's buffered file relies on it."""
-
-    def size(self) -> int:
-        return os.fstat(self._file.fileno()).st_size
 
 
 def users_file(file: Any, lock: "threading.Lock") -> RandomAccess:
@@ -90,8 +112,7 @@ def users_file(file: Any, lock: "threading.Lock") -> RandomAccess:
     raw = file.raw if type(file) in (io.BufferedReader, io.BufferedRandom) else file
     is_plain = type(raw) is io.FileIO and stat.S_ISREG(os.fstat(raw.fileno()).st_mode)
     if is_plain and raw.readable() and hasattr(os, "pread"):
-        file.flush()
-        return _UsersDescriptor(file, lock)
+        return OnDisk(file)
     return FileObject(file, lock)
 
 

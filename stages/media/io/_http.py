@@ -1,75 +1,38 @@
-"""HTTP and HTTPS requests, made by Python with FFmpeg's options.
+"""HTTP and HTTPS requests, made by httpx2. This module is imported only when a URL is opened.
 
 FFmpeg's own client cannot be given a trust store for the segments of a playlist, and does not show
 the headers that tell whether a file has changed between two requests.
 """
 
-import http.client
+import email.utils
+import logging
 import os
 import re
-import socket
-import string
-import threading
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
-from urllib.parse import SplitResult, quote, urljoin, urlsplit
+import ssl
+import time
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 import av
+import httpx2
 
-from stages.media.io._logins import Cookies, Logins, basic
-from stages.media.io._options import OpenOptions
-from stages.media.io._tls import Trust
-from stages.media.io._transfer import Phase, TransferError
+from stages.media.io._options import HTTP_SCHEMES, OpenOptions
+from stages.media.io._tls import Trust, untrusted
+from stages.media.io._transfer import Patience, Phase, TransferError, broke_off
 
-PORTS = {"http": 80, "https": 443}
-# FFmpeg's options for HTTP. Those for reconnection, timeouts and tuning are accepted, and unused.
-HTTP_OPTIONS = re.compile(
-    "headers|user_agent|referer|cookies|http_proxy|auth_type|method|post_data|content_type|seekable"
-    "|(end_)?offset|tls_verify|verify(host)?|ca_?file|cert(_file)?|key_file"
-    "|reconnect.*|respect_retry_after|(rw_)?timeout|multiple_requests|icy|max_redirects"
-    "|short_seek_size|(initial_)?request_size|tcp_.*|(send|recv)_buffer_size|listen"
-)
-_REDIRECTS = (301, 302, 303, 307, 308)
 _TRANSIENT = (408, 429, 500, 502, 503, 504)
-_MOST_REQUESTS = 16  # for one URL, counting redirects and logins
-_MOST_IDLE = 8
-_CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", re.I)
+_MOST_REDIRECTS = 16
+# Any other header of the user's may hold a secret, so it goes to the source's own server alone.
+_HARMLESS_HEADERS = ("accept", "accept-language", "origin", "referer", "user-agent")
+_CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,18})-(\d{1,18})/(?:(\d{1,18})\s*$)?", re.I)
+_COOKIE_DOMAIN = re.compile(r";\s*domain=\.?([^;:]*)[^;]*", re.I)
 _USER_AGENT = "Lavf/{}.{}.{}".format(*av.library_versions["libavformat"])
-# Callers may look for FFmpeg's error for a status in `__cause__`. Its code holds these characters.
-_STATUS_ERRORS = {
-    b"400": av.HTTPBadRequestError,
-    b"401": av.HTTPUnauthorizedError,
-    b"403": av.HTTPForbiddenError,
-    b"404": av.HTTPNotFoundError,
-    b"4XX": av.HTTPOtherClientError,
-    b"5XX": av.HTTPServerError,
-}
 
-
-class _Connection(http.client.HTTPConnection):
-    """A connection to the server of `url`, through a proxy if there is one."""
-
-    def __init__(self, url: SplitResult, proxy: SplitResult | None, trust: Trust) -> None:
-        self.server = url.scheme, url.hostname or "", url.port or PORTS[url.scheme]
-        self.is_proxied = proxy is not None and url.scheme == "http"
-        self.proxy_headers = {}
-        self._trust = trust
-        if proxy is None:
-            super().__init__(*self.server[1:])
-            return
-        super().__init__(proxy.hostname or "", proxy.port or PORTS["http"])
-        if proxy.username is not None:
-            self.proxy_headers["Proxy-Authorization"] = basic(proxy)
-        if url.scheme == "https":
-            self.set_tunnel(*self.server[1:], headers=self.proxy_headers)
-
-    def connect(self) -> None:
-        super().connect()
-        scheme, host, _ = self.server
-        if scheme == "https":
-            self.sock = self._trust.wrap(self.sock, host)
+# The library logs each request's URL and each answer's headers, with whatever secrets they hold.
+_is_requesting = ContextVar("is_requesting", default=False)
+for _logger in ("httpx2", "httpcore2.http11", "httpcore2.proxy"):
+    logging.getLogger(_logger).addFilter(lambda record: not _is_requesting.get())
 
 
 class Response:
@@ -77,232 +40,266 @@ class Response:
 
     Attributes:
         url: Where the redirects led, without a login.
-        is_partial: The server honoured the range.
+        is_partial: It holds a range of the file, and says which.
         start: The offset in the file of the body's first byte.
         stop: The offset after its last byte, if that is known.
         size: Of the whole file, if that is known.
         version: A header that changes when the file does, if the server sends one.
+        is_compressed: The body is unpacked as it is read, so the server's offsets do not fit it.
     """
 
-    def __init__(
-        self,
-        session: "HttpSession",
-        connection: _Connection,
-        sock: socket.socket,
-        raw: http.client.HTTPResponse,
-        url: str,
-        phase: Phase,
-    ) -> None:
-        self.url, self.raw = url, raw
-        self.connection: _Connection | None = connection
-        self._session, self._socket, self._phase = session, sock, phase
-        self.start, self.stop, self.size = 0, raw.length, raw.length
-        found = _CONTENT_RANGE.match(raw.headers.get("Content-Range", ""))
-        self.is_partial = raw.status == 206 and found is not None
-        if found and self.is_partial:
-            self.start, self.stop = int(found[1]), int(found[2]) + 1
-            self.size = None if found[3] == "*" else int(found[3])
+    def __init__(self, raw: httpx2.Response, phase: Phase) -> None:
+        self.url = str(raw.url.copy_with(fragment=None))
+        self._raw, self._phase, headers = raw, phase, raw.headers
+        self._chunks, self._chunk = raw.iter_bytes(), b""
+        self.content_type = headers.get("Content-Type", "").partition(";")[0].strip().lower()
+        self.is_compressed = headers.get("Content-Encoding", "identity").lower() != "identity"
+        length = int(headers["Content-Length"]) if "Content-Length" in headers else None
+        self.start, self.is_partial = 0, False
+        self.stop = self.size = None if self.is_compressed else length
+        if found := _CONTENT_RANGE.match(headers.get("Content-Range", "")):
+            start, stop = int(found[1]), int(found[2]) + 1
+            # Some servers send a range with the status 200.
+            if raw.status_code == 206 or length in (None, stop - start):
+                self.start, self.stop, self.is_partial = start, stop, True
+                self.size = int(found[3]) if found[3] else None
+        if raw.status_code == 206 and not self.is_partial:
+            raw.close()
+            raise TransferError("the server sent a part of the file, and did not say which")
         # Some servers date every response as modified just now.
-        modified, now = raw.headers.get("Last-Modified"), raw.headers.get("Date")
-        self.version = raw.headers.get("ETag") or (None if modified == now else modified)
-        self.is_gzipped = raw.headers.get("Content-Encoding", "").lower() == "gzip"
+        modified, now = headers.get("Last-Modified"), headers.get("Date")
+        self.version = headers.get("ETag") or (None if modified == now else modified)
+        self._left = None if self.is_compressed else length
+        # The library keeps a request's timeout to the end of its body. Ours changes after opening.
+        stream = self._stream = raw.extensions["network_stream"]
+        stream.read = lambda size, timeout=None: type(stream).read(stream, size, phase.timeout)
 
     def differs_from(self, version: str | None) -> bool:
         return None not in (version, self.version) and version != self.version
 
     def read(self, size: int) -> bytes:
         """Return what has arrived, up to `size` bytes. At the end, close and return none."""
-        if self.connection is None:
-            return b""
         with _as_transfer_errors(self._phase):
-            if self._socket.gettimeout() != self._phase.timeout and not self.raw.isclosed():
-                self._socket.settimeout(self._phase.timeout)
-            data = self.raw.read1(size)
-            if not data and self.raw.length:
-                raise http.client.IncompleteRead(b"")
-        if not data or self.raw.length == 0:
-            self.close(is_complete=True)
+            self._chunk = self._chunk or next(self._chunks, b"")
+            data, self._chunk = self._chunk[:size], self._chunk[size:]
+            if self._left is not None:
+                self._left -= len(data)
+            if not data or self._left == 0:
+                self._give_timeout_back()
+                next(self._chunks, None)  # Only a body that has ended frees its connection.
         return data
 
-    def close(self, *, is_complete: bool = False) -> None:
-        connection, self.connection = self.connection, None
-        if connection is not None:
-            self.raw.close()
-            self._session.release(self, connection, is_reusable=is_complete)
+    def close(self) -> None:
+        self._give_timeout_back()
+        self._raw.close()
+        self._chunks, self._chunk = iter(()), b""
+
+    def _give_timeout_back(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            vars(stream).pop("read", None)
+
+
+class _Login(httpx2.Auth):
+    """Answers a basic or a digest challenge, and goes on in that way without being asked again."""
+
+    def __init__(self, url: httpx2.URL, *, starts_basic: bool) -> None:
+        self._basic = httpx2.BasicAuth(url.username, url.password)
+        self._digest = httpx2.DigestAuth(url.username, url.password)
+        self._scheme: httpx2.Auth = self._basic if starts_basic else self._digest
+
+    def auth_flow(
+        self, request: httpx2.Request
+    ) -> Generator[httpx2.Request, httpx2.Response, None]:
+        flow = self._scheme.auth_flow(request)
+        response = yield next(flow)
+        if response.status_code != 401:
+            return
+        offers = response.headers.get_list("WWW-Authenticate")
+        is_digest = any(offer.lower().startswith("digest ") for offer in offers)
+        if is_digest:
+            self._scheme, flow = self._digest, self._digest.auth_flow(request)
+            next(flow)
+            yield flow.send(response)
+        elif self._scheme is not self._basic:
+            self._scheme = self._basic
+            yield next(self._basic.auth_flow(request))
 
 
 class HttpSession:
-    """The cookies, logins and connections for one source. Any thread may use it."""
+    """The cookies, logins and connections for one source. Any thread may use it.
+
+    The first server that it asks is the source's own.
+    """
 
     def __init__(self, opening: OpenOptions) -> None:
         self._options = opening.options
         self._trust = Trust.of(opening)
-        self._logins = Logins(opening.options)
-        self._cookies = Cookies(opening.options)
-        self._lock = threading.Lock()
-        self._idle: list[_Connection] = []
-        self._unread: set[Response] = set()
-        self._pid = os.getpid()
+        self._home: httpx2.URL | None = None
+        self._answer_url: str | None = None  # where the answer to a POST is to be fetched from
+        self._logins: dict[tuple[str, bytes], _Login] = {}
+        self._cookies = httpx2.Cookies()
+        self._client, self._pid = self._new_client(), os.getpid()
 
     def get(
         self, url: str, phase: Phase, start: int = 0, stop: int | None = None, ranged: bool = False
     ) -> Response:
-        """Ask for the bytes from `start` up to `stop`. The server may send them all instead.
+        """Ask for the bytes from `start` up to `stop`. The server may send others instead.
 
         Args:
             ranged: Ask even for all of them as a range, to learn whether the server takes ranges.
         """
         is_range = start or stop or ranged
         span = f"bytes={start}-{'' if stop is None else stop - 1}" if is_range else None
-        challenged = None
-        with _as_transfer_errors(phase):
-            for _ in range(_MOST_REQUESTS):
-                parts = urlsplit(url)
-                if parts.scheme not in PORTS or not parts.hostname:
-                    raise TransferError("it leads to an address that is not an HTTP URL")
-                response = self._request(parts, span, phase)
-                raw = response.raw
-                if 200 <= raw.status < 300:
-                    return response
-                response.close()
-                if raw.status in _REDIRECTS and (location := raw.headers.get("Location")):
-                    url = urljoin(response.url, _escaped(location.encode("latin-1")))
-                elif raw.status == 416 and span and not start:  # The file is empty.
+        patience = Patience(phase)
+        while True:
+            try:
+                return self._get(url, span, phase)
+            except TransferError as error:
+                if error.status == 416 and span and not start:  # The file is empty.
                     span = None
-                elif raw.status == 401 and challenged != url:
-                    challenged = url
-                    if not self._logins.accept_challenge(parts, raw):
-                        raise _status_error(raw.status)
+                elif error.kind == "unreachable" and phase.action == "open":
+                    raise  # The address is more likely wrong than the server down for a moment.
                 else:
-                    raise _status_error(raw.status)
-        raise TransferError("the server redirects it too many times")
-
-    def release(self, response: Response, connection: _Connection, *, is_reusable: bool) -> None:
-        with self._lock:
-            self._unread.discard(response)
-            if is_reusable and connection.sock is not None and len(self._idle) < _MOST_IDLE:
-                self._idle.append(connection)
-                return
-        connection.close()
+                    patience.wait_after(error)
 
     def close(self) -> None:
-        self._forget_parents_connections()
-        for response in list(self._unread):
-            response.close()
-        with self._lock:
-            while self._idle:
-                self._idle.pop().close()
+        if self._pid == os.getpid():
+            self._client.close()
 
-    def _request(self, parts: SplitResult, span: str | None, phase: Phase) -> Response:
-        self._logins.remember(parts)
-        self._forget_parents_connections()
-        server = parts.scheme, parts.hostname, parts.port or PORTS[parts.scheme]
-        with self._lock:
-            idle = next((each for each in self._idle if each.server == server), None)
-            if idle is not None:
-                self._idle.remove(idle)
-        if idle is not None:
-            try:
-                return self._send(idle, parts, span, phase)
-            except OSError as error:  # The server may have closed it meanwhile.
-                if isinstance(error, TimeoutError):
-                    raise
-        return self._send(_Connection(parts, self._proxy(parts), self._trust), parts, span, phase)
+    def _new_client(self) -> httpx2.Client:
+        try:
+            return httpx2.Client(
+                cookies=self._cookies.jar,
+                verify=self._trust.context(),
+                proxy=self._options.get("http_proxy") or None,
+                limits=httpx2.Limits(max_connections=None),
+            )
+        except (ValueError, ImportError, httpx2.InvalidURL) as error:
+            advice = f": {error}" if isinstance(error, ImportError) else ""
+            raise TransferError(f"its proxy cannot be used{advice}") from None
+
+    def _get(self, address: str, span: str | None, phase: Phase) -> Response:
+        if self._pid != os.getpid():  # Two processes must not read from one socket.
+            self._client, self._pid = self._new_client(), os.getpid()
+        with _as_transfer_errors(phase):
+            url, body = httpx2.URL(address), bytes.fromhex(self._options.get("post_data", ""))
+            method = self._options.get("method", "POST" if body else "GET")
+            if address == self._answer_url:
+                method, body = "GET", b""
+            asked_with = method
+            for _ in range(_MOST_REDIRECTS):
+                raw = self._send(method, url, body, span, phase)
+                if raw.is_success:
+                    response = Response(raw, phase)
+                    self._answer_url = self._answer_url if method == asked_with else response.url
+                    return response
+                raw.close()
+                if (then := raw.next_request) is None:
+                    raise _status_error(raw)
+                method, url, body = then.method, then.url, body if then.method == method else b""
+        raise TransferError("the server redirects it too many times")
 
     def _send(
-        self, connection: _Connection, parts: SplitResult, span: str | None, phase: Phase
-    ) -> Response:
-        host = parts.netloc.rpartition("@")[2]
-        path = _escaped(
-            os.fsencode((parts.path or "/") + (f"?{parts.query}" if parts.query else ""))
+        self, method: str, url: httpx2.URL, body: bytes, span: str | None, phase: Phase
+    ) -> httpx2.Response:
+        if url.scheme not in HTTP_SCHEMES or not url.host:
+            raise TransferError("it leads to an address that is not an HTTP URL")
+        if self._home is None:
+            self._home = url
+            self._add_given_cookies(url)
+        server, home = (url.scheme, url.netloc), self._home
+        if url.userinfo and server not in self._logins:
+            starts_basic = self._options.get("auth_type") == "basic"
+            self._logins[server] = _Login(url, starts_basic=starts_basic)
+        # A move from HTTP to HTTPS, both on their usual ports, stays with the same server.
+        is_home = url.netloc == home.netloc and url.scheme in (home.scheme, "https")
+        if is_home:
+            server = home.scheme, home.netloc
+        request = self._client.build_request(
+            method,
+            url.copy_with(userinfo=b""),
+            content=body or None,
+            headers=self._headers(span, is_home=is_home, has_body=bool(body)),
+            timeout=phase.timeout,
+            extensions={"sni_hostname": self._trust.host_name if url.host == home.host else None},
         )
-        url = f"{parts.scheme}://{host}{path}"
-        body = bytes.fromhex(self._options.get("post_data", "")) or None
-        request = urllib.request.Request(url, body, method=self._options.get("method"))
+        token = _is_requesting.set(True)
         try:
-            headers = self._headers(request, host, span)
-            if connection.is_proxied:
-                path, headers = url, headers | connection.proxy_headers
-            connection.timeout = phase.timeout
-            if connection.sock is None:
-                connection.connect()
-            sock = connection.sock  # The connection forgets it if the server says it will close.
-            sock.settimeout(phase.timeout)
-            encoded = {name: os.fsencode(value) for name, value in headers.items()}
-            connection.request(request.get_method(), path, body, encoded)
-            raw = connection.getresponse()
-        except BaseException:
-            connection.close()
-            raise
-        self._cookies.remember(request, raw)
-        response = Response(self, connection, sock, raw, url, phase)
-        with self._lock:
-            self._unread.add(response)
-        return response
+            return self._client.send(request, stream=True, auth=self._logins.get(server))
+        finally:
+            _is_requesting.reset(token)
 
-    def _headers(
-        self, request: urllib.request.Request, host: str, span: str | None
-    ) -> dict[str, str]:
+    def _headers(self, span: str | None, *, is_home: bool, has_body: bool) -> dict[bytes, bytes]:
         options = self._options
         headers = {
-            "Host": host if host.isascii() else host.encode("idna").decode(),
-            "User-Agent": options.get("user_agent", _USER_AGENT),
-            "Accept": "*/*",
-            "Referer": options.get("referer"),
-            "Content-Type": options.get("content_type"),
-            "Range": span,
-            "Cookie": self._cookies.header(request),
-            "Authorization": self._logins.header(request),
+            "user-agent": options.get("user_agent", _USER_AGENT),
+            "accept-encoding": "identity",
+            "referer": options.get("referer"),
+            "content-type": options.get("content_type") if has_body else None,
+            "range": span,
         }
-        spelling = {name.lower(): name for name in headers}
         for line in options.get("headers", "").splitlines():
             name, colon, value = (part.strip() for part in line.partition(":"))
-            if colon:
-                headers[spelling.get(name.lower(), name)] = value
-        return {name: value for name, value in headers.items() if value is not None}
+            if colon and (is_home or name.lower() in _HARMLESS_HEADERS):
+                headers[name.lower()] = value
+        return {n.title().encode(): os.fsencode(v) for n, v in headers.items() if v is not None}
 
-    def _proxy(self, parts: SplitResult) -> SplitResult | None:
-        """As in FFmpeg, "http_proxy" serves HTTPS too."""
-        proxy = self._options.get("http_proxy", os.environ.get("http_proxy", ""))
-        exempt = {"no": os.environ.get("no_proxy", "").replace(" ", ",").replace("*.", ".")}
-        is_exempt = urllib.request.proxy_bypass_environment(parts.hostname, exempt)  # type: ignore[attr-defined]
-        return urlsplit(proxy) if proxy.startswith("http://") and not is_exempt else None
-
-    def _forget_parents_connections(self) -> None:
-        """After a fork, two processes would otherwise read from one socket."""
-        if self._pid != os.getpid():
-            self._pid, self._lock, self._unread = os.getpid(), threading.Lock(), set()
-            while self._idle:
-                self._idle.pop().close()
+    def _add_given_cookies(self, home: httpx2.URL) -> None:
+        """Each line is taken as if its domain had set it. With none, it is for `home` alone."""
+        for line in filter(str.strip, self._options.get("cookies", "").splitlines()):
+            if found := _COOKIE_DOMAIN.search(line):
+                host, line = found[1], line.replace(found[0], f"; domain={found[1]}")
+                setter = httpx2.URL(scheme="https", host=host.strip())
+            else:
+                setter, line = home.copy_with(userinfo=b"", raw_path=b"/"), f"{line}; port"
+            request, headers = httpx2.Request("GET", setter), {"Set-Cookie": line}
+            self._cookies.extract_cookies(httpx2.Response(200, headers=headers, request=request))
 
 
 @contextmanager
 def _as_transfer_errors(phase: Phase) -> Iterator[None]:
-    """The texts of some errors quote the URL or a header, so those are not passed on."""
+    """The library's errors hold the request, and some quote it, so none is passed on."""
     try:
         yield
-    except TimeoutError:
+    except httpx2.TimeoutException:
         raise phase.timeout_error() from None
-    except (http.client.IncompleteRead, http.client.RemoteDisconnected):
-        raise TransferError("the server closed the connection early", "transient") from None
-    except (http.client.InvalidURL, ValueError, urllib.error.URLError):
-        raise TransferError("its URL, its login or an HTTP option is not valid") from None
-    except http.client.HTTPException:
+    except httpx2.NetworkError as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, OSError):
+            cause = cause.__cause__ or cause.__context__
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            raise untrusted(error.request.url.host, cause) from cause.with_traceback(None)
+        reason = getattr(cause, "strerror", None) or str(error)
+        is_unreached = isinstance(error, httpx2.ConnectError)
+        failure = TransferError(reason, "unreachable" if is_unreached else "transient")
+        raise failure from cause and cause.with_traceback(None)
+    except httpx2.RemoteProtocolError as error:
+        if re.search("disconnected|closed connection", str(error)):
+            raise broke_off() from None
         raise TransferError("the server's answer is not valid HTTP") from None
-    except OSError as error:
-        reason = error.strerror or str(error)
-        raise TransferError(reason, "transient") from error.with_traceback(None)
+    except httpx2.ProxyError as error:
+        raise TransferError(f"the proxy refused it ({error})") from None
+    except httpx2.DecodingError:
+        raise TransferError("the server's compressed data is damaged") from None
+    except (httpx2.InvalidURL, httpx2.LocalProtocolError, ValueError):
+        raise TransferError("its URL, its login or an HTTP option is not valid") from None
+    except (httpx2.ProtocolError, NotImplementedError):
+        raise TransferError("the server asks for a kind of login that is not supported") from None
 
 
-def _status_error(status: int) -> TransferError:
-    reason = f"Server returned {status} {http.client.responses.get(status, '')}".strip()
-    tag = b"%d" % status
-    if tag not in _STATUS_ERRORS:
-        tag = b"4XX" if status < 500 else b"5XX"
-    cause = _STATUS_ERRORS[tag](int.from_bytes(b"\xf8" + tag, "little"), reason)
-    return TransferError(reason, "transient" if status in _TRANSIENT else "other", cause)
-
-
-def _escaped(url: bytes) -> str:
-    """Escape spaces and bytes outside ASCII, and leave the escapes that are there."""
-    return quote(url, safe=string.punctuation)
+def _status_error(raw: httpx2.Response) -> TransferError:
+    status = raw.status_code
+    reason = f"Server returned {status} {httpx2.codes.get_reason_phrase(status)}".strip()
+    error = TransferError(reason, "transient" if status in _TRANSIENT else "other")
+    error.status = status
+    # Retry-After is a number of seconds, or a date on the server's own clock.
+    asked, now = raw.headers.get("Retry-After", ""), raw.headers.get("Date")
+    with suppress(ValueError):
+        if asked.isdigit():
+            error.retry_after = float(asked)
+        else:
+            then = email.utils.parsedate_to_datetime(asked).timestamp()
+            since = email.utils.parsedate_to_datetime(now).timestamp() if now else time.time()
+            error.retry_after = then - since
+    return error

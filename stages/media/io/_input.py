@@ -12,8 +12,9 @@ from av.container import InputContainer
 from stages._errors import DecodeError
 from stages.media.io._access import Access
 from stages.media.io._bytes import SMALL_READ, Window
-from stages.media.io._http import HTTP_OPTIONS
+from stages.media.io._options import HTTP_OPTIONS
 from stages.media.io._passwords import URL, without_password
+from stages.media.io._playlists import LONGEST_SEGMENT
 from stages.media.io._quick_opening import open_quickly
 from stages.media.io._tls import Trust
 from stages.media.io._transfer import TransferError, has_lasted
@@ -102,6 +103,18 @@ class Input:
             return error.for_user(self._target.phase.action, self._access.shown)
         return error
 
+    @property
+    def has_lost_a_part(self) -> bool:
+        """Whether it is a stored playlist, of which FFmpeg has gone on without a part."""
+        parts = self._target.parts
+        return parts is not None and parts.lost is not None and not (self.is_camera or parts.error)
+
+    def sizes_if_cut(self) -> tuple[int, int] | None:
+        """After the last packet, return its bytes and those that it declares, if it has fewer."""
+        file, declared = self._target.file, self._target.declared_length
+        length = None if isinstance(file, str) or not declared else file.length()
+        return (length, declared) if length is not None and length < declared else None
+
     def has_timed_out(self, started: float) -> bool:
         """Whether a read that began at `started`, by `time.monotonic`, took too long.
 
@@ -110,14 +123,13 @@ class Input:
         target = self._target
         if isinstance(error := self._python_error(), TransferError):
             return error.kind == "timeout"
-        ffmpeg_waits = isinstance(target.file, str) or target.parts is not None
         is_late = has_lasted(started, target.phase.timeout)
-        return self._access.is_remote and ffmpeg_waits and is_late
+        return self._access.is_remote and isinstance(target.file, str) and is_late
 
     def lateness(self, started: float) -> Exception | None:
         """Return the error for a packet that has been awaited since `started`, if it is overdue."""
-        phase = self._target.phase
-        if time.monotonic() - started < phase.timeout:
+        phase, parts = self._target.phase, self._target.parts
+        if time.monotonic() - started < phase.timeout + (parts.segment_seconds if parts else 0):
             return None
         return phase.timeout_error(None).for_user(phase.action, self._access.shown)
 
@@ -145,11 +157,13 @@ class Input:
         trust = Trust.of(given)
         options = {**target.options, **given.options}
         if target.uses_http:  # PyAV 19 warns of options that go unused, and shows their values.
-            options = {key: options[key] for key in options if not HTTP_OPTIONS.fullmatch(key)}
+            options = {key: options[key] for key in options if key not in HTTP_OPTIONS}
         if target.format == "hls":
             options["http_persistent"] = "0"  # FFmpeg would take our parts for its own connections.
         format_options = {key: format_options[key] for key in format_options.keys() - options}
-        timeouts = given.open_timeout, given.read_timeout
+        # Python times its own requests, and the waits for a playlist. FFmpeg's clock is a backstop.
+        more = 2 * LONGEST_SEGMENT if target.uses_http and target.parts is not None else 0
+        timeouts = given.open_timeout + more, given.read_timeout + more
         try:
             with trust.ffmpeg_options(url[1] if url else None) as tls_options:
                 container = av.open(
@@ -186,8 +200,8 @@ class Input:
             return target.phase.timeout_error(error).for_user(action, shown)
         if error is None:
             return None
-        if target.parts is not None and target.parts.skipped is not None:
-            return target.parts.skipped.for_user(action, shown)
+        if target.parts is not None and target.parts.lost is not None:
+            return target.parts.lost.for_user(action, shown)
         reason = error.strerror
         if action == "open" and isinstance(error, av.InvalidDataError | EOFError):
             reason = f"it is not a video, or its header is damaged ({reason})"

@@ -2,30 +2,35 @@
 
 import base64
 import io
-import logging
 import re
+import time
 import urllib.request
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urljoin
 
 import av
 
 from stages.media.io._bytes import LARGE_READ, Stream, Window
 from stages.media.io._download import Download
-from stages.media.io._files import InMemory, on_disk
-from stages.media.io._http import PORTS, HttpSession
+from stages.media.io._files import InMemory, OnDisk
+from stages.media.io._options import HTTP_SCHEMES, OpenOptions
 from stages.media.io._passwords import without_password
 from stages.media.io._signatures import HLS
 from stages.media.io._transfer import Phase, TransferError
 
-_log = logging.getLogger("streamkit")
+if TYPE_CHECKING:
+    from stages.media.io._http import HttpSession
 
 REFUSAL = (
     "it is a playlist, which may open only what `allow` names: "
     "pass allow=['files'], allow=['network'] or both, if you trust it"
 )
 _END = b"#EXT-X-ENDLIST"
+# Playlists, encrypted segments and images are held in memory.
+_MOST_PLAYLIST_BYTES, _MOST_PART_BYTES = 64 << 20, 512 << 20
+_TARGET_DURATION = re.compile(rb"#EXT-X-TARGETDURATION: *(\d{1,9})")
+LONGEST_SEGMENT = 60  # seconds
 _ADDRESS = re.compile(r'^[^#\s][^\r\n]*|(?<=[:,]URI=")[^"\r\n]*', re.M)
 
 
@@ -42,61 +47,86 @@ class _Part:
 class PartOpener:
     """Its `open` is PyAV's `io_open`, which must not raise: a part that fails is given as empty.
 
+    FFmpeg goes on without such a part. Where damage is an error, it is given no further one.
+
     Args:
+        session: Returns the session for parts on the web. It is None if there may be none.
+        on_lost: Is told of each part that FFmpeg goes on without.
         whole: Download each part completely, for a demuxer that needs its size.
 
     Attributes:
-        skipped: Why the latest part that FFmpeg went on without could not be opened.
-        is_finished: A playlist has said that no segment will be added to it.
+        lost: Why the first such part could not be opened.
+        is_finished: At the opening, a playlist said that no segment will be added to it.
+        segment_seconds: How long a live playlist may take to add a segment, by its own word.
     """
 
     def __init__(
-        self, session: HttpSession, phase: Phase, allow: Collection[str], *, whole: bool = False
+        self,
+        session: "Callable[[], HttpSession] | None",
+        phase: Phase,
+        options: OpenOptions,
+        on_lost: Callable[[str], None],
+        *,
+        whole: bool = False,
     ) -> None:
-        self.skipped: TransferError | None = None
+        self.lost: TransferError | None = None
         self.is_finished = False
-        self._session, self._phase, self._allow, self._whole = session, phase, allow, whole
+        self.segment_seconds = 0
+        self._waiting_since: float | None = None  # for a live playlist's next segment
+        self._session, self._phase, self._options = session, phase, options
+        self._on_lost, self._whole = on_lost, whole
         self._error: Exception | None = None
         self._parts: set[_Part] = set()
 
     @property
     def error(self) -> Exception | None:
         """The failure that ends the playlist, if there has been one."""
-        return self._error or next(filter(None, (part.file.error for part in self._parts)), None)
+        error = self._error or next(filter(None, (part.file.error for part in self._parts)), None)
+        return error or (self.lost if self._raises else None)
+
+    @property
+    def _raises(self) -> bool:
+        return self._options.raises_at_damage(is_camera=not self.is_finished)
 
     def open(self, url: str, flags: int, options: Mapping[str, str]) -> Any:
         try:
             if self.error is None:
                 return self._track(self._open(url, options))
         except TransferError as error:
-            if error.kind in ("certificate", "timeout"):
+            if error.kind in ("certificate", "timeout") or self._whole:
                 self._error = error
-            else:  # A stream may have other variants, and a live one drops its old segments.
-                self.skipped = error
-                _log.warning(
-                    "cannot open %r, of a playlist: %s", without_password(url)[:200], error
-                )
+            else:
+                self._lose(url, error)
         except Exception as error:
             self._error = error
         return io.BytesIO()
+
+    def study(self, file: Window | Stream) -> None:
+        """Learn what `file` tells, if it is a playlist. Time out if one adds nothing for long."""
+        if file.peek(len(HLS)) != HLS:
+            self._waiting_since = None
+            return
+        text, now = file.peek(_MOST_PLAYLIST_BYTES), time.monotonic()
+        if _END in text:
+            self.is_finished |= self._phase.action == "open"
+        elif found := _TARGET_DURATION.search(text):
+            self.segment_seconds = min(int(found[1]), LONGEST_SEGMENT)
+            self._waiting_since = self._waiting_since or now
+            if now - self._waiting_since > self._phase.timeout + self.segment_seconds:
+                raise self._phase.timeout_error()
 
     def close(self) -> None:
         for part in list(self._parts):
             part.close()
 
+    def _lose(self, url: str, error: TransferError) -> None:
+        reason = f"its part {without_password(url)[:200]!r} is lost: {error}"
+        self.lost = self.lost or TransferError(reason)
+        if not self._raises:
+            self._on_lost(reason)
+
     def _track(self, part: _Part) -> _Part:
-        release, read = part.close, part.read
-        latest = b""
-
-        def read_playlist(size: int) -> bytes:
-            nonlocal latest
-            data = read(size)
-            latest = latest[-len(_END) :] + data
-            self.is_finished |= _END in latest
-            return data
-
-        if part.file.peek(len(HLS)) == HLS:
-            part.read = read_playlist
+        release = part.close
 
         def close() -> None:
             self._error = self._error or part.file.error
@@ -105,6 +135,10 @@ class PartOpener:
 
         part.close = close
         self._parts.add(part)
+        if not part.file.peek(1) and part.file.error is None:
+            part.close()
+            raise TransferError("it is empty")
+        self.study(part.file)
         return part
 
     def _open(self, url: str, options: Mapping[str, str]) -> _Part:
@@ -112,10 +146,10 @@ class PartOpener:
             data = _read_all(self._open(url[len("crypto+") :], options))
             return _Part(Window(InMemory(_decrypted(data, options))))
         scheme = url.partition(":")[0].lower()
-        if scheme in PORTS:
-            part = self._download(url, options)
+        if scheme in HTTP_SCHEMES and self._session is not None:
+            part = self._download(self._session(), url, options)
             return _Part(Window(InMemory(_read_all(part)))) if self._whole else part
-        if scheme != "data" and "files" not in self._allow:
+        if scheme in HTTP_SCHEMES or (scheme != "data" and "files" not in self._options.allow):
             raise TransferError(REFUSAL)
         try:
             if scheme == "data":
@@ -124,37 +158,39 @@ class PartOpener:
             file = open(url.removeprefix("file:"), "rb", buffering=0)  # noqa: SIM115
         except (OSError, ValueError) as error:
             raise TransferError(getattr(error, "strerror", None) or str(error)) from None
-        return _Part(Window(on_disk(file)), file.close)
+        return _Part(Window(OnDisk(file)), file.close)
 
-    def _download(self, url: str, options: Mapping[str, str]) -> _Part:
+    def _download(self, session: "HttpSession", url: str, options: Mapping[str, str]) -> _Part:
         start, stop = int(options.get("offset", 0)), int(options.get("end_offset", 0)) or None
-        response = self._session.get(url, self._phase, start, stop)
-        download = Download(self._session, url, response, self._phase, start, stop)
-        return _Part(with_absolute_urls(download.stream(), url, response.url), download.close)
+        response = session.get(url, self._phase, start, stop)
+        download = Download(session, url, response, self._phase, start, stop)
+        return _Part(with_absolute_urls(Stream(download.read), url, response.url), download.close)
 
 
 def with_absolute_urls(stream: Stream, asked: str, redirected: str) -> Stream:
     """FFmpeg is not told of redirects, and would look for a playlist's parts at its old address."""
     if asked == redirected or stream.peek(len(HLS)) != HLS:
         return stream
-    text = b"".join(iter(lambda: stream.read(LARGE_READ), b"")).decode(errors="surrogateescape")
+    text = _read_all(_Part(stream), _MOST_PLAYLIST_BYTES).decode(errors="surrogateescape")
     try:
         text = _ADDRESS.sub(lambda found: urljoin(redirected, found[0]), text)
     except ValueError:
         raise TransferError("the playlist has an address that is not valid") from None
-    rewritten = Stream(io.BytesIO(text.encode(errors="surrogateescape")).read)
-    rewritten.error = stream.error
-    return rewritten
+    return Stream(io.BytesIO(text.encode(errors="surrogateescape")).read)
 
 
-def _read_all(part: _Part) -> bytes:
+def _read_all(part: _Part, limit: int = _MOST_PART_BYTES) -> bytes:
+    data = bytearray()
     try:
-        data = b"".join(iter(lambda: part.read(LARGE_READ), b""))
+        while len(data) <= limit and (more := part.read(LARGE_READ)):
+            data += more
     finally:
         part.close()
     if part.file.error is not None:
         raise part.file.error
-    return data
+    if len(data) > limit:
+        raise TransferError(f"it is over the limit of {limit >> 20} MiB")
+    return bytes(data)
 
 
 def _decrypted(data: bytes, options: Mapping[str, str]) -> bytes:

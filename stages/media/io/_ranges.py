@@ -6,11 +6,13 @@ seek is small, and the requests grow as long as reading goes on in order.
 
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from stages.media.io._bytes import Window
-from stages.media.io._http import HttpSession, Response
-from stages.media.io._transfer import Phase, TransferError, changed_error
+from stages.media.io._transfer import Patience, Phase, TransferError, broke_off, changed_error
+
+if TYPE_CHECKING:
+    from stages.media.io._http import HttpSession, Response
 
 _BLOCK = 1 << 15
 FIRST_REQUEST = 4 * _BLOCK
@@ -56,7 +58,7 @@ class RemoteFile(Protocol):
 class HttpFile:
     """A file on a server that has answered `first` with a range."""
 
-    def __init__(self, session: HttpSession, url: str, first: Response) -> None:
+    def __init__(self, session: "HttpSession", url: str, first: "Response") -> None:
         self.size = first.size or 0
         self.header: dict[int, bytes] = {}
         self._session, self._version = session, first.version
@@ -66,13 +68,13 @@ class HttpFile:
         try:
             response = self._session.get(self._redirected, phase, start, stop)
         except TransferError as error:
-            if error.kind != "other":
+            if error.status is None or self._redirected == self._url:
                 raise
             response = self._session.get(self._url, phase, start, stop)  # A redirect may expire.
             self._redirected = response.url
         return self.reply(response)
 
-    def reply(self, response: Response) -> Reply:
+    def reply(self, response: "Response") -> Reply:
         size = self.size if response.size is None else response.size
         if size < self.size or (size == self.size and response.differs_from(self._version)):
             response.close()
@@ -113,15 +115,14 @@ class RangeReader:
             reply.body.close()
 
     def _fetch_block(self, start: int) -> bytes:
-        block, stop, failures = b"", min(start + _BLOCK, self._file.size), 0
+        block, stop, patience = b"", min(start + _BLOCK, self._file.size), Patience(self._phase)
         while (at := start + len(block)) < stop:
             try:
-                block += _read(self._reply_for(at, is_resuming=failures > 0), at, stop)
-                failures = 0
+                block += _read(self._reply_for(at, is_resuming=patience.failures > 0), at, stop)
+                patience = Patience(self._phase)
             except TransferError as error:
                 self.close()
-                self._phase.wait_to_retry(error, failures, at)
-                failures += 1
+                patience.wait_after(error, at)
         return block
 
     def _reply_for(self, at: int, *, is_resuming: bool) -> Reply:
@@ -168,7 +169,7 @@ def _read(reply: Reply, start: int, stop: int) -> bytes:
         is_there = reply.start >= start
         data = reply.body.read(min(_BLOCK, (stop if is_there else start) - reply.start))
         if not data:
-            raise TransferError("the server closed the connection early", "transient")
+            raise broke_off()
         reply.start += len(data)
         if is_there:
             return data

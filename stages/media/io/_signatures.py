@@ -6,6 +6,7 @@ that can seek. Bytes and streams have neither, and must give the same frames as 
 
 import os
 import re
+import struct
 from collections.abc import Callable
 
 Peek = Callable[[int], bytes]
@@ -32,6 +33,10 @@ _UNDELIMITED = re.compile(
 )
 _RAW_SUFFIXES = (".yuv", ".rgb", ".cif", ".qcif", ".y")  # Their pixels may look like a signature.
 _BOXES_BEFORE_MEDIA = (b"ftyp", b"free", b"skip", b"wide", b"uuid", b"pdin")
+_EBML, _SEGMENT, _ASF = b"\x1a\x45\xdf\xa3", 0x18538067, b"\x30\x26\xb2\x75"
+_FLV_LENGTH = re.compile(rb"\0\x08filesize\0(.{8})", re.S)
+_ASF_LENGTH = re.compile(rb"\xa1\xdc\xab\x8c\x47\xa9.{34}(.{8}).{40}(.)", re.S)
+_HEADER_BYTES = 1024
 _LONGEST_HEADER = 1 << 20
 _LARGEST_MJPEG_FRAME = 1 << 24
 
@@ -60,6 +65,36 @@ def needs_seeking(peek: Peek, name: str, format_name: str | None) -> bool:
     if head.startswith(JPEG):
         return suffix in _JPEG_SUFFIXES
     return suffix in _SUFFIXES or bool(_UNDELIMITED.match(head)) or _has_index_last(peek)
+
+
+def declared_length(peek: Peek) -> int:
+    """Return the bytes that a Matroska, AVI, FLV or ASF file says it has, or else 0."""
+    head = peek(HEAD_SIZE)
+    if head.startswith(_EBML):
+        _, start, size = ebml_element(head, 0)
+        kind, start, size = ebml_element(peek(min(start + size, _HEADER_BYTES) + 12), start + size)
+        return start + size if kind == _SEGMENT and size else 0
+    if head.startswith(b"RIFF") and head[8:12] == b"AVI ":
+        size = int.from_bytes(head[4:8], "little", signed=True)  # A pipe's muxer leaves -1 or 0.
+        return 8 + size if size > 0 else 0
+    if head.startswith(b"FLV") and (found := _FLV_LENGTH.search(peek(_HEADER_BYTES))):
+        (length,) = struct.unpack(">d", found[1])
+        return int(length) if 0 < length < 2**62 else 0
+    if head.startswith(_ASF) and (found := _ASF_LENGTH.search(peek(_HEADER_BYTES))):
+        is_broadcast = found[2][0] & 1
+        return 0 if is_broadcast else int.from_bytes(found[1], "little")
+    return 0
+
+
+def ebml_element(data: bytes, at: int) -> tuple[int, int, int]:
+    """Return the id of Matroska's element at `at`, and its content's start and size, or 0."""
+    fields = []
+    for _ in range(2):
+        width = 9 - data[at].bit_length() if at < len(data) else 1
+        fields.append(int.from_bytes(data[at : at + width]))
+        at += width
+    unknown = (1 << 7 * width) - 1  # A live muxer leaves all the bits of a size set.
+    return fields[0], at, (fields[1] & unknown) % unknown
 
 
 def _jpeg_suffix(peek: Peek, given: str) -> str:

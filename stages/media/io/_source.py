@@ -1,5 +1,6 @@
 """What a user may give as a video."""
 
+import copy
 import gzip
 import inspect
 import io
@@ -10,7 +11,7 @@ from typing import IO, Any, Protocol
 
 from stages._errors import ArgumentError, UsageError
 from stages.media.io._files import FileObject, try_to_rewind, users_file
-from stages.media.io._passwords import without_password
+from stages.media.io._passwords import URL, quoted, without_password
 
 
 class AsyncReader(Protocol):
@@ -91,6 +92,22 @@ class Source:
     def can_travel(self) -> bool:
         """Whether another process can read it too."""
         return self.location is not None or isinstance(self.given, io.BytesIO)
+
+    def named(self, name: str | None) -> str:
+        """Return the name for infos, given the user's `name` argument."""
+        if name is not None and not (isinstance(name, str) and name):
+            raise ArgumentError(
+                f"{self._owner}: name must be a non-empty string, not {quoted(name)}"
+            )
+        return self.name if name is None else without_password(name)
+
+    def anchored(self, folder: str | None = None) -> "Source":
+        """Return a source that finds the same file from any working directory."""
+        if self.location is None or URL.match(self.location) or os.path.isabs(self.location):
+            return self
+        twin = copy.copy(self)
+        twin.location = os.path.join(folder or os.getcwd(), self.location)
+        return twin
 
     def claim(self) -> None:
         """Refuse a second run over a source that can be read only once."""

@@ -28,6 +28,7 @@ class Target:
         kind: Reads of a "local" source never wait, and those of a "stream" may. A "camera" is live
             unless it has a duration, and a source on the "web" if its format says so.
         image_count: The number of files, if it is a pattern of numbered images.
+        declared_length: The bytes that its header says it has, or 0.
         refusal: Why FFmpeg cannot read it, should that happen.
         hint: What to add to FFmpeg's own reason if it cannot open it.
         uses_http: Python makes its HTTP requests, so FFmpeg has no use for the HTTP options.
@@ -42,6 +43,7 @@ class Target:
     options: dict[str, str] = field(default_factory=dict)
     format: str | None = None
     image_count: int | None = None
+    declared_length: int = 0
     refusal: str | None = None
     hint: str = ""
     uses_http: bool = False

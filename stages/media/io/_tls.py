@@ -42,27 +42,15 @@ class Trust:
     @classmethod
     def of(cls, opening: OpenOptions) -> Self:
         given, verify = opening.options, opening.verify
-        switch = given.get("tls_verify", given.get("verify"))
+        switch = given.get("tls_verify")
         authority = verify if isinstance(verify, str) else None
         return cls(
             verifies=bool(verify) if switch is None else not is_off(switch),
-            authority=given.get("ca_file") or given.get("cafile") or authority,
+            authority=given.get("ca_file") or authority,
             host_name=given.get("verifyhost"),
-            certificate=given.get("cert_file") or given.get("cert"),
+            certificate=given.get("cert_file"),
             key=given.get("key_file"),
         )
-
-    def wrap(self, connection: socket.socket, host: str) -> ssl.SSLSocket:
-        """Do the TLS handshake on `connection`."""
-        try:
-            return self._context().wrap_socket(connection, server_hostname=self.host_name or host)
-        except ssl.SSLCertVerificationError as error:
-            raise TransferError(
-                f"the certificate of {host} is not trusted ({error.verify_message.rstrip('.')}); "
-                "pass verify= the path of its authority's certificate, or verify=False",
-                "certificate",
-                error.with_traceback(None),
-            ) from error
 
     @contextmanager
     def ffmpeg_options(self, scheme: str | None) -> Iterator[dict[str, str]]:
@@ -88,7 +76,10 @@ class Trust:
             if self.verifies and parts.scheme in TLS_PORTS and parts.hostname:
                 address = parts.hostname, parts.port or TLS_PORTS[parts.scheme]
                 with socket.create_connection(address, timeout) as connection:
-                    self.wrap(connection, parts.hostname).close()
+                    name = self.host_name or parts.hostname
+                    self.context().wrap_socket(connection, server_hostname=name).close()
+        except ssl.SSLCertVerificationError as error:
+            return untrusted(address[0], error)
         except TransferError as refusal:
             return refusal
         except (OSError, ValueError):
@@ -105,7 +96,7 @@ class Trust:
 
     def _certificates(self) -> set[bytes]:
         """FFmpeg takes a single file. Python lists only the authorities that it has loaded."""
-        loaded = self._context().get_ca_certs(binary_form=True)
+        loaded = self.context().get_ca_certs(binary_form=True)
         texts = [ssl.DER_cert_to_PEM_cert(each).encode() for each in loaded]
         file, folders = self._locations()
         paths = [Path(file)] if file else []
@@ -116,7 +107,7 @@ class Trust:
                 texts.append(path.read_bytes())
         return set(_PEM.findall(b"\n".join(texts)))
 
-    def _context(self) -> ssl.SSLContext:
+    def context(self) -> ssl.SSLContext:
         locations = self._locations() if self.verifies else (None, None)
         files = *locations, self.certificate, self.key
         versions = tuple(os.stat(f).st_mtime_ns if f and os.path.exists(f) else 0 for f in files)
@@ -128,6 +119,15 @@ class Trust:
                 f"the certificate {names}, from `verify` or `options`, does not load ({error})",
                 "certificate",
             ) from error
+
+
+def untrusted(host: str, error: ssl.SSLCertVerificationError) -> TransferError:
+    return TransferError(
+        f"the certificate of {host} is not trusted ({error.verify_message.rstrip('.')}); "
+        "pass verify= the path of its authority's certificate, or verify=False",
+        "certificate",
+        error.with_traceback(None),
+    )
 
 
 @functools.lru_cache(8)

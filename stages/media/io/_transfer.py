@@ -8,27 +8,34 @@ from stages._errors import DecodeError, SourceNotFoundError, SourceTimeoutError
 from stages.media.io._options import OpenOptions
 
 # The wait before each further try, in seconds. Any progress starts the count again.
-_RETRY_DELAYS = (0.0, 0.25, 1.0)
+_RETRY_DELAYS = (0.0, 0.25, 1.0, 2.0, 4.0)
+_STOP_POLL = 0.05
 # On Windows before Python 3.13, the clock moves only every 16 ms.
 _TICK = time.get_clock_info("monotonic").resolution
+
+Kind = Literal["transient", "unreachable", "timeout", "certificate", "missing", "other"]
 
 
 class TransferError(Exception):
     """Why bytes could not be fetched. Neither its text nor its `__cause__` has a password.
 
     Attributes:
-        kind: Only a "transient" failure is worth another try.
+        kind: Only a failure that is "transient", or a server that is "unreachable", may pass.
+        status: The HTTP status, if that is what failed.
+        retry_after: The seconds that the server asked us to wait.
     """
 
-    def __init__(
-        self,
-        reason: str,
-        kind: Literal["transient", "timeout", "certificate", "missing", "other"] = "other",
-        cause: Exception | None = None,
-    ) -> None:
+    status: int | None = None
+    retry_after = 0.0
+
+    def __init__(self, reason: str, kind: Kind = "other", cause: Exception | None = None) -> None:
         super().__init__(reason)
         self.kind = kind
         self.__cause__ = cause
+
+    @property
+    def may_pass(self) -> bool:
+        return self.kind in ("transient", "unreachable")
 
     def for_user(self, action: str, shown: str) -> DecodeError:
         types = {"timeout": SourceTimeoutError, "missing": SourceNotFoundError}
@@ -39,6 +46,10 @@ class TransferError(Exception):
 
 def changed_error() -> TransferError:
     return TransferError("the file changed on the server while it was being read")
+
+
+def broke_off() -> TransferError:
+    return TransferError("the server closed the connection early", "transient")
 
 
 def has_lasted(started: float, seconds: float) -> bool:
@@ -62,11 +73,41 @@ class Phase:
         reason = f"timed out ({self.action}_timeout is {self.timeout:g} s)"
         return TransferError(reason, "timeout", cause)
 
-    def wait_to_retry(self, error: TransferError, failures: int, position: int) -> None:
-        """Wait after `error`, which followed `failures` others in a row, or else give up."""
-        if error.kind != "transient":
+
+class Patience:
+    """Counts failures in a row. The waits between them add up to the phase's timeout at most.
+
+    Attributes:
+        failures: How many there have been.
+    """
+
+    def __init__(self, phase: Phase) -> None:
+        self.failures = 0
+        self._phase = phase
+        self._waited = 0.0
+
+    def wait_after(self, error: TransferError, position: int | None = None) -> None:
+        """Wait for the next try, or else raise. `position` is how far a download has come."""
+        if not error.may_pass:
             raise error
-        if failures >= len(_RETRY_DELAYS) or self.stopping():
-            reason = f"the download broke off at byte {position:,} and cannot be resumed: {error}"
-            raise TransferError(reason) from error.__cause__
-        time.sleep(_RETRY_DELAYS[failures])
+        phase, reason = self._phase, str(error)
+        if self.failures < len(_RETRY_DELAYS):
+            delay = max(_RETRY_DELAYS[self.failures], error.retry_after)
+            self.failures, self._waited = self.failures + 1, self._waited + delay
+            if self._waited <= phase.timeout and self._sleep(delay):
+                return
+        if error.retry_after > 0 and self._waited > phase.timeout:
+            reason += f", and asks for a wait of {error.retry_after:g} s"
+            reason += f", which {phase.action}_timeout={phase.timeout:g} does not leave time for"
+        if position is not None:
+            reason = f"the download broke off at byte {position:,} and cannot be resumed: {reason}"
+        raise TransferError(reason) from error.__cause__
+
+    def _sleep(self, seconds: float) -> bool:
+        """Return False if a stop came first."""
+        until = time.monotonic() + seconds
+        while not self._phase.stopping():
+            if (left := until - time.monotonic()) <= 0:
+                return True
+            time.sleep(min(left, _STOP_POLL))
+        return False

@@ -3,16 +3,21 @@
 import io
 import re
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from stages.media.io._bytes import Stream, Window
 from stages.media.io._download import Download
-from stages.media.io._http import HttpSession, Response
 from stages.media.io._options import OpenOptions, is_off
 from stages.media.io._playlists import with_absolute_urls
 from stages.media.io._ranges import FIRST_REQUEST, HttpFile, RangeReader
 from stages.media.io._signatures import HEAD_SIZE, is_playlist, needs_seeking
 from stages.media.io._spool import Spool
 from stages.media.io._target import Target
+
+if TYPE_CHECKING:
+    from stages.media.io._http import HttpSession, Response
+
+_MJPEG = "multipart/x-mixed-replace"
 
 
 class WebFile:
@@ -22,7 +27,7 @@ class WebFile:
     thread at a time may call `open`.
     """
 
-    def __init__(self, url: str, name: str, options: OpenOptions, session: HttpSession) -> None:
+    def __init__(self, url: str, name: str, options: OpenOptions, session: "HttpSession") -> None:
         self._url, self._name, self._options, self._session = url, name, options, session
         self._ranged: HttpFile | None = None
         self._spool: Spool | None = None
@@ -42,9 +47,11 @@ class WebFile:
         # A whole read then takes one request, which is all that a single-use URL allows.
         first_stop = None if self._options.reads_all else FIRST_REQUEST
         response = self._session.get(self._url, target.phase, 0, first_stop, ranged=True)
-        if response.is_partial:
-            if (file := self._by_ranges(target, response)) is not None:
-                return file
+        if response.is_partial and (file := self._by_ranges(target, response)) is not None:
+            return file
+        # A body that does not say which bytes it holds may be only those that were asked for.
+        may_be_a_range = first_stop is not None and response.size in (None, first_stop)
+        if response.is_partial or (may_be_a_range and response.content_type != _MJPEG):
             response.close()
             response = self._session.get(self._url, target.phase)
         return self._in_order(target, response)
@@ -53,9 +60,9 @@ class WebFile:
         self._spool = None
         self._download.close()
 
-    def _by_ranges(self, target: Target, first: Response) -> Window | Stream | None:
+    def _by_ranges(self, target: Target, first: "Response") -> Window | Stream | None:
         """Return None where the file has to come in one response after all."""
-        if first.size is None or first.is_gzipped:
+        if first.size is None or first.is_compressed:
             return None
         file = HttpFile(self._session, self._url, first)
         window = RangeReader(file, target.phase, file.reply(first)).window(target.cleanup)
@@ -69,13 +76,13 @@ class WebFile:
         return with_absolute_urls(playlist, self._url, first.url)
 
     def _in_order(
-        self, target: Target, response: Response, start: int = 0, stop: int | None = None
+        self, target: Target, response: "Response", start: int = 0, stop: int | None = None
     ) -> Window | Stream:
         options, is_unsized = self._options, response.size is None
         download = Download(self._session, self._url, response, target.phase, start, stop)
         target.cleanup.callback(download.close)
-        stream = with_absolute_urls(download.stream(), self._url, response.url)
-        if response.raw.headers.get_content_type() == "multipart/x-mixed-replace":
+        stream = with_absolute_urls(Stream(download.read), self._url, response.url)
+        if response.content_type == _MJPEG:
             target.format = "mpjpeg"
         is_multipart = target.format == "mpjpeg" or re.match(rb"\s*--", stream.peek(HEAD_SIZE))
         target.is_endless = is_unsized and bool(is_multipart)
@@ -85,7 +92,7 @@ class WebFile:
         rereads = options.rereads and not options.live
         if not (rereads or needs_seeking(stream.peek, self._name, options.format)):
             return stream
-        spool = Spool(stream)
+        spool = Spool(stream, options.spool_bytes, response.size)
         target.cleanup.callback(spool.close)
         if not options.live:
             self._spool, self._download = spool, target.cleanup.pop_all()

@@ -46,7 +46,7 @@ def plan(gop: Gop, positions: Sequence[int], facts: StreamFacts) -> DecodeTask:
     """Make the task that gives the frames of `gop` at these ascending display positions."""
     may_skip = len(positions) < len(gop.times) and gop.has_true_order
     # Skipping trusts the timestamps to say which packet is which frame, so they must look sound.
-    may_skip = may_skip and (not facts.reorders or _is_plausible(gop.times))
+    may_skip = may_skip and (not facts.reorders or _is_plausible(gop))
     return DecodeTask(
         packets=gop.packets,
         positions=gop.positions,
@@ -85,7 +85,12 @@ def joined(first: DecodeTask, second: DecodeTask) -> DecodeTask:
     )
 
 
-def _is_plausible(times: list[float]) -> bool:
-    """A timestamp that has strayed among others leaves a step far shorter than the usual one."""
-    steps = sorted([b - a for a, b in itertools.pairwise(times)])
-    return not steps or steps[0] > 0.6 * steps[len(steps) // 2]
+def _is_plausible(gop: Gop) -> bool:
+    """Whether the timestamps of a GOP in a stream with B-frames can be its display order.
+
+    They may have fallen back on the order of storage. And a timestamp that has strayed among
+    others leaves a step far shorter than the usual one.
+    """
+    shown = [position for position in gop.positions if position >= 0]
+    steps = sorted([b - a for a, b in itertools.pairwise(gop.times)])
+    return shown != sorted(shown) and steps[0] > 0.6 * steps[len(steps) // 2]

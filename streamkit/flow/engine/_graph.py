@@ -63,7 +63,7 @@ class Graph:
         self.ended = Signal()
         self.cause: BaseException | None = None
         self._name_suffix = ""
-        self._source_names = Names()
+        self.source_names = Names()
         self._named_sources: set[SourceState] = set()
         self._failed: dict[Node, None] = {}
         self._retire_when_finished: set[Node] = set()
@@ -108,7 +108,7 @@ class Graph:
         return sorted(self.nodes, key=lambda node: node.position)
 
     def new_source(self, name: str) -> SourceState:
-        source = SourceState(self._source_names.claim(name))
+        source = SourceState(self.source_names.claim(name))
         self._named_sources.add(source)
         return source
 
@@ -116,7 +116,7 @@ class Graph:
         """Let a new source have the name of `source`. Calling this again does nothing."""
         if source in self._named_sources:
             self._named_sources.remove(source)
-            self._source_names.release(source.name)
+            self.source_names.release(source.name)
 
     def start(self, nodes: Iterable[Node]) -> None:
         for node in nodes:

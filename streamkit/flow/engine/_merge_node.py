@@ -122,8 +122,9 @@ class MergeNode(RoundRobinNode):
     async def remove(self, name: str) -> None:
         """Drain the input that has the source `name`, and wait until its sources have closed."""
         if name not in self._inputs_by_name:
+            shown = "by that URL" if "://" in repr(name) else repr(name)  # It may hold a password.
             names = [*self._inputs_by_name]
-            raise ArgumentError(f"remove_source: no source is named {name!r}; there are {names}")
+            raise ArgumentError(f"remove_source: no source is named {shown}; there are {names}")
         leaving = self._inputs_by_name[name][-1]
         for source in leaving.open_sources:
             self.graph.free_name(source)

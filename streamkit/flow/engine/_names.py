@@ -32,6 +32,9 @@ class Names:
         self._taken: dict[str, tuple[str, int | None]] = {}
         self._suffixes: dict[str, _Suffixes] = {}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._taken
+
     def claim(self, wanted: str) -> str:
         name, number = wanted, None
         while name in self._taken:

@@ -51,6 +51,7 @@ class Node:
         runs_kernels: The calls on the node's queue are kernels.
         is_consumer: The node stands for the app's own loop over the results.
         is_pass_through: The node has one output, and runs no user code on its items.
+        is_tee: The node gives every item to each of its outputs.
         stage: The `Stage` that the node runs, if it runs one.
         position: Sorts the node after those that feed it.
         source: Set on the nodes that items start at.
@@ -71,7 +72,7 @@ class Node:
 
     runs_kernels = False
     is_consumer = False
-    is_pass_through = False
+    is_pass_through = is_tee = False
     lingers = False
     stage: Any = None
     input_memory = "any"

@@ -1,7 +1,6 @@
 """The node that runs a stage's `work`, and applies the error policy to the item that fails."""
 
 import math
-import warnings
 from collections.abc import Awaitable, Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -84,7 +83,6 @@ class StageNode(WorkNode):
         self.source_ended: SourceEnded | None = None
         self.last_origin: Origin | None = None
         self.only_call: CallState | None = None
-        self._has_warned = False
         self._ending: Origin | None = None
         self.open_sources: dict[SourceState, None] = {}
 
@@ -94,14 +92,12 @@ class StageNode(WorkNode):
 
     async def work(self) -> None:
         await self.run_under_policy(lambda: self.body(self))
-        self.release("consumed")
         if "intake" not in vars(self):
-            warnings.warn(
+            raise UsageError(
                 f"the `work` of {self.name!r} returned without reading its input, so every item "
-                "is lost; call `context.map` or `context.each`, or loop over `context`",
-                RuntimeWarning,
-                stacklevel=1,
+                "would be lost; call `context.map` or `context.each`, or loop over `context`"
             )
+        self.release("consumed")
 
     def release_items(self) -> None:
         self.release("consumed" if self.had_effect else "discarded")
@@ -203,7 +199,7 @@ class StageNode(WorkNode):
         async def loop() -> None:
             while (parcel := await self.receive()) is not None:
                 if await fn(parcel.item) is not None:
-                    self._warn_of_lost_result()
+                    self._refuse_result()
                 del parcel
 
         with self.interruptible():
@@ -283,18 +279,15 @@ class StageNode(WorkNode):
             del self.open_sources[origin.source]
             self._ending = origin
             if await self.source_ended(origin.source.name, origin.source.error) is not None:
-                self._warn_of_lost_result()
+                self._refuse_result()
             self._ending = None
 
-    def _warn_of_lost_result(self) -> None:
-        """Warn once that a function under `each` returned a value. A sink has none to lose."""
-        if self.outputs and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
+    def _refuse_result(self) -> None:
+        """A function under `each` has returned a value. A sink has none to lose."""
+        if self.outputs:
+            raise UsageError(
                 f"a function that {self.name!r} gave to `context.each` returned a value, which "
-                "is not passed on; await `context.emit(value)`, or use `context.map`",
-                RuntimeWarning,
-                stacklevel=1,
+                "would be lost; await `context.emit(value)`, or use `context.map`"
             )
 
     def _placeholder(self) -> Parcel:

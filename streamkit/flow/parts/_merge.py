@@ -48,6 +48,9 @@ class Merge(Pipeline[T]):
         self._stage_options = Options().changed("Merge", on_error=on_error)
         self._keep_open = not inputs if keep_open is None else keep_open
 
+    def _given_names(self) -> list[str]:
+        return [name for pipeline in self._inputs for name in pipeline._given_names()]
+
     def _output_type(self) -> Any:
         types = tuple(dict.fromkeys(pipeline._output_type() for pipeline in self._inputs))
         return Union[types] if types else Any  # noqa: UP007

@@ -63,6 +63,8 @@ class _TeeNode(Node):
         sinks: The last nodes of the sink, which may have branches.
     """
 
+    is_tee = True
+
     def __init__(self, graph: Graph, name: str) -> None:
         super().__init__(graph, name)
         self.sinks: list[Node] = []

@@ -72,6 +72,9 @@ class Zip(Pipeline[T_co]):
         self._by = by
         self._tolerance = positive("Zip", "tolerance", tolerance, or_zero=True)
 
+    def _given_names(self) -> list[str]:
+        return [name for pipeline in self._inputs for name in pipeline._given_names()]
+
     def _output_type(self) -> Any:
         return tuple.__class_getitem__(tuple(pipeline._output_type() for pipeline in self._inputs))
 

@@ -2,15 +2,12 @@ import collections
 import copy
 import functools
 import importlib.util
-import json
 import os
 import pickle
 import random
-import socket
-import subprocess
-import sys
 import tracemalloc
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -25,13 +22,14 @@ from stages import (
     RandomResizedCrop,
     Resize,
     SourceNotFoundError,
+    TruncatedError,
     VideoReader,
 )
 from stages.media._random_access import RandomAccess
 from streamkit import ArgumentError, InputError
 from tests.stages.reader.support import work  # noqa: F401
-from tests.support import ROOT
 from tests.support.clips import overwrite, packet_places, read_plainly, write_moving
+from tests.support.corpus import on_two_ranks
 from tests.support.media import write_clip
 from tests.support.servers import file_server
 
@@ -283,34 +281,14 @@ accelerator.end_training()
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs Accelerate")
 def test_two_ranks_of_accelerate_share_the_clips(videos):
-    from torch.distributed import TCPStore
-
-    # The ranks meet at a store that the test holds, since their own would listen on every address.
-    listener = socket.create_server(("127.0.0.1", 0))
-    port, paths = listener.getsockname()[1], [*videos, *videos[:3]]
-    store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
-    shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-c", ACCELERATED, *paths]
-    ranks = [
-        subprocess.Popen(
-            command, cwd=ROOT, env=shared | {"RANK": n, "LOCAL_RANK": n}, stdout=subprocess.PIPE
-        )
-        for n in "01"
-    ]
-    try:
-        printed, _ = (rank.communicate(timeout=100)[0] for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
+    paths = [*videos, *videos[:3]]
+    printed, _ = on_two_ranks(ACCELERATED, *paths)
     clips = dataset(paths, labels=range(7), frames=2)
     expected = [
         [2, [[item["label"], item["times"].tolist()] for item in items_in(clips, epoch)]]
         for epoch in (4, 5)
     ]
-    lines = [line for line in printed.splitlines() if not line.startswith(b"[Gloo]")]
-    assert list(map(json.loads, lines)) == expected
+    assert printed == expected
 
 
 def test_a_million_paths_are_neither_opened_nor_looked_at(videos, work):  # noqa: F811
@@ -360,6 +338,7 @@ def bad_videos(videos, tmp_path):
 def test_a_bad_video_is_logged_and_replaced_with_another_and_its_label(videos, bad_videos, caplog):
     paths = [*bad_videos, *videos]
     clips = dataset(paths, labels=range(len(paths)), frames=8, on_error="skip")
+    clips.set_epoch(0)
     for n, bad in enumerate(bad_videos):
         caplog.clear()
         item = clips[n]
@@ -485,3 +464,32 @@ def test_bad_indices():
     for index in 2, -3:
         with pytest.raises(IndexError, match=f"index {index} is out of range for 2 clips"):
             dataset(["a.mp4"], clips=2)[index]
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_each_pass_has_new_draws_which_repeat_under_a_seed(videos, workers, persistent):
+    import torch
+
+    def passes(seed):
+        torch.manual_seed(seed)
+        clips = dataset(videos[:1] * 4, frames=2, transform=AUGMENT)
+        batches = loader(clips, batch_size=None, num_workers=workers, persistent_workers=persistent)
+        return [fingerprint(item) for _ in range(2) for item in batches]
+
+    items = passes(1)
+    assert len(set(map(repr, items))) == 8
+    assert passes(1) == items != passes(2)
+
+
+def test_a_cut_video_is_an_error_unless_damage_is_skipped(videos):
+    cut = Path(videos[1]).read_bytes()[:-1000]
+    with pytest.raises(TruncatedError):
+        dataset([cut], frames=2)[0]
+    assert len(dataset([cut], frames=2, on_damage="skip")[0]["times"]) == 2
+
+
+def test_relative_paths_stay_where_they_were(videos, monkeypatch, tmp_path):
+    monkeypatch.chdir(Path(videos[0]).parent)
+    clips = dataset(["h264.mp4"], frames=2)
+    monkeypatch.chdir(tmp_path)
+    assert clips[0]["source"] == "h264.mp4"

@@ -75,7 +75,7 @@ def test_the_rows_equal_a_local_runs(read_videos, videos, monkeypatch):
 def test_tone_map_and_background_reach_the_workers(read_videos, tmp_path):
     hdr, _ = write_noise(tmp_path / "hdr.mkv", "yuv420p10le", **HLG)
     transparent, _ = write_noise(tmp_path / "alpha.mkv", "yuva420p")
-    how = {"tone_map": True, "background": (10, 200, 90)}
+    how = {"tone_map": False, "background": (10, 200, 90)}
     rows = read_videos([hdr, transparent], Format(dtype="uint8"), **how).take_all()
     assert len(rows) == 2
     for row in rows:

@@ -4,13 +4,14 @@ import json
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from stages import Decode, SourceNotFoundError
+from stages import Decode, SourceNotFoundError, TruncatedError
 from streamkit import ArgumentError, Stage
 from tests.support import ROOT
-from tests.support.corpus import PREPARE, local_summary, summary, write_corpus
+from tests.support.corpus import PREPARE, local_summary, on_two_ranks, summary, write_corpus
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not installed"),
@@ -106,7 +107,7 @@ def test_the_rank_comes_from_a_real_process_group(videos, tmp_path, monkeypatch)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     commands = [[sys.executable, "-c", RANK, rank, tmp_path / "store", *videos] for rank in "01"]
     ranks = [subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) for command in commands]
-    first, second = (json.loads(rank.communicate()[0]) for rank in ranks)
+    first, second = (json.loads(rank.communicate()[0].splitlines()[-1]) for rank in ranks)
     assert sorted(first + second) == json.loads(json.dumps(local_summary(videos)))
 
 
@@ -146,3 +147,57 @@ def test_a_bad_video_follows_on_error(videos, caplog):
 def test_bad_arguments(keywords, message):
     with pytest.raises(ArgumentError, match=f"^VideoDataset: {message}"):
         dataset(["a.mp4"], PREPARE, **keywords)
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_each_pass_is_shuffled_anew_and_repeats_under_a_seed(videos, workers, persistent):
+    import torch
+
+    def passes(seed, rank=0):
+        torch.manual_seed(seed)
+        firsts = [Decode(videos[0], name=str(n), end=0.01) for n in range(16)]
+        rows = dataset(firsts, PREPARE, shuffle=True, rank=rank, world_size=2, threads=1)
+        batches = loader(rows, batch_size=None, num_workers=workers, persistent_workers=persistent)
+        return [[row["source"] for row in batches] for _ in range(2)]
+
+    first, second = passes(1)
+    assert first != second
+    assert passes(1) == [first, second]
+    other_rank = passes(2, rank=1)[1]  # The ranks need not share a seed.
+    assert sorted(map(int, second + other_rank)) == list(range(16))
+
+
+ACCELERATED = """
+import json, sys
+from accelerate import Accelerator, DataLoaderConfiguration
+from torch.utils.data import DataLoader
+from stages import Format
+from stages.torch import VideoDataset
+from streamkit import UsageError
+
+sharded = DataLoaderConfiguration(dispatch_batches=False)
+accelerator = Accelerator(cpu=True, dataloader_config=sharded)
+for place in ({}, {"rank": 0, "world_size": 1}):
+    rows = VideoDataset(sys.argv[1:], Format(), shuffle=True, threads=1, **place)
+    try:
+        batches = accelerator.prepare(DataLoader(rows, batch_size=1))
+        print(json.dumps([[batch["source"][0], int(batch["index"])] for batch in batches]))
+    except UsageError as error:
+        print(json.dumps(str(error)))
+accelerator.end_training()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs Accelerate")
+def test_under_accelerate_it_gives_every_frame_or_an_error(videos):
+    (refusal, first), (_, second) = on_two_ranks(ACCELERATED, *videos)
+    assert "give rank=0, world_size=1 if the loader is prepared" in refusal
+    assert sorted(first + second) == [list(row[:2]) for row in local_summary(videos)]
+
+
+def test_damage_is_an_error_unless_it_is_skipped(videos):
+    cut = Decode(Path(videos[1]).read_bytes()[:-1000])
+    with pytest.raises(TruncatedError):
+        list(dataset([cut], PREPARE))
+    assert 20 < len(list(dataset([cut], PREPARE, on_damage="skip"))) < 37

@@ -65,7 +65,7 @@ async def test_planes_are_the_decoders_own_in_nv12_and_read_only():
 )
 def test_colour_and_orientation_match_the_ffmpeg_program(name):
     path = real_video(f"ordinary/{name}")
-    with (Decode(path) | Take(1) | Format(dtype="uint8")).open_blocking() as run:
+    with (Decode(path, tone_map=False) | Take(1) | Format(dtype="uint8")).open_blocking() as run:
         (batch,) = run
     options = ["-frames:v", 1, "-sws_flags", "neighbor+accurate_rnd+full_chroma_int"]
     raw = ffmpeg("-i", path, *options, "-f", "rawvideo", "-pix_fmt", "rgb24", "-")
@@ -91,7 +91,7 @@ def test_real_videos_give_the_frames_that_the_ffmpeg_program_shows(name):
     prepare = Resize(48, 32, batch_size=8, interpolation="bicubic") | Format(dtype="uint8")
     with (
         pytest.raises(DecodeError, match=f"(?m){message}") if message else contextlib.nullcontext(),
-        (Decode(path) | prepare).open_blocking() as run,
+        (Decode(path, tone_map=False) | prepare).open_blocking() as run,
     ):
         batches += run
     if name.endswith((".mp3", ".flac")):

@@ -22,8 +22,6 @@ from tests.support.clips import (
 from tests.support.media import ffmpeg, real_video
 from tests.support.servers import file_server
 
-HAS_CROPPING = hasattr(av.VideoCodecContext, "coded_side_data")
-
 
 def read(source, threads=2, **way):
     return Decode(source, **way).collect_blocking(Device(threads=threads))
@@ -163,8 +161,10 @@ def test_video_that_moves_to_another_pid(tmp_path):
     frames = read(path)
     assert [digest(frame) for frame in frames] == whole
     assert [frame.info.time for frame in frames] == [n / 25 for n in range(120)]
-    # A stream cannot be read again for the old PID's last packet, so that frame is counted.
-    with Decode(Unseekable(path.read_bytes()), name="a").open_blocking() as run:
+    # A stream cannot be read again for the old PID's last packet, so that frame is lost.
+    with pytest.raises(DecodeError, match="gave no frame for some of its packets"):
+        Decode(Unseekable(path.read_bytes())).run_blocking()
+    with Decode(Unseekable(path.read_bytes()), name="a", on_damage="skip").open_blocking() as run:
         digests = [digest(frame) for frame in run]
     assert (len(digests), run.stats()["Decode(a)"].failed) == (119, 1)
     assert digests == [each for each in whole if each in digests]
@@ -189,7 +189,6 @@ def test_a_moving_track_is_preferred_to_a_larger_still(tmp_path, suffix):
     assert [frame.width for frame in read(path, stream=0)] == [128]
 
 
-@pytest.mark.skipif(not HAS_CROPPING, reason="PyAV 18 does not tell a container's cropping")
 @pytest.mark.parametrize(("left", "top", "width", "height"), [(8, 4, 48, 32), (3, 5, 51, 33)])
 def test_cropping_that_the_container_declares(tmp_path, left, top, width, height):
     whole = write_moving(tmp_path / "h264.mp4", frames=5)

@@ -10,6 +10,7 @@ import pytest
 from stages import (
     CallbackSink,
     Decode,
+    DecodeError,
     DecodePackets,
     Demux,
     FrameInfo,
@@ -253,7 +254,9 @@ async def test_a_finished_playlist_is_a_recording_though_its_first_variant_is_br
     variants = "".join(f"#EXT-X-STREAM-INF:BANDWIDTH=1\n{n}.m3u8\n" for n in ("absent", "a"))
     (tmp_path / "hls/all.m3u8").write_text(f"#EXTM3U\n{variants}")
     with file_server(tmp_path / "hls") as server, anyio.fail_after(30):
-        frames = await Decode(f"{server.url}/all.m3u8").collect()
+        with pytest.raises(DecodeError, match=r"absent\.m3u8' is lost: Server returned 404"):
+            await Decode(f"{server.url}/all.m3u8").run()
+        frames = await Decode(f"{server.url}/all.m3u8", on_damage="skip").collect()
     assert list(map(digest, frames)) == [frame.digest for frame in read_plainly(clip)]
     assert frames[0].info.wall_time is None
 

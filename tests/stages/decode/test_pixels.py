@@ -178,14 +178,16 @@ async def test_interlaced_frames_are_woven_and_flagged(tmp_path):
 async def test_hdr_is_flagged_through_every_stage(tmp_path, transfer, name, hdr):
     tags = f"colormatrix=bt2020nc:colorprim=bt2020:transfer={transfer}"
     path = write_clip(tmp_path / "a.mp4", 1, **{"x264-params": tags})
-    (batch,) = await (Decode(path) | Resize(8, 8) | Format()).collect()
+    (batch,) = await (Decode(path, tone_map=False) | Resize(8, 8) | Format()).collect()
     (info,) = batch.infos
     assert (info.color_transfer, info.color_primaries, info.hdr) == (name, "bt2020", hdr)
     assert not info.interlaced
 
 
 async def test_real_hdr():
-    (frame,) = await Decode(real_video("ordinary/tc_bt2020_10bit.mp4"), count=1).collect()
+    (frame,) = await Decode(
+        real_video("ordinary/tc_bt2020_10bit.mp4"), count=1, tone_map=False
+    ).collect()
     assert (frame.color_matrix, frame.info.hdr) == ("bt2020", True)
 
 

@@ -83,7 +83,8 @@ def test_planes_are_kept_and_every_view_of_them_matches_float64(tmp_path, name, 
 def test_packed_formats_come_back_exactly(tmp_path, name, order, dtype):
     random = np.random.default_rng(0)
     samples = random.integers(0, np.iinfo(dtype).max + 1, (23, 37, len(order))).astype(dtype)
-    (frame,) = frames_of(write_pictures(tmp_path / "a.nut", [picture_of(name, [samples])]))
+    path = write_pictures(tmp_path / "a.nut", [picture_of(name, [samples])])
+    (frame,) = Decode(path, background=None).collect_blocking()
     assert are_equal(frame.planes, [samples[:, :, order.index(c)] for c in "gbr" if c in order])
 
 

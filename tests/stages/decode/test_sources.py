@@ -9,10 +9,20 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stages import Decode, DecodeError, SourceNotFoundError, SourceTimeoutError
-from streamkit import InputError, UsageError
+from stages import (
+    Decode,
+    DecodeError,
+    Infer,
+    JsonLinesSink,
+    RawFrames,
+    SourceNotFoundError,
+    SourceTimeoutError,
+    preprocessing,
+)
+from stages.corpus._videos import checked_videos
+from streamkit import InputError, Merge, Source, StreamkitError, UsageError, Zip
 from tests.support.clips import Unseekable, digest, read_plainly, write_moving
-from tests.support.media import ffmpeg, real_video
+from tests.support.media import ffmpeg, real_video, tensors
 from tests.support.parts import Boom, until
 from tests.support.servers import PASSWORD, web_server
 from tests.support.systems import IS_WINDOWS
@@ -303,6 +313,18 @@ async def test_closing_while_it_connects_leaves_a_thread_that_ends_by_itself(sch
         ("rtsp://cam/user=me_password={}_channel=1", "rtsp://cam/user=me_password=***"),
         ("srt://cam:9000?passphrase={}", "srt://cam:9000?passphrase=***"),
         ("https://site/a.mp4?X-Amz-Signature={}", "https://site/a.mp4?X-Amz-Signature=***"),
+        ("rtsp://cam/user=me_password=a&{}_channel=1", "rtsp://cam/user=me_password=***"),
+        ("https://{}@site/a.mp4", "https://***@site/a.mp4"),
+        ("https://{}:@site/a.mp4", "https://***@site/a.mp4"),
+        ("rtmp://{}@site/live", "rtmp://***@site/live"),
+        ("https://site/a.mp4?jwt={}&n=1", "https://site/a.mp4?jwt=***&n=1"),
+        ("https://site/eyJhbGciOiJI.eyJzdWIiOiIx.{}/a.mp4", "https://site/***/a.mp4"),
+        ("http://hub:1984/v?src=rtsp://me:{}@cam/a", "http://hub:1984/v?src=rtsp://me@cam/a"),
+        ("http://hub/v?s=rtsp%3A%2F%2Fme%3A{}%40cam", "http://hub/v?s=rtsp%3A%2F%2Fme%40cam"),
+        (" rtsp://me:{}@cam/a", " rtsp://me@cam/a"),
+        ("rtsp://viewer@cam/a?channel=1", "rtsp://viewer@cam/a?channel=1"),
+        ("http://admin:@cam/a", "http://admin@cam/a"),
+        ("https://site/@me/a.mp4?by=me@site", "https://site/@me/a.mp4?by=me@site"),
         ("http://site:8080/logo@2x.png", "http://site:8080/logo@2x.png"),
         ("clips/me:you@home pwd=1.mp4", "clips/me:you@home pwd=1.mp4"),
     ],
@@ -310,3 +332,26 @@ async def test_closing_while_it_connects_leaves_a_thread_that_ends_by_itself(sch
 def test_names_have_no_password(given, shown):
     url = given.format(PASSWORD)
     assert Decode(url).name == Decode("a", name=url).name == shown
+
+
+async def test_a_url_in_the_wrong_place_does_not_show_its_password():
+    url = f"rtsp://me:{PASSWORD}@127.0.0.1/{'long' * 30}"
+    async with Merge().open() as run:
+        for mistake in (
+            lambda: Merge(url),
+            lambda: Zip((url, 1)),
+            lambda: Decode("a.mp4") | url,
+            lambda: Decode("a.mp4", name=(url,)),
+            lambda: Decode(f" {url}").run(),
+            lambda: run.add_source(url),
+            lambda: run.remove_source(url),
+            lambda: checked_videos("read_videos", [(url, "label")]),
+            lambda: checked_videos("read_videos", [{"url": url}]),
+            lambda: JsonLinesSink(f" {url}"),
+            lambda: RawFrames(url, 8, 8),
+            lambda: preprocessing(url),
+            lambda: (Source([tensors(np.zeros((1, 2, 2, 3)))]) | Infer(url)).run(),
+        ):
+            with pytest.raises(StreamkitError) as caught:
+                await mistake()
+            assert PASSWORD not in "".join(traceback.format_exception(caught.value))

@@ -38,6 +38,9 @@ def test_a_png_is_laid_over_the_background_as_by_pillow(tmp_path, mode):
     with VideoReader(tmp_path / "a.png", background=BACKGROUND) as video:
         assert np.array_equal(video[0], expected)
     with VideoReader(tmp_path / "a.png") as video:
+        white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        assert np.array_equal(video[0], white.convert("RGB"))
+    with VideoReader(tmp_path / "a.png", background=None) as video:
         assert np.array_equal(video[0], np.asarray(image.convert("RGBA"))[:, :, :3])
 
 
@@ -112,10 +115,32 @@ def test_the_datasets_take_a_background(invisible):
     assert (np.asarray(row["array"]) == BACKGROUND).all()
 
 
-def test_an_opaque_video_is_untouched(tmp_path):
-    path, (planes,) = write_noise(tmp_path / "a.nut", "yuv420p")
-    (frame,) = anyio.run(Decode(path, background=BACKGROUND).collect)
+@pytest.mark.parametrize("name", ["yuv420p", "yuva420p", "yuva444p10le", "gbrap12le"])
+def test_an_opaque_video_is_untouched(tmp_path, name):
+    planes = noise_planes(name, 37, 23)
+    for alpha in planes[3:]:
+        alpha[:] = 2 ** depth_of(name) - 1
+    (frame,) = Decode(
+        write_pictures(tmp_path / "a.nut", [picture_of(name, planes)])
+    ).collect_blocking()
     assert all(map(np.array_equal, frame.planes, planes))
+    assert frame.pixel_format == name.replace("yuva", "yuv").replace("gbra", "gbr")
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_one_transparent_pixel_is_seen_and_changes_only_its_own_frame(tmp_path, mode):
+    for n, alpha in enumerate([255, 0, 255]):
+        image = Image.new("RGBA", (37, 23), (90, 90, 90, 255))
+        image.putpixel((36, 22), (0, 0, 0, alpha))
+        (image.quantize() if mode == "P" else image.convert(mode)).save(tmp_path / f"{n}.png")
+    pattern, prepare = tmp_path / "%d.png", Resize(37, 23, full_chroma=True) | Format(dtype="uint8")
+    batches = (Decode(pattern) | prepare).collect_blocking()
+    assert [batch.array[0, 22, 36, 0] for batch in batches] == [0, 255, 0]
+    ours, stored = (
+        Decode(pattern, **how).collect_blocking()[2] for how in ({}, {"background": None})
+    )
+    assert ours.pixel_format == stored.pixel_format
+    assert all(map(np.array_equal, ours.planes, stored.planes))
 
 
 @pytest.mark.parametrize("colour", ["red", b"red", 0, (0, 0), (0, 0, 256), (0.5, 0.5, 0.5)])

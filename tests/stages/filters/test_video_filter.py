@@ -130,8 +130,8 @@ async def test_pixels_times_and_counts_equal_the_programs(clip, graph, size, ind
 @pytest.mark.parametrize("name", ["yuv444p10le", "yuv420p10le", "yuv422p", "gbrp16le", "gray16le"])
 async def test_filters_get_the_sources_own_planes_and_tags(tmp_path, name):
     path, (planes,) = write_noise(tmp_path / "a.mkv", name, (38, 23), **HLG)
-    (before,) = await Decode(path).collect()
-    (frame,), _ = await filtered(Decode(path), "vflip")
+    (before,) = await Decode(path, tone_map=False).collect()
+    (frame,), _ = await filtered(Decode(path, tone_map=False), "vflip")
     for twin in (frame, pickle.loads(pickle.dumps(frame))):
         assert twin.pixel_format == name
         assert all(map(np.array_equal, twin.planes, [plane[::-1] for plane in planes]))
@@ -141,8 +141,8 @@ async def test_filters_get_the_sources_own_planes_and_tags(tmp_path, name):
 
 async def test_a_tone_mapped_frame_is_filtered_as_sdr(tmp_path):
     path, _ = write_noise(tmp_path / "a.mkv", "yuv420p10le", (38, 24), **HLG)
-    (before,) = await Decode(path, tone_map=True).collect()
-    (frame,), _ = await filtered(Decode(path, tone_map=True), "vflip")
+    (before,) = await Decode(path).collect()
+    (frame,), _ = await filtered(Decode(path), "vflip")
     assert np.array_equal(frame, before.to_rgb()[::-1])
     assert not frame.info.hdr
 
@@ -246,3 +246,24 @@ async def test_a_frame_that_does_not_fit_the_graph_can_be_skipped():
 async def test_it_takes_only_frames():
     with pytest.raises(InputError, match=r"^VideoFilter: needs a Frame, not ndarray"):
         await (Source(frames(1)) | Map(np.asarray) | VideoFilter("hflip")).run()
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "scale=20000:20000",
+        "scale=9000:9000,scale=8:8",
+        "split[a][b];[b]pad=9000:9000,crop=32:16[c];[a][c]hstack",
+    ],
+)
+async def test_no_filter_may_make_a_huge_picture(graph):
+    with pytest.raises(InputError, match="over the limit of 67,108,864 pixels; max_pixels raises"):
+        await filtered(Source(frames(1)), graph)
+
+
+async def test_the_limit_can_be_set_and_holds_for_sizes_that_change():
+    (frame,) = await (Source(frames(1)) | VideoFilter("scale=64:32", max_pixels=2048)).collect()
+    assert frame.width == 64
+    for graph in ("scale=66:32", "scale='64+2*n':32:eval=frame"):
+        with pytest.raises(InputError, match="over the limit of 2,048 pixels"):
+            await (Source(frames(3)) | VideoFilter(graph, max_pixels=2048)).run()

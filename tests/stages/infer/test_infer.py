@@ -141,13 +141,12 @@ async def test_each_layer_is_an_output_whatever_the_batch_size(model, factors, f
     }
 
 
-async def test_a_tuple_that_can_only_be_rows_stays_rows():
+async def test_a_tuple_of_numbers_or_words_is_rows_and_a_doubtful_one_is_refused():
     _, outputs = await outputs_of(lambda a: {"label": ("cat", "dog")}, 2)
     assert outputs["label"].tolist() == ["cat", "dog"]
-    with pytest.warns(UserWarning, match="the tuple '.' is taken to have an entry for each frame"):
-        array, outputs = await outputs_of(lambda a: {"x": tuple(a), "y": ({"a": a}, {})}, 2)
-    assert np.array_equal(outputs["x"], array)
-    assert [list(entry) for entry in outputs["y"]] == [["a"], []]
+    for model in (lambda a: {"x": tuple(a)}, lambda a: {"x": ({"a": a}, {})}):
+        with pytest.raises(ModelError, match="the tuple 'x' may hold an entry for each frame, or"):
+            await outputs_of(model, 2)
     with pytest.raises(ModelError, match="would both be named 'x_0'"):
         await outputs_of(lambda a: {"x_0": a, "x": (a * 2,)}, 2)
 

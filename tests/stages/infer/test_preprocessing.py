@@ -94,31 +94,26 @@ def test_rescaling(fields, value):
     assert np.allclose(tensor(preprocessing(config("ViT", size=4, **fields)), frame), value)
 
 
-def test_detr_can_only_be_approached_and_that_is_said():
+def test_detr_needs_a_size():
     fields = config("Detr", size={"shortest_edge": 800, "longest_edge": 1333}, do_pad=True)
-    with pytest.warns(UserWarning, match="letterboxed to 1333x750, which matches only for 16:9"):
-        assert tensor(preprocessing(fields), gray_frame()).shape == (3, 750, 1333)
+    with pytest.raises(ModelError, match=r"give size=.* A 16:9 picture gets size=\(1333, 750\)"):
+        preprocessing(fields)
     assert tensor(preprocessing(fields, size=(64, 48)), gray_frame()).shape == (3, 48, 64)
 
 
 @pytest.mark.parametrize(
-    ("fields", "message", "shape"),
+    ("fields", "message"),
     [
-        (config("Siglip", size=95), "letterboxed to 168x95", (95, 168)),
-        (config("CLIP", size=90, do_center_crop=None, max_size=99), "letterboxed", (90, 160)),
-        (
-            config("Detr", size=90, max_size=128, pad_size=256, do_pad=None),
-            "letterboxed",
-            (72, 128),
-        ),
-        (config("CLIP", size=90, crop_size=60, use_square_size=True), "5 takes use_sq", (60, 60)),
-        (config("ConvNext", size=64, crop_size=8, do_center_crop=True), "5 makes a sec", (64, 64)),
+        (config("Siglip", size=95), r"size=\(168, 95\)"),
+        (config("CLIP", size=90, do_center_crop=None, max_size=99), r"size=\(160, 90\)"),
+        (config("Detr", size=90, max_size=128, pad_size=256, do_pad=None), r"size=\(128, 72\)"),
+        (config("CLIP", size=90, crop_size=60, use_square_size=True), "its use_square_size gives"),
+        (config("ConvNext", size=64, crop_size=8, do_center_crop=True), "its do_center_crop gives"),
     ],
 )
-def test_a_result_that_may_differ_from_the_processors_comes_with_a_warning(fields, message, shape):
-    with pytest.warns(UserWarning, match=message) as warned:
-        assert tensor(preprocessing(fields), gray_frame()).shape[1:] == shape
-    assert [warning.filename for warning in warned] == [__file__]
+def test_a_result_that_may_differ_from_the_processors_is_refused(fields, message):
+    with pytest.raises(ModelError, match=message):
+        preprocessing(fields)
 
 
 def test_a_whole_processors_config_comes_before_the_image_processors_own(tmp_path):

@@ -191,3 +191,22 @@ def test_every_other_processor_is_refused_by_name(transformers, make, videos):
 def test_real_videos(make, video):
     for name in ("Qwen2VL", "VJEPA2"):
         check(make(name), real_video(f"ordinary/{video}"), num_frames=2)
+
+
+def test_a_whole_qwen2_5_processor_also_gives_the_seconds_of_a_patch(transformers, make, videos):
+    tokenizer = transformers.Qwen2Tokenizer(vocab={"<|video_pad|>": 0, "<|endoftext|>": 1})
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|video_pad|>"]})
+    images = transformers.Qwen2VLImageProcessor()
+    whole = transformers.Qwen2_5_VLProcessor(images, tokenizer, make("Qwen2VL", **SMALL))
+    frames, _, fps = decoded(videos / "h264.mp4", None)
+    theirs = whole(
+        text=["<|video_pad|>"],
+        videos=[frames],
+        video_metadata=[{"total_num_frames": len(frames), "fps": fps}],
+        do_sample_frames=True,
+        fps=5,
+        return_tensors="pt",
+    )["second_per_grid_ts"]
+    ours = video_inputs(whole, videos / "h264.mp4", fps=5, return_tensors="pt")
+    assert ours["second_per_grid_ts"].equal(theirs)
+    assert theirs.item() != 1

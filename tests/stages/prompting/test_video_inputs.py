@@ -150,12 +150,12 @@ def test_a_folders_files_are_tried_in_transformers_order(videos, tmp_path):
         (MAE, {"num_frames": 4}, InputError, r"3-frames\.mp4': 4 frames are asked for, .* only 3"),
         (MAE, {"crop_size": 50}, InputError, "would be 60x40, and padding them"),
         (QWEN2, {"do_resize": False}, InputError, "96x64, which is no whole number"),
-        (QWEN3, {"num_frames": 10**6, "do_resize": False, "patch_size": 2}, InputError, "memory"),
+        (QWEN3, {"num_frames": 10**6, "do_resize": False, "patch_size": 2}, InputError, "limit"),
+        (MAE, {"max_bytes": 36863}, InputError, "take 36,864 bytes.*or raise max_bytes"),
         (MAE, {"stream": 1}, DecodeError, "stream"),
     ],
 )
-def test_bad_input(videos, monkeypatch, processor, arguments, kind, message):
-    monkeypatch.setattr(_pixels, "machine_memory", lambda: 10**9)
+def test_bad_input(videos, processor, arguments, kind, message):
     with pytest.raises(kind, match=f"(?=.*video_inputs|cannot).*{message}"):
         video_inputs(processor, videos / "3-frames.mp4", **arguments)
 
@@ -245,3 +245,30 @@ async def test_cancelling_stops_the_decoding_and_the_loop_is_free_meanwhile(vide
             await anyio.sleep(0.001)
         tasks.cancel_scope.cancel()
     assert written == [0]
+
+
+@pytest.mark.parametrize("processor", [QWEN2, QWEN3])
+@pytest.mark.parametrize("sampling", [{}, {"fps": 25}, {"num_frames": 20}])
+def test_max_frames_bounds_the_frames_however_they_are_chosen(videos, processor, sampling):
+    whole = video_inputs(QWEN2, videos / "h264.mp4", return_metadata=True)["video_metadata"][0]
+    inputs = video_inputs(
+        processor, videos / "h264.mp4", max_frames=4, return_metadata=True, **sampling
+    )
+    taken = inputs["video_metadata"][0].frames_indices
+    assert (len(taken), inputs["video_grid_thw"][0, 0]) == (4, 2)
+    assert taken[-1] >= 0.7 * whole.total_num_frames > 20
+
+
+def test_a_small_file_cannot_ask_for_gigabytes(tmp_path):
+    ffmpeg("-f", "lavfi", "-i", "color=s=32x32:r=1000:d=3", "-g", 3000, tmp_path / "a.mp4")
+    with pytest.raises(InputError, match=r"3,000 frames .* the limit for one call is 2,147,"):
+        video_inputs({"video_processor_type": "Qwen2VLVideoProcessor"}, tmp_path / "a.mp4")
+
+
+def test_the_files_of_qwen2_5_also_give_the_seconds_of_a_patch(videos):
+    whole = {"processor_class": "Qwen2_5_VLProcessor"}
+    for config in (QWEN2 | whole, whole | {"video_processor": QWEN2}):
+        inputs = video_inputs(config, videos / "h264.mp4", num_frames=4, return_metadata=True)
+        seconds = inputs["video_metadata"][0].duration / 2
+        assert inputs["second_per_grid_ts"].tolist() == pytest.approx([seconds])
+    assert "second_per_grid_ts" not in video_inputs(QWEN2, videos / "h264.mp4", num_frames=4)

@@ -1,11 +1,15 @@
 import gc
+import random
 
+import av
 import numpy as np
 import pytest
 
 from stages import AsyncVideoReader, DecodeError, VideoReader
+from stages.media.codec._sound import SoundReader
 from streamkit import ArgumentError
 from streamkit.testing import assert_no_leaks
+from tests.support.clips import overwrite
 from tests.support.media import ffmpeg, real_video
 
 
@@ -56,8 +60,8 @@ def test_the_samples_are_ffmpegs_and_a_part_is_that_of_the_whole(tmp_path, rate,
     path, sound = tmp_path / "a.mov", "aevalsrc='sin(900*t*t)/2|cos(2000*t)/3':s=44100:d=5"
     inputs = ["-f", "lavfi", "-i", "testsrc2=s=32x32:d=5", "-f", "lavfi", "-i", sound]
     ffmpeg(*inputs, "-c:a", "pcm_f32le", path)
-    raw = ffmpeg("-i", path, "-ar", rate, "-ac", channels, "-f", "f32le", "-")
-    theirs = np.frombuffer(raw, np.float32).reshape(-1, channels).T
+    raw = ffmpeg("-i", path, "-ar", rate, "-ac", channels, "-f", "s16le", "-")
+    theirs = np.frombuffer(raw, np.int16).reshape(-1, channels).T / 2**15
     with VideoReader(path) as video:
         whole = video.audio(rate=rate, channels=channels)
         part = video.audio(3.1234, 4.5, rate=rate, channels=channels)
@@ -110,3 +114,124 @@ async def test_any_layout_is_mixed_and_no_thread_is_left(tmp_path, name, codec, 
     finally:
         gc.enable()
     assert np.abs(np.fft.rfft(mono)).argmax() == 1000
+
+
+def with_noise(path, *options, seconds=25, sound=None):
+    """The sound is noise, so that no shift of it goes unseen."""
+    sound = sound or f"anoisesrc=r=44100:d={seconds}:seed=1"
+    inputs = ["-f", "lavfi", "-i", f"color=s=16x16:r=5:d={seconds}", "-f", "lavfi", "-i", sound]
+    ffmpeg(*inputs, "-c:v", "libx264", "-g", 5, *options, path)
+    return path
+
+
+AAC = "-c:a", "aac", "-aac_coder", "fast", "-aac_pns", 0
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.mkv", AAC),
+        ("a.mp4", AAC),
+        ("rounded.mp4", AAC),
+        ("a.flv", ("-c:a", "libmp3lame")),
+        ("a.ts", ("-c:a", "mp2")),
+        ("a.mkv", ("-c:a", "libvorbis")),
+        ("a.mkv", ("-c:a", "flac")),
+        ("a.avi", ("-c:a", "pcm_s16le", "-bf", 0)),
+    ],
+)
+def test_a_part_is_a_slice_of_the_whole_however_it_is_stamped(tmp_path, name, options):
+    path = with_noise(tmp_path / name.replace("rounded.mp4", "a.mkv"), *options)
+    if name == "rounded.mp4":
+        ffmpeg("-i", path, "-c", "copy", path := tmp_path / name)
+    with VideoReader(path) as video:
+        whole = video.audio()
+        with VideoReader(path) as fresh:  # It has counted no samples yet.
+            for reader, start in [(video, 3.3), (video, 23.7), (fresh, 23.1), (fresh, 13.9)]:
+                part = reader.audio(start, start + 0.5)
+                assert np.abs(part - whole[:, round(start * 44100) :][:, :22050]).max() < 1e-3
+    assert np.abs(whole[:, 44100:-44100]).reshape(-1, 20).max(axis=1).min() > 0.01  # no gaps
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_a_late_part_is_found_by_a_seek(tmp_path, name, monkeypatch):
+    read, packets = [], SoundReader._packets
+    with VideoReader(with_noise(tmp_path / name, *AAC)) as video:
+        if name == "a.mkv":
+            video.audio(24, 25)
+        monkeypatch.setattr(
+            SoundReader, "_packets", lambda *given: (read.append(p) or p for p in packets(*given))
+        )
+        video.audio(22, 23)
+    assert 43 < len(read) < 6 * 43
+
+
+@pytest.mark.parametrize("layout", ["stereo", "5.1", "7.1"])
+def test_a_mix_is_no_louder_than_its_channels(tmp_path, layout):
+    sound = f"aevalsrc=0.9*sin(2*PI*250*t):c={layout}:s=16000:d=1"
+    with VideoReader(
+        with_noise(tmp_path / "a.mkv", "-c:a", "flac", seconds=1, sound=sound)
+    ) as video:
+        assert video.audio(channels=1).max() == pytest.approx(0.9, abs=0.01)
+        assert video.audio(rate=8000)[:, 99:-99].max() == pytest.approx(0.9, abs=0.01)
+
+
+def test_sound_that_outlasts_a_broadcasts_picture_or_starts_late_in_it(tmp_path):
+    long = with_noise(tmp_path / "a.ts", "-c:a", "mp2", seconds=1, sound="sine=d=4")
+    with VideoReader(long) as video:
+        assert video.audio(2.5, 3.5).max() > 0.1
+        with pytest.raises(IndexError, match=r"its sound is from 0 to 4\.0"):
+            video.audio(4, 5)
+    inputs = ["-f", "lavfi", "-i", "color=s=16x16:d=20", "-itsoffset", 17, "-f", "lavfi"]
+    ffmpeg(*inputs, "-i", "sine=d=2", *AAC, "-max_interleave_delta", 0, late := tmp_path / "b.ts")
+    with VideoReader(late) as video:
+        assert not video.info.audio_rate
+        assert onset(2 * video.audio(rate=8000), 8000) == pytest.approx(17, abs=0.005)
+
+
+def test_sound_that_changes_its_rate_and_layout_stays_in_step(tmp_path):
+    parts = [flash_and_beep(tmp_path / "a.ts", "mp2", 0, 0), tmp_path / "b.ts"]
+    ffmpeg("-i", parts[0], "-c:v", "copy", "-ar", 16000, "-ac", 2, "-output_ts_offset", 6, parts[1])
+    with (
+        VideoReader(b"".join(path.read_bytes() for path in parts)) as video,
+        VideoReader(parts[1]) as alone,
+    ):
+        frames = video.frames(range(150, 300))
+        flash = frames.infos[frames.array.mean((1, 2, 3)).argmax()].time
+        expected = onset(alone.audio(3, 5, rate=48000, channels=1), 48000)
+        assert onset(video.audio(flash - 1, flash + 1), 48000) == pytest.approx(expected, abs=5e-4)
+
+
+def test_sound_that_is_cut_off_or_damaged(tmp_path):
+    path = with_noise(
+        tmp_path / "a.mp4", *AAC, "-movflags", "faststart", seconds=1, sound="anoisesrc=d=4"
+    )
+    data = path.read_bytes()
+    with VideoReader(data[:-4000]) as video:
+        assert len(video) == 5
+        assert video.audio(1, 2).any()
+        with pytest.raises(DecodeError, match=r"its sound|the sound of"):
+            video.audio(3, 4)
+    with VideoReader(data[:-4000], on_damage="skip") as video:
+        assert not video.audio(3, 4)[:, -4800:].any()
+    with av.open(path) as container:
+        packet = [*container.demux(audio=0)][100]
+    overwrite(path, packet.pos, b"\xff" * packet.size)
+    with VideoReader(path) as video, pytest.raises(DecodeError, match=r"at 2\.1\d+ s: a packet"):
+        video.audio(2, 3)
+    with VideoReader(path, on_damage="skip") as video:
+        assert video.audio(2, 3)[:, -4800:].any()
+
+
+def test_seeded_damage_gives_sound_or_our_own_error(tmp_path):
+    good = with_noise(tmp_path / "a.mp4", "-c:a", "libopus", seconds=4).read_bytes()
+    chance, outcomes = random.Random(0), set()
+    for _ in range(150):
+        data = bytearray(good)
+        data[chance.randrange(good.index(b"moov"), len(good))] = chance.randrange(256)
+        try:
+            with VideoReader(data) as video:
+                outcomes.add(type(video.audio(2.5, 3, rate=8000)))
+        except (DecodeError, IndexError) as error:
+            outcomes.add(type(error))
+    assert {np.ndarray, DecodeError} <= outcomes

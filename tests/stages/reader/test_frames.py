@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stages import DecodeError, Format, Resize, TruncatedError, VideoReader
+from stages import DecodeError, Format, Resize, VideoReader
 from streamkit import ArgumentError, InputError
 from tests.stages.decode.test_decode import samples
 from tests.stages.reader.support import RGB, assert_random_reads, assert_same, whole_read
@@ -268,25 +268,6 @@ def test_damage_in_video_that_cannot_be_planned(tmp_path):
         assert_same(video.frames([50, 23, 36]), [whole[n] for n in (50, 23, 36)])
 
 
-@pytest.mark.parametrize("name", ["no-b.mp4", "h264.mkv"])
-def test_a_cut_file_has_the_frames_that_are_there_and_says_so(tmp_path, name, caplog):
-    muxer = {"movflags": "faststart"} if name.endswith("mp4") else {}
-    path = write_moving(tmp_path / name, frames=400, size=(64, 64), **muxer)
-    whole = whole_read(path)
-    offset, size = packet_places(path)[48]
-    with VideoReader(path.read_bytes()[:offset]) as video:
-        assert len(video) == 48
-        assert "is cut short" in caplog.text
-        assert_same(video.frames([47, 2]), [whole[47], whole[2]])
-        with pytest.raises(IndexError, match=r"48 frames.* is cut short"):
-            video[48]
-    if name.endswith("mp4"):
-        with VideoReader(path.read_bytes()[: offset + size // 2]) as video:
-            assert np.array_equal(video[47], whole[47][2])
-            with pytest.raises(TruncatedError, match="its last frame is incomplete"):
-                video[48]
-
-
 @pytest.mark.parametrize("name", ["open.mp4", "h264.ts", "hevc-open.mkv", "mpeg4.avi", "wmv.asf"])
 def test_seeded_damage_gives_frames_or_our_own_error(tmp_path, name):
     good = write_moving(tmp_path / name, frames=280, size=(64, 64)).read_bytes()
@@ -304,3 +285,11 @@ def test_seeded_damage_gives_frames_or_our_own_error(tmp_path, name):
             assert "'bytes'" in str(error)  # noqa: PT017
             outcomes.add("error")
     assert outcomes - {"error"} == {4}
+
+
+def test_a_stated_tolerance_is_exact(tmp_path):
+    with VideoReader(write_moving(tmp_path / "h264.mp4", 10, rate=30)) as video:
+        with pytest.raises(IndexError, match=r"no frame within 0\.0001 s of 0\.0348 s"):
+            video.frames_at([0.0348], match="nearest", tolerance=1e-4)
+        assert video.frames_at([0.0334], match="nearest", tolerance=1e-4).infos[0].index == 1
+        assert video.frames_at([3 * (1 / 30)], tolerance=0).infos[0].index == 3

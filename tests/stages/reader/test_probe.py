@@ -1,11 +1,12 @@
 import dataclasses
 import json
 import subprocess
+from fractions import Fraction
 
 import pytest
 from PIL import Image
 
-from stages import Decode, DecodeError, SourceNotFoundError, VideoReader, probe
+from stages import Decode, DecodeError, SourceNotFoundError, VideoReader, probe, video_inputs
 from stages.media.codec._codec import Codec
 from streamkit import Map
 from tests.stages.decode.test_decode import samples
@@ -18,14 +19,16 @@ from tests.support.servers import file_server, web_server
 def check(path):
     """Compare both kinds of probe with a whole read, and return them."""
     infos = (Decode(path, on_damage="skip") | Map(lambda frame: frame.info)).collect_blocking()
-    first, quick, exact = infos[0], probe(path), probe(path, exact=True)
+    first, quick, exact = infos[0], probe(path), probe(path, exact=True, on_damage="skip")
     for facts in (quick, exact):
         for name in ("width", "height", "pixel_aspect", "hdr"):
             assert getattr(facts, name) == getattr(first, name), name
     assert exact.frame_count == len(infos)
     assert quick.frame_count in (None, len(infos))
     assert infos[-1].time < exact.duration <= infos[-1].time + 2
-    assert dataclasses.replace(quick, frame_count=len(infos), duration=exact.duration) == exact
+    measured = {"frame_count": len(infos), "duration": exact.duration, "fps": exact.fps}
+    assert dataclasses.replace(quick, **measured) == exact
+    assert exact.fps == quick.fps or exact.fps == pytest.approx(len(infos) / exact.duration, 0.05)
     return quick, exact
 
 
@@ -106,3 +109,14 @@ def test_every_kind_of_source(tmp_path, clip):
         probe(tmp_path / "absent.mp4")
     with pytest.raises(DecodeError, match="Is a directory"):
         probe(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["h264.mkv", "h264.flv"])
+def test_the_exact_rate_is_the_average_and_an_even_one_is_the_headers(tmp_path, name):
+    times = [round(1000 * (n + n // 2 * 2) / 60) for n in range(30)]  # in pairs, on a grid of 60
+    path = write_moving(tmp_path / name, rate=60, times=times)
+    config = {"video_processor_type": "VideoMAEVideoProcessor"}
+    (metadata,) = video_inputs(config, path, num_frames=1, return_metadata=True)["video_metadata"]
+    assert probe(path, exact=True).fps == metadata.fps == pytest.approx(31, abs=0.6)
+    even = write_moving(tmp_path / name, 30, rate=Fraction(30000, 1001))
+    assert probe(even, exact=True).fps == 30000 / 1001

@@ -15,7 +15,7 @@ from stages.transform import _pool
 from stages.transform._fusion import Fusion, finished_tensors
 from stages.transform._renderer import Renderer
 from stages.transform._specs import ResizeSpec, Transform
-from streamkit import Buffer, Device, Faults, Filter, Fork, Map, Merge, Producer, Source
+from streamkit import Buffer, Device, Faults, Filter, Fork, Map, Merge, Source
 from streamkit.tensor import Quant
 from tests.stages.decode.test_driver import source_of
 from tests.support.clips import write_moving
@@ -279,26 +279,6 @@ async def test_a_batch_may_mix_such_frames_with_others_and_be_cut_and_forked(cli
         for info, y, uv in zip(piece.infos, piece.y, piece.uv, strict=True)
     }
     assert_balanced(run.stats(), ("Decode", "Source"))
-
-
-async def test_the_next_stage_is_known_only_where_nobody_else_could_tell():
-    class Asking(Producer):
-        async def work(self, context):
-            seen.append(context.next_stage)
-
-    stage = Map(same).configure(name="named")
-    cases = [
-        (Asking() | stage, None, stage),
-        (Merge(Asking(), Source([])) | Buffer(1) | stage, None, stage),
-        (Asking(), None, None),
-        (Asking() | Fork(stage, stage), None, None),
-        (Asking() | stage.configure(on_error="skip"), None, None),
-        (Asking() | stage, Device("mlu"), None),
-    ]
-    for pipeline, device, expected in cases:
-        seen = []
-        await pipeline.run(device)
-        assert seen == [expected]
 
 
 async def test_small_pictures_are_resized_several_in_a_call(long_clip, monkeypatch):

@@ -222,14 +222,17 @@ async def test_a_video_keeps_its_timing_and_tags(tmp_path, name):
     source = write_clip(
         tmp_path / "in.mkv", times=[100, 140, 500, 533, 2900, 2940], **{"x264-params": tags}
     )
-    await (Decode(source) | VideoSink(tmp_path / name)).run()
+    await (Decode(source, tone_map=False) | VideoSink(tmp_path / name)).run()
 
     def facts(frame):
         info = frame.info
         colours = frame.color_matrix, frame.color_range, info.color_transfer, info.color_primaries
         return number_of(frame), info.time, info.pixel_aspect * frame.width, *colours
 
-    before, after = [list(map(facts, await Decode(p).collect())) for p in (source, tmp_path / name)]
+    before, after = [
+        list(map(facts, await Decode(p, tone_map=False).collect()))
+        for p in (source, tmp_path / name)
+    ]
     assert after == before
     assert before[4][1:] == (2.8, 128, "bt709", "full", "smpte2084", "bt2020")
     raw = ffmpeg("-i", tmp_path / name, "-vsync", 0, "-f", "rawvideo", "-pix_fmt", "gray", "-")

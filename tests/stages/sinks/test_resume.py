@@ -401,3 +401,24 @@ def test_killed_runs_on_several_videos_add_up_to_one(tmp_path, name, sampling, f
     assert (resumed.entered < at_once.entered) == (sampling != "count")
     assert rows_by_source(out, name) == rows_by_source(whole, name)
     assert contents(out).keys() == contents(whole).keys()
+
+
+@each_sink
+@pytest.mark.parametrize("source", ["bytes", "stream#2", "https://site/v?token=***"])
+async def test_a_name_that_videos_share_is_not_resumed(out, name, source):
+    def job(**keywords):
+        return Source(frames(range(3), source)) | stages_for(sink_in(out, name, **keywords))
+
+    await job().run()
+    before = contents(out)
+    with pytest.raises(InputError, match=r"a name that different videos share; .* with name="):
+        await job().run()
+    assert contents(out) == before
+
+
+@each_sink
+async def test_a_cameras_new_frames_are_never_taken_for_stored_ones(out, name, tmp_path):
+    camera = Decode(write_clip(tmp_path / "a.mp4", 4, rate=100), live=True, name="door")
+    for _ in range(2):
+        await (camera | stages_for(sink_in(out, name))).run()
+    assert len((out / INDEXES[name]).read_text().splitlines()) == 8

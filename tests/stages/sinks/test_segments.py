@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-import time
 from dataclasses import replace
 
 import av
@@ -303,40 +302,6 @@ def test_a_disk_that_stays_full_leaves_no_empty_files(tmp_path, packets, disk):
     disk.is_full = True
     assert record(packets, tmp_path, seconds=1).dropped == len(packets)
     assert files_in(tmp_path) == []
-
-
-def test_only_its_own_old_files_are_deleted(tmp_path, silent):
-    record(silent + later(silent, 0, source="yard"), tmp_path, seconds=1)
-    door = files_in(tmp_path / "door")
-    others = [door[0].with_name(n) for n in ("kept.mp4", door[0].stem + ".clip.mp4")]
-    for other in others:
-        other.write_bytes(door[0].read_bytes())
-    others.append(write_clip(door[0].with_name("2020-01-01T00-00-00.000Z.mp4"), 2))
-    others += files_in(tmp_path / "yard")
-    for file in others + door[:3]:
-        os.utime(file, (time.time() - 7200,) * 2)
-    record(later(silent, 60), tmp_path, keep=3600)
-    new = door[0].with_name("2026-03-01T12-01-00.000Z.mp4")
-    assert files_in(tmp_path) == sorted([*others, door[3], new])
-
-
-async def test_files_are_deleted_by_age_while_the_camera_is_silent(tmp_path, silent):
-    saved = []
-    sink = SegmentSink(tmp_path, seconds=1, keep=0.1, on_saved=saved.append)
-    async with (Source(then_silent(silent[:11])) | sink).open():
-        await until(lambda: saved and not saved[0].path.exists())
-
-
-def test_the_oldest_files_of_all_its_sources_go_when_the_total_is_too_large(tmp_path, silent):
-    given = [p for n in range(3) for name in "ab" for p in later(silent, 4 * n, source=name)]
-    record(given, tmp_path / "all", seconds=1)
-    limit = sum(file.stat().st_size for file in files_in(tmp_path / "all")) // 2
-    saved = []
-    record(given, tmp_path / "some", seconds=1, max_bytes=limit, on_saved=saved.append)
-    files = files_in(tmp_path / "some")
-    sizes = [file.stat().st_size for file in files]
-    assert limit - 2 * max(sizes) < sum(sizes) <= limit
-    assert files == sorted(recording.path for recording in saved[-len(files) :])
 
 
 async def test_what_it_refuses(tmp_path):

@@ -67,13 +67,10 @@ def test_a_url_is_refused_without_showing_its_password(sink, url):
     assert "secret" not in str(caught.value)
 
 
-async def test_an_unknown_option_warns_and_the_video_is_still_written(tmp_path):
+def test_an_unknown_option_is_refused(tmp_path):
     VideoSink(tmp_path / "a.mp4", options={"crf": 18, "g": 5, "b": "1M", "x264-params": "ref=1"})
-    with pytest.warns(UserWarning, match="libx264 has no option 'presett'.*'preset'") as caught:
-        sink = VideoSink(tmp_path / "a.mp4", options={"presett": "fast"})
-    assert caught[0].filename == __file__
-    await (Source([flat_frame(16, 16, 90)]) | sink).run()
-    assert shown_times(tmp_path / "a.mp4") == [0]
+    with pytest.raises(ArgumentError, match=r"libx264 has no option 'presett'.*'preset'"):
+        VideoSink(tmp_path / "a.mp4", options={"presett": "fast"})
 
 
 @pytest.mark.parametrize(

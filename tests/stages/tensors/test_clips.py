@@ -162,7 +162,7 @@ async def test_bad_input():
             Clips(**{"size": 2} | arguments)
     with pytest.raises(InputError, match="Clips takes a TensorBatch, not int"):
         await (Source([1]) | Clips(2)).run()
-    with pytest.raises(ArgumentError, match=r"Clips: .* this machine's memory"):
+    with pytest.raises(ArgumentError, match=r"Clips: .* leaves this process"):
         await (Source(numbered(range(1), width=10_000)) | Clips(1 << 30)).run()
     (batch,) = await (
         Source(numbered(range(2))) | Clips(2) | Infer(lambda x: {"span": x})

@@ -14,7 +14,7 @@ from stages import (
     Resize,
     ResizeAttr,
     Synthetic,
-    _arguments,
+    _limits,
 )
 from streamkit import ArgumentError, Device, Source
 from streamkit.tensor import TensorSpec
@@ -26,7 +26,8 @@ ONE_TENSOR = "one frame's tensor would take .* the limit is 8 GiB"
 
 @pytest.fixture
 def one_megabyte(monkeypatch):
-    monkeypatch.setattr(_arguments, "machine_memory", lambda: 10**6)
+    for name in ("total_memory", "memory_left"):
+        monkeypatch.setattr(_limits, name, lambda: (10**6, "the machine's memory"))
 
 
 @pytest.mark.parametrize(

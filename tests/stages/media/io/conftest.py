@@ -1,5 +1,6 @@
 import pytest
 
+from stages.media.io._transfer import Patience
 from tests.stages.media.io.support import write_noise
 from tests.support.clips import write_moving
 
@@ -18,5 +19,19 @@ def large(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_proxy(monkeypatch):
-    for name in ("http_proxy", "no_proxy"):
+    for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    """Record the waits between tries, and make none."""
+    waits = []
+
+    def sleep(patience, seconds):
+        waits.append(seconds)
+        return True
+
+    monkeypatch.setattr(Patience, "_sleep", sleep)
+    return waits

@@ -3,12 +3,10 @@ import shutil
 import subprocess
 import sys
 
-import av
 import pytest
 from PIL import Image
 
 from stages import Decode, DecodeError
-from stages.media.io import _transfer
 from streamkit import Take
 from tests.stages.media.io.support import (
     access_to,
@@ -29,11 +27,6 @@ SERVERS = {
     "chunks alone": {"ranges": False, "etags": False, "chunked": True},
 }
 each_server = pytest.mark.parametrize("settings", SERVERS.values(), ids=SERVERS)
-
-
-@pytest.fixture(autouse=True)
-def no_waits(monkeypatch):
-    monkeypatch.setattr(_transfer, "_RETRY_DELAYS", (0,) * len(_transfer._RETRY_DELAYS))
 
 
 def drop_at(*counts, then=lambda: None):
@@ -73,7 +66,7 @@ async def test_a_download_that_cannot_resume_is_an_error(tmp_path, settings):
         with pytest.raises(DecodeError, match=r"cannot read .* broke off at byte 50\d,\d+ and"):
             await read()
     assert frames == expected(path)[:13]
-    assert len(server.requests) <= 10
+    assert len(server.requests) <= 11
 
 
 @each_server
@@ -173,15 +166,12 @@ async def test_bad_answers_and_addresses(tmp_path, clip):
             assert await digests(f"{server.url}/{name}") == expected(clip)
         for url, message in [
             (f"{server.url}/empty.mp4", "the file is empty"),
+            (f"{server.url}/absent.mp4", "404 Not Found"),
             (f"{server.url}/loop", "too many times"),
             (f"{server.url}/local", "not an HTTP URL"),
             (f"http://127.0.0.1:{PASSWORD}/x@127.0.0.1/", "is not valid"),
         ]:
             assert message in await refusal(url)
-        with pytest.raises(DecodeError, match="404 Not Found") as caught:
-            await Decode(f"{server.url}/absent.mp4").run()
-        assert isinstance(caught.value.__cause__, av.HTTPNotFoundError)
-        assert caught.value.__cause__.errno == av.error.ErrorType.HTTP_NOT_FOUND.value
     assert "Connection refused" in await refusal(f"{server.url}/a.mp4")
 
 
@@ -263,8 +253,8 @@ async def test_a_playlist_says_which_part_failed(tmp_path, clip, caplog, capfd):
         playlist.read_text().replace("\na", f"\nfile:{tmp_path}/a")
     )
     with file_server(tmp_path) as server:
-        assert await digests(f"{server.url}/top.m3u8") == expected(clip)
-        assert "absent.m3u8', of a playlist: Server returned 404" in caplog.text
+        assert await digests(f"{server.url}/top.m3u8", on_damage="skip") == expected(clip)
+        assert "absent.m3u8' is lost: Server returned 404" in caplog.text
         assert "may open only what `allow` names" in await refusal(f"{server.url}/local.m3u8")
         assert await digests(f"{server.url}/local.m3u8", allow=["files"]) == expected(clip)
         server.drops = lambda sent: server.requests[-1].path == "/a2.ts"

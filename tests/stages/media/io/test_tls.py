@@ -78,7 +78,7 @@ async def test_a_trusted_authority_is_not_enough(clip, pem, certificate, host, w
             assert await digests(url, verify=pem, options=options) == expected(clip)
 
 
-async def test_a_redirect_and_a_proxy_are_checked_too(clip, pem):
+async def test_a_redirect_and_a_proxy_are_checked_too(clip, pem, monkeypatch):
     with file_server(clip.parent, GOOD) as secure, file_server(clip.parent) as plain:
         plain.redirects = {"v": f"{secure.url}/{clip.name}"}
         proxied = {"http_proxy": plain.url}
@@ -86,6 +86,10 @@ async def test_a_redirect_and_a_proxy_are_checked_too(clip, pem):
             await assert_refused(url, options=options)
             assert await digests(url, verify=pem, options=options) == expected(clip)
         assert plain.requests[-1].command == "CONNECT"
+        plain.requests.clear()
+        monkeypatch.setenv("https_proxy", plain.url)
+        assert await digests(plain.redirects["v"], verify=pem) == expected(clip)
+        assert [request.command for request in plain.requests] == ["CONNECT"]
 
 
 @pytest.mark.parametrize("secure_part", ["a.m3u8", "key", "a0.ts", "a2.ts"])
