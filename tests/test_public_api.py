@@ -13,7 +13,16 @@ from tests.support import ROOT, api
 from tests.support.docs import PAGES
 
 HEAVY = {
-    *("fastapi", "matplotlib", "onnx", "onnxruntime", "pandas", "PIL", "prometheus_client"),
+    *(
+        "fastapi",
+        "httpx2",
+        "matplotlib",
+        "onnx",
+        "onnxruntime",
+        "pandas",
+        "PIL",
+        "prometheus_client",
+    ),
     *("pyarrow", "ray", "supervision", "torch", "tqdm", "trackers", "trio", "uvloop"),
 }
 
@@ -34,7 +43,7 @@ def test_every_promise_is_kept_and_recorded(module):
     present, own = ast.literal_eval(result.stdout)
     promises = api.recorded(module)
     assert api.broken(promises, present) == []
-    assert [line for line in own if line not in promises] == [], "run python -m tests.support.api"
+    assert own == promises, "run python -m tests.support.api"
 
 
 @pytest.mark.parametrize(

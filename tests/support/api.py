@@ -1,6 +1,8 @@
 """Describes the public API, a promise to a line, and tells which promises a change breaks.
 
-`python -m tests.support.api` adds what is new to the record. It never takes a promise away.
+A promise is what the user docs show: the manual, and the reference that is built from docstrings.
+`python -m tests.support.api` writes the record anew, unless that would break a promise. To break
+one, delete its line, and give the upgrade step in CHANGELOG.md.
 """
 
 import ast
@@ -13,6 +15,7 @@ import textwrap
 import typing
 
 from tests.support import ROOT
+from tests.support.docs import PAGES
 
 RECORD = ROOT / "tests" / "public_api.txt"
 # Each public module, and the package that it needs from an extra.
@@ -29,6 +32,9 @@ MODULES = {
     "stages.torch": "torch",
 }
 MADE_BY_US = {"BlockingRun", "DeviceBuffer", "DeviceEvent", "DeviceQueue", "Run", "StageContext"}
+INTERNAL_PAGES = "docs/architecture.md", "docs/contributing.md"
+MANUAL = "".join((ROOT / page).read_text() for page in PAGES if page not in INTERNAL_PAGES)
+MANUAL_CODE = " ".join(re.findall(r"```.*?```|`[^`]+`", MANUAL, re.S))
 PROTOCOLS = re.compile(r"__(a?(iter|next|enter|exit)|await|len|getitem|or|array|dlpack\w*)__")
 
 
@@ -107,11 +113,26 @@ def _of_class(label, kind, inherited):
         names -= {name for base in bases if base in ours for name in _members(base)}
     for name in sorted(n for n in names if not n.startswith("_") or PROTOCOLS.fullmatch(n)):
         member = getattr(kind, name, None)
+        if not (PROTOCOLS.fullmatch(name) or _is_shown(name, member, ours)):
+            continue
         is_method = inspect.isfunction(member) or inspect.ismethod(member)
         if is_method and not name.startswith("_"):
             yield from _of_function(f"{label}.{name}", member)
         else:
             yield f"{label}.{name}"
+
+
+def _is_shown(name, member, classes):
+    """Whether the manual names a member, or the reference describes it."""
+    docstrings = " ".join(kind.__doc__ or "" for kind in classes)
+    is_function = inspect.isroutine(member) or isinstance(member, property)
+    is_described = re.search(rf"`{name}\b|^ +(\w+, )*{name}(, \w+)*:", docstrings, re.M)
+    # The reference lists a dataclass's fields in its signature.
+    is_field = any(name in getattr(kind, "__dataclass_fields__", ()) for kind in classes)
+    is_in_manual = re.search(rf"[`.]{name}\b", MANUAL_CODE)
+    return bool(
+        (is_function and inspect.getdoc(member)) or is_described or is_field or is_in_manual
+    )
 
 
 def _duties(kind):
@@ -165,12 +186,13 @@ def _literals(annotation):
 
 def _examples():
     for path in sorted((ROOT / "examples").glob("*.py")):
-        source = path.read_text()
+        if path.name not in MANUAL_CODE:
+            continue
+        source, lines = path.read_text(), []
         yield f"examples {path.name}"
-        for flag in re.findall(r'add_argument\(\s*"(--[\w-]+)"', source):
-            yield f"examples {path.name} {flag}"
-        for method, route in re.findall(r'@app\.(\w+)\(\s*"([^"]+)"', source):
-            yield f"examples {path.name} {method.upper()} {route}"
+        lines += re.findall(r'add_argument\(\s*"(--[\w-]+)"', source)
+        lines += re.findall(r'@app\.\w+\(\s*"(/[^"]+)"', source)
+        yield from (f"examples {path.name} {line}" for line in lines if line in MANUAL_CODE)
 
 
 def main():
@@ -178,8 +200,7 @@ def main():
     for name in (*MODULES, "examples"):
         if lost := broken(recorded(name), describe(name, inherited=True)):
             sys.exit("\n".join(["these promises are broken:", *lost]))
-        # A signature that has grown gets a new line, and its old one stays as a promise.
-        lines += dict.fromkeys([*recorded(name), *describe(name)])
+        lines += describe(name)
     RECORD.write_text("\n".join(lines) + "\n")
 
 
