@@ -81,6 +81,7 @@ soak-cameras: $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench $(VENV)/.has-test
 	$(PY) benchmarks/main_job.py "$${VIDEO:?give an MP4 file as VIDEO=...}"
+	$(PY) benchmarks/lean.py "$$VIDEO"
 	$(PY) benchmarks/kernel_speed.py "$$VIDEO"
 	$(PY) benchmarks/deep.py "$$VIDEO"
 	$(PY) benchmarks/engine.py

@@ -8,17 +8,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 
-def race(contestants: dict[str, Callable[[], int]], rounds: int) -> dict[str, list[float]]:
+def race(
+    contestants: dict[str, Callable[[], int]],
+    rounds: int,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, list[float]]:
     """Return each contestant's items a second in each round. A first round only warms up."""
     rates = {name: [] for name in contestants}
     names = list(contestants)
     for turn in range(rounds + 1):
         counts = set()
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            started = time.perf_counter()
+            started = clock()
             counts.add(count := contestants[name]())
             if turn:
-                rates[name].append(count / (time.perf_counter() - started))
+                rates[name].append(count / (clock() - started))
         if len(counts) != 1:
             raise SystemExit(f"the contestants did different amounts of work: {counts}")
     return rates
