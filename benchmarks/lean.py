@@ -1,8 +1,8 @@
 """What the library's own machinery costs: against a lean loop, and on a clip with few pixels."""
 
 import argparse
+import array
 import asyncio
-import ctypes
 import os
 import statistics
 import subprocess
@@ -48,8 +48,8 @@ class Kernels:
         job = _format.FormatJob([luma], [pairs], [colours], rows[:1], False, bar, bar)
         self.kept = jobs, colours, rows
         self.resize, self.format = native("resize").run, native("format").run
-        self.resizing, self.chroma = table(first + second), len(first)
-        self.formatting = table(_format._checked_fields(job, True)[0])
+        self.resizing, self.chroma = array.array("q", first + second), len(first)
+        self.formatting = array.array("q", _format._checked_fields(job, True)[0])
         self.rows, self.count = [row.ctypes.data for row in rows], 0
 
     def apply(self, picture):
@@ -64,10 +64,6 @@ class Kernels:
 
 def taps(plane, axis, count):
     return make_taps(plane.shape[axis], count, plane.shape[axis] / count, 0, "bilinear", True)
-
-
-def table(fields):
-    return (ctypes.c_int64 * len(fields))(*fields)
 
 
 def gops_of(container):

@@ -126,8 +126,8 @@ def test_cameras_are_decoded_and_dropped_while_a_model_holds_every_core():
 
 def test_it_touches_no_pixels(monkeypatch):
     for name in (
-        "stages.resize._operator.resize_planes",
-        "stages.tensors._format.format_frames",
+        "stages.transform._renderer.Renderer.resize",
+        "stages.transform._renderer.Renderer.format",
         "numpy.copyto",
     ):
         monkeypatch.setattr(name, None)

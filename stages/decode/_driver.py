@@ -12,15 +12,14 @@ import anyio
 
 from stages.decode._background import Start, background
 from stages.decode._prefetch import Prefetcher
-from stages.decode._schedule import LOW_WATER, Lane, Schedule
+from stages.decode._schedule import LOW_WATER, DecoderState, Schedule
 from stages.decode._session import Session
 from stages.media._forward import ForwardRead
 from stages.media.codec._damage import Damage
-from stages.media.plan._cores import is_large
 from streamkit import DeviceEvent, DeviceQueue
 
-# A second turn waits on each queue, so that a decoder goes on while the event loop is busy.
-_TURNS_AHEAD = 2
+# A second time slice waits on each queue, so that a decoder goes on while the event loop is busy.
+_SLICES_AHEAD = 2
 
 
 class _Signal:
@@ -39,8 +38,8 @@ class _Signal:
         await self._event.wait()
 
 
-class Driver:
-    """The event loop's side: a task that keeps the prefetcher going, and one for each lane."""
+class DecodeDriver:
+    """The event loop's side: a task that keeps the prefetcher going, and one for each decoder."""
 
     def __init__(self, session: Session, read: ForwardRead) -> None:
         self._context = session.context
@@ -50,8 +49,8 @@ class Driver:
         session.fuse()
         self._schedule = Schedule(session, read, self._prefetcher)
         self._cleanup = AsyncExitStack()
-        self._queues: dict[Lane, DeviceQueue] = {}
-        self._resting: set[Lane] = set()
+        self._queues: dict[DecoderState, DeviceQueue] = {}
+        self._resting: set[DecoderState] = set()
         self._frames_came, self._work_came, self._work_went = _Signal(), _Signal(), _Signal()
 
     async def run(self) -> None:
@@ -62,7 +61,7 @@ class Driver:
                     async with background() as start:
                         if not self._prefetcher.is_local:
                             start(self._prefetch)
-                        self._add_lane(start)
+                        self._add_decoder(start)
                         await context.emit_from(self._in_order())
                 except BaseException as ending:
                     schedule.halt()
@@ -83,16 +82,16 @@ class Driver:
             if outputs and (head := outputs[0]).items:
                 if isinstance(item := head.take(), Damage):
                     self._policy.apply(item)
-                    self._wake_lanes()
+                    self._wake_decoders()
                     continue
-                if self._resting and (len(head.items) % 4 == 0 or is_large(item.nbytes)):
-                    self._wake_lanes()
+                if self._resting:
+                    self._wake_decoders()
                 ready = [item]
                 del item  # While the output is full, nothing here may keep the frame alive.
                 yield ready.pop()
             elif is_done:
                 schedule.remove_head()
-                self._wake_lanes()
+                self._wake_decoders()
             else:
                 await self._frames_came.wait()
 
@@ -101,8 +100,8 @@ class Driver:
         schedule, context = self._schedule, self._context
         for queue in self._queues.values():
             await queue.synchronize()
-        for lane in schedule.lanes_with_gaps():
-            await self._queues[lane].run(schedule.finish, lane)
+        for state in schedule.decoders_with_gaps():
+            await self._queues[state].run(schedule.finish, state)
         await self._cleanup.aclose()
         while schedule.outputs and context.draining:
             head = schedule.outputs[0]
@@ -120,36 +119,38 @@ class Driver:
             if self._prefetcher.has_room(LOW_WATER):
                 await self._context.queue.run(self._prefetcher.fill)
                 self._frames_came.set()  # There may be none to come.
-                self._wake_lanes()
+                self._wake_decoders()
             else:
                 await self._work_went.wait()
 
-    def _add_lane(self, start: Start) -> None:
-        lane = self._schedule.add_lane()
-        queue = self._queues[lane] = self._context.device.queue(self._context.name, kernels=False)
+    def _add_decoder(self, start: Start) -> None:
+        state = self._schedule.add_decoder()
+        queue = self._queues[state] = self._context.device.queue(self._context.name, kernels=False)
         self._cleanup.push_async_exit(queue)
-        queue.defer(lane.close)
-        start(lambda: self._serve(lane, queue, start))
+        queue.defer(state.close)
+        start(lambda: self._serve(state, queue, start))
 
-    async def _serve(self, lane: Lane, queue: DeviceQueue, start: Start) -> None:
-        schedule, turns = self._schedule, deque[DeviceEvent[None]]()
+    async def _serve(self, state: DecoderState, queue: DeviceQueue, start: Start) -> None:
+        schedule, slices = self._schedule, deque[DeviceEvent[None]]()
         while True:
-            while len(turns) < _TURNS_AHEAD and schedule.has_work(lane, below=LOW_WATER):
-                turn = await queue.launch(schedule.turn, lane, threads=lane.cores, background=True)
-                turns.append(turn)
-            if not turns:
-                self._resting.add(lane)
+            while len(slices) < _SLICES_AHEAD and schedule.has_work(state, below=LOW_WATER):
+                event = await queue.launch(
+                    schedule.run_slice, state, threads=state.cores, background=True
+                )
+                slices.append(event)
+            if not slices:
+                self._resting.add(state)
                 await self._work_came.wait()
-                self._resting.remove(lane)
+                self._resting.remove(state)
                 continue
-            await turns.popleft()
-            while schedule.needs_another_lane:
-                self._add_lane(start)
+            await slices.popleft()
+            while schedule.needs_another_decoder:
+                self._add_decoder(start)
             if schedule.has_news:
                 self._frames_came.set()
             self._work_went.set()
-            self._wake_lanes()
+            self._wake_decoders()
 
-    def _wake_lanes(self) -> None:
-        if any(self._schedule.has_work(lane, below=LOW_WATER) for lane in self._resting):
+    def _wake_decoders(self) -> None:
+        if any(self._schedule.has_work(state, below=LOW_WATER) for state in self._resting):
             self._work_came.set()

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from stages.items._frame import Frame
+from stages.items._frame_run import FrameRun
 from stages.media._forward import ForwardRead
+from stages.media.codec._damage import Damage
 from stages.media.codec._decoder import Decoder
-from stages.media.codec._planned import Decoded
 from stages.media.codec._sequential import Chooser, SequentialDecoding
 from stages.media.demux._demuxer import hide
 from stages.media.demux._gop import REORDERING
@@ -51,14 +52,14 @@ class IdleDecoding:
         self._ahead: deque[CodedFrame] = deque()  # read, and not yet decoded or passed over
         self._is_first_shown = False  # The frame of the first of those has been dealt with.
 
-    def frames(self) -> Iterator[Decoded]:
+    def frames(self) -> Iterator[Frame | Damage | None]:
         sampler = self._read.sampler
         while self._has(0) and not sampler.is_done:
             yield from self._decode_while_moving()
             if self._has(0) and not sampler.is_done:
                 yield from self._look_at_keyframes()
 
-    def _decode_while_moving(self) -> Iterator[Decoded]:
+    def _decode_while_moving(self) -> Iterator[Frame | Damage | None]:
         """Decode all that was kept, and go on to an entry point at which nothing moves."""
         ahead, detector, sampler = self._ahead, self._detector, self._read.sampler
 
@@ -78,12 +79,12 @@ class IdleDecoding:
 
         decoding = self._start(packets(), self._read.timeline)
         for step in decoding.frames(wants):
-            yield detector.mark(step) if isinstance(step, Frame) else step
+            yield detector.mark(*step.frames()) if isinstance(step, FrameRun) else step
             del step
             if sampler.is_done:
                 return
 
-    def _look_at_keyframes(self) -> Iterator[Decoded]:
+    def _look_at_keyframes(self) -> Iterator[Frame | Damage | None]:
         """Go from keyframe to keyframe. Return with the packets in hand that must be decoded."""
         ahead, sampler, timeline = self._ahead, self._read.sampler, self._read.timeline
         at: int | None = 0
@@ -149,7 +150,7 @@ class IdleDecoding:
         """Return None if it is damaged. Decoding it with the others will then tell of that."""
         takes_all: Chooser = lambda index, time, is_key: True  # noqa: E731
         steps = list(self._start(iter([key]), timeline).frames(takes_all))
-        return next((step for step in steps if isinstance(step, Frame)), None)
+        return next((step.frames()[0] for step in steps if isinstance(step, FrameRun)), None)
 
     def _start(self, packets: Iterator[CodedFrame], timeline: Timeline) -> SequentialDecoding:
         def is_cut(gap_would_tell: bool) -> bool:

@@ -5,8 +5,8 @@ from contextlib import closing
 from typing import Any
 
 from stages.decode._connections import Connections
+from stages.decode._fusion import items_of
 from stages.decode._session import Session
-from stages.items._resized_frame import ResizedFrame
 from stages.media._forward import ForwardRead
 from stages.media.codec._damage import Damage
 from stages.media.demux._clocks import sender_time
@@ -32,13 +32,10 @@ def live_frames(
 
     cores = live_cores(context.device.threads, read.coding.facts.pixels)
     with closing(session.new_decoder(read, arrive, stamp=stamp)) as decoder:
-        for step in read.decode_all(decoder, cores):
+        for step in items_of(read.decode_all(decoder, cores), session.renderer):
             if isinstance(step, Damage):
                 session.policy.apply(step)
             elif step is not None:
-                if session.fusion is not None and type(step) is ResizedFrame:
-                    session.fusion.add(step, session.frames_given)
-                session.frames_given += 1
                 yield step
             if context.stopping:
                 return

@@ -13,7 +13,8 @@ from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._transparency import WHITE, Background
 from stages.media.plan._sampling import Sampling
 from stages.motion._stage import Motion
-from stages.transform._fusion import Fusion, ResizeOffer
+from stages.transform._renderer import Renderer
+from stages.transform._specs import ResizeOffer, Transform
 from streamkit import ArgumentError, Stage, StageContext
 
 
@@ -78,11 +79,11 @@ class DecodePackets(Stage[Packet, Frame]):
             context.offer(idle)
 
         def start(source: str, wake: Callable[[], None]) -> SourceDecoder:
-            detector = fusion = None
+            detector = renderer = None
             if self._motion is not None:  # It needs whole frames, so nothing is fused.
                 detector = self._motion._new_detector(source)
             elif (offer := context.take_offer(ResizeOffer)) is not None:
-                fusion = Fusion(offer)
-            return SourceDecoder(self._settings, detector, idle, fusion, context, wake)
+                renderer = Renderer(Transform(offer.spec, None))
+            return SourceDecoder(self._settings, detector, idle, renderer, context, wake)
 
         await context.map_sources(start)

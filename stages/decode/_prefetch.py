@@ -1,5 +1,6 @@
 """Supplies the decoders with work, so that a slow network or upload never holds a core."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 
@@ -25,8 +26,7 @@ class Prefetcher:
         planned_all: Nothing more will be added to `work`.
         decoders: How many are running. Each finds a task ready, however large the tasks are.
         cores: How many the latest task was given, which decides the length of the next ones.
-        open_packets: The length up to which the next open GOPs of a local source are joined. Any
-            other source would keep its decoders waiting for them.
+            So does `frame_bytes`, the size of a frame as it is emitted.
         is_starved: The decoder of the tail has asked for a packet that has not been read yet.
     """
 
@@ -34,7 +34,7 @@ class Prefetcher:
         self.work: deque[Work | Exception] = deque()
         self.planned_all = self.is_starved = self.halted = False
         self.decoders = self.cores = 1
-        self.open_packets = 0
+        self.frame_bytes = math.inf
         self._read = read
         self._unscanned = read.scanner.packets_left
         self._tail: SequentialTail | None = None
@@ -115,7 +115,7 @@ class Prefetcher:
     def _plan(self) -> None:
         work: Work | Exception | None
         try:
-            work = self._read.next_work(self.cores, self.open_packets if self.is_local else 0)
+            work = self._read.next_work(self.cores, self.frame_bytes)
         except Interrupted:
             self.halted = True
             return

@@ -1,7 +1,7 @@
 """Deals a stored video's work out to its decoders, and keeps their frames in order.
 
-A decoder works in turns of some milliseconds, so that it shares the thread budget with other
-stages. The rules for cores and memory are the pure functions of `stages.media.plan._cores`.
+A decoder works in time slices, so that it shares the thread budget with other stages. The rules for
+cores and memory are the pure functions of `stages.media.plan._cores`.
 """
 
 import math
@@ -11,43 +11,36 @@ from collections import deque
 from collections.abc import Iterator
 
 from stages.decode._budget import sources_on
+from stages.decode._fusion import Item, frames_in, items_of
 from stages.decode._prefetch import Prefetcher
 from stages.decode._session import Session
-from stages.items._frame import Frame
-from stages.items._resized_frame import ResizedFrame
 from stages.media._forward import ForwardRead, Work
 from stages.media.codec._damage import Damage
 from stages.media.codec._decoder import Decoder
-from stages.media.codec._planned import Decoded, Run
 from stages.media.plan import _cores
 from stages.media.plan._tasks import DecodeTask
 
 # A decoder works until its room is full, and starts again only once half of that is free.
 FULL, LOW_WATER = 1.0, 0.5
-# A decoder whose frames must wait for earlier ones takes turns of this many seconds.
-_WAITING_TURN = 0.05
-
-Item = Frame | ResizedFrame | Damage
 
 
 class Output:
-    """What came of one piece of work. Its lane appends, and the event loop takes.
+    """What came of one piece of work. Its decoder appends, and the event loop takes.
 
-    Attributes:
-        added: How many items have been appended so far. `frames` leaves out the damage.
+    Each count has one writer, so no lock is needed.
     """
 
     def __init__(self, packets: int) -> None:
-        self.items: deque[Item] = deque()
+        self.items: deque[tuple[Item | Damage, int, int]] = deque()  # with their frames and bytes
         self.packets_left = packets
-        self.added = self.frames = self.bytes_in = self.bytes_out = 0
+        self.frames_in = self.frames_out = self.bytes_in = self.bytes_out = 0
         self.done = False
         self.error: Exception | None = None
 
-    def take(self) -> Item:
-        item = self.items.popleft()
-        if not isinstance(item, Damage):
-            self.bytes_out += item.nbytes
+    def take(self) -> Item | Damage:
+        item, frames, nbytes = self.items.popleft()
+        self.frames_out += frames
+        self.bytes_out += nbytes
         return item
 
     def raise_error(self) -> None:
@@ -58,13 +51,13 @@ class Output:
             self.error = None  # The traceback would otherwise tie it into a cycle.
 
 
-class Lane:
+class DecoderState:
     """A decoder, and the work that it has in hand."""
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
         self.output: Output | None = None
-        self.steps: Iterator[Decoded | Run] = iter(())
+        self.steps: Iterator[Item | Damage | None] = iter(())
         self.is_on_tail = False
         self.cores = 1
 
@@ -74,7 +67,7 @@ class Lane:
 
 
 class Schedule:
-    """`turn` and `finish` run on the lanes' threads, and the rest on the event loop.
+    """`run_slice` and `finish` run on the decoders' threads, and the rest on the event loop.
 
     Attributes:
         outputs: One for each piece of work that was begun, in the video's order. Other threads
@@ -87,23 +80,22 @@ class Schedule:
         self._context = session.context
         self._read = read
         self._prefetcher = prefetcher
-        self._lanes: list[Lane] = []
+        self._decoders: list[DecoderState] = []
         self._lock = threading.Lock()  # It keeps `outputs` in the order of the work.
         self._division = _cores.Division(decoders=1, cores=1, spare_bytes=0)
-        self._pace = _cores.pace_for(1, 1)
-        self._halted = self._has_failed = self._has_head_start = False
-        self._frames_before_head = 0
-        self._fusion = session.fusion
-        # The turn that makes this many frames ends at once, so that the first result comes soon.
-        self._first_batch = 1 if self._fusion is None else self._fusion.batch_size
+        self._pace, self._share = _cores.pace_for(1, 1, 0), 1
+        self._halted = self._has_failed = False
+        offer = session.offer
+        # The slice that makes this many frames ends at once, so that the first result comes soon.
+        self._first_batch = 1 if offer is None else offer.batch_size
         # Once a frame has been made, its own size takes the place of this guess.
         self._frame_bytes = max(1, read.coding.facts.pixels * 3 // 2)
-        if self._fusion is not None and not session.settings.keep_frame:
-            self._frame_bytes = self._fusion.resize.frame_bytes or self._frame_bytes
+        if offer is not None and not session.settings.keep_frame:
+            self._frame_bytes = offer.spec.frame_bytes or self._frame_bytes
 
     @property
     def is_finished(self) -> bool:
-        # A lane adds the output before it removes the work, so these are read in this order.
+        # A decoder adds the output before it removes the work, so these are read in this order.
         return self._prefetcher.planned_all and not self._prefetcher.work and not self.outputs
 
     @property
@@ -112,92 +104,96 @@ class Schedule:
         return not self.outputs or bool(self.outputs[0].items) or self.outputs[0].done
 
     @property
-    def needs_another_lane(self) -> bool:
-        has_more = self._prefetcher.work or not self._prefetcher.planned_all
-        if self._halted or (self._has_head_start and self._first_batch):
+    def needs_another_decoder(self) -> bool:
+        if self._halted or len(self._decoders) >= self._division.decoders:
             return False
-        return len(self._lanes) < self._division.decoders and bool(has_more)
+        return bool(self._prefetcher.work) or not self._prefetcher.planned_all
 
-    def add_lane(self) -> Lane:
+    def add_decoder(self) -> DecoderState:
         now = self._context.device.now
-        self._lanes.append(
-            Lane(self._session.new_decoder(self._read, lambda _: now(), in_runs=True))
-        )
-        return self._lanes[-1]
+        self._decoders.append(DecoderState(self._session.new_decoder(self._read, lambda _: now())))
+        return self._decoders[-1]
 
-    def has_work(self, lane: Lane, *, below: float) -> bool:
-        """Whether `lane` has something to decode, and less than this share of its room is taken."""
-        return self._room_for(lane, below) > 0
+    def has_work(self, state: DecoderState, *, below: float) -> bool:
+        """Whether the decoder has work, and less than this share of its room is taken."""
+        return self._room_for(state, below) > 0
 
-    def turn(self, lane: Lane) -> None:
-        """Decode until the lane has no room or no work, or its time is up."""
+    def run_slice(self, state: DecoderState) -> None:
+        """Decode until there is no room or no work, or the time is up."""
         device = self._context.device
-        self._pace = _cores.pace_for(device.threads, sources_on(device))
-        started = time.monotonic()
-        while (room := self._room_for(lane, FULL)) > 0:
-            if (output := lane.output) is None:
-                cores = lane.cores
-                self._begin(lane)
-                if lane.cores > cores or self.needs_another_lane or self._prefetcher.has_run_low:
+        load = device.threads, sources_on(device), self._read.coding.facts.pixels
+        self._pace, self._share = _cores.pace_for(*load), _cores.share_of(*load)
+        deadline = time.monotonic() + self._pace.seconds
+        while (room := self._room_for(state, FULL)) > 0:
+            if (output := state.output) is None:
+                cores = state.cores
+                self._begin(state)
+                if (
+                    state.cores > cores
+                    or self.needs_another_decoder
+                    or self._prefetcher.has_run_low
+                ):
                     return  # The event loop has to act on that.
-            elif self._decode(lane, output, room, started):
+            elif self._decode(state, output, room, deadline):
                 return
 
     def remove_head(self) -> None:
         """Go on to the next output, once the first is done and empty. Raise any error of that."""
-        self._frames_before_head += self.outputs[0].frames
+        self._first_batch = 0
         self.outputs.popleft().raise_error()
 
     def halt(self) -> None:
         self._halted = self._prefetcher.halted = True
 
-    def lanes_with_gaps(self) -> list[Lane]:
-        """Return the lanes whose remaining frames come before some that are decoded already."""
+    def decoders_with_gaps(self) -> list[DecoderState]:
+        """Return those whose remaining frames come before some that are decoded already."""
         outputs = self.outputs.copy()
         while outputs and not outputs.pop().items:
             pass
-        return [lane for lane in self._lanes if lane.output in outputs]
+        return [state for state in self._decoders if state.output in outputs]
 
-    def finish(self, lane: Lane) -> None:
-        """Decode the rest of the lane's work, for as long as the run is being drained."""
-        while lane.output is not None and self._context.draining:
-            self._decode(lane, lane.output, 1, -math.inf)
+    def finish(self, state: DecoderState) -> None:
+        """Decode the rest of the decoder's work, for as long as the run is being drained."""
+        while state.output is not None and self._context.draining:
+            self._decode(state, state.output, 1, -math.inf)
 
     def discard(self) -> int:
         """Drop all that is waiting, and return how many frames that was."""
-        items = [item for output in self.outputs.copy() for item in output.items.copy()]
+        frames = sum(output.frames_in - output.frames_out for output in self.outputs.copy())
         self.outputs.clear()
         self._prefetcher.work.clear()
-        return sum(not isinstance(item, Damage) for item in items)
+        return frames
 
-    def _room_for(self, lane: Lane, level: float) -> float:
-        """Return about how many frames `lane` may add now."""
-        output, outputs, division = lane.output, tuple(self.outputs.copy()), self._division
+    def _room_for(self, state: DecoderState, level: float) -> float:
+        """Return about how many frames the decoder may add now."""
+        output, outputs, division = state.output, tuple(self.outputs.copy()), self._division
         prefetcher = self._prefetcher
         if self._halted or self._context.stopping:
             return 0
         if output is None:
-            if self._has_failed or not prefetcher.has_work or len(outputs) >= 2 * division.decoders:
+            if self._has_failed or not prefetcher.has_work:
+                return 0
+            if division.decoders > 1 and len(outputs) >= 2 * division.decoders:
                 return 0
             if sum([not each.done for each in outputs]) >= division.decoders:
                 return 0
-            ready = len(outputs[0].items) if outputs else 0
+            ready = outputs[0].frames_in - outputs[0].frames_out if outputs else 0
             if _cores.is_behind(self._pace, ready, ready * self._frame_bytes, level):
                 return 0  # Further work would only take memory.
-        elif lane.is_on_tail and prefetcher.is_starved and not prefetcher.has_packets:
+        elif state.is_on_tail and prefetcher.is_starved and not prefetcher.has_packets:
             return 0
         held = [each.bytes_in - each.bytes_out for each in outputs]
         if (spare := division.spare_bytes - sum(held)) > 0:
             return spare / self._frame_bytes / division.decoders
         if outputs[:1] == (output,):  # All the others are waiting for this one.
             outputs, held = outputs[:1], held[:1]
-        frames = sum([len(each.items) for each in outputs])
+        frames = sum([max(each.frames_in - each.frames_out, len(each.items)) for each in outputs])
         return _cores.read_ahead_room(self._pace, frames, sum(held), self._frame_bytes, level)
 
-    def _begin(self, lane: Lane) -> None:
+    def _begin(self, state: DecoderState) -> None:
         prefetcher = self._prefetcher
         with self._lock:
-            if not self.has_work(lane, below=FULL) or (work := prefetcher.peek()) is None:
+            if not self.has_work(state, below=FULL) or (work := prefetcher.peek()) is None:
                 return
             output = Output(len(work.packets) if isinstance(work, DecodeTask) else 0)
             if isinstance(work, Exception):
@@ -205,91 +201,59 @@ class Schedule:
             else:
                 self._division = division = self._divide(work)
                 prefetcher.decoders, prefetcher.cores = division.decoders, division.cores
-                lane.cores, lane.is_on_tail = division.cores, not isinstance(work, DecodeTask)
-                head_start = self._head_start(work)
-                self._has_head_start = head_start > lane.cores
-                threads = _cores.frame_threads(max(lane.cores, head_start))
-                lane.steps = self._read.decode(lane.decoder, work, threads, prefetcher.packets())
-                lane.output = output
+                prefetcher.frame_bytes = self._frame_bytes
+                state.cores, state.is_on_tail = division.cores, not isinstance(work, DecodeTask)
+                threads = _cores.frame_threads(state.cores)
+                steps = self._read.decode(state.decoder, work, threads, prefetcher.packets())
+                state.steps, state.output = items_of(steps, self._session.renderer), output
             self.outputs.append(output)
             prefetcher.work.popleft()
-            prefetcher.open_packets = _cores.open_packets(
-                self._division.decoders, prefetcher.packets_left, self._frame_bytes
-            )
 
     def _divide(self, work: Work) -> _cores.Division:
-        cores = self._share()
         if not isinstance(work, DecodeTask):
-            return _cores.Division(1, 1 if self._read.is_one_packet else cores, 0)
+            return _cores.Division(1, 1 if self._read.is_one_packet else self._share, 0)
         packets, nbytes = len(work.packets), work.nbytes + len(work.wanted) * self._frame_bytes
-        begun = sum(max(0, each.packets_left) for each in self.outputs.copy() if not each.done)
+        begun = sum([max(0, each.packets_left) for each in self.outputs.copy() if not each.done])
         others = begun + self._prefetcher.packets_left - packets
-        return _cores.divide(cores, packets, nbytes, others, len(self._lanes))
+        return _cores.divide(self._share, packets, nbytes, others, len(self._decoders))
 
-    def _head_start(self, work: Work) -> int:
-        """Return the cores for work that has the whole of the first batch, and 1 for any other."""
-        is_first = not (self.outputs or self._frames_before_head)
-        if not (
-            is_first and isinstance(work, DecodeTask) and len(work.wanted) >= self._first_batch
-        ):
-            return 1
-        return _cores.head_start(self._share(), self._read.coding.facts.pixels, self._first_batch)
-
-    def _share(self) -> int:
-        device = self._context.device
-        return _cores.share_of(device.threads, sources_on(device))
-
-    def _decode(self, lane: Lane, output: Output, room: float, started: float) -> bool:
-        """Take at least one step of the lane's work. Return whether the turn is over."""
+    def _decode(self, state: DecoderState, output: Output, room: float, deadline: float) -> bool:
+        """Take at least one step of the decoder's work. Return whether the slice is over."""
         try:
-            for step in lane.steps:
-                if step is None and lane.is_on_tail and self._prefetcher.is_starved:
+            for step in state.steps:
+                frames = 1
+                if isinstance(step, Damage):
+                    output.items.append((step, 0, 0))
+                    if step.kind == "broken" and self._session.policy.raises:
+                        self._has_failed = True
+                        break
+                elif step is not None:
+                    frames, nbytes = frames_in(step), step.nbytes
+                    self._frame_bytes = nbytes // frames
+                    output.frames_in += frames
+                    output.bytes_in += nbytes
+                    output.items.append((step, frames, nbytes))
+                elif state.is_on_tail and self._prefetcher.is_starved:
                     return False
-                before = output.added
-                goes_on = self._add(output, step if isinstance(step, list) else [step])
+                output.packets_left -= frames
+                room -= 0 if step is None else frames
                 del step
-                if not goes_on:
-                    break
-                room -= output.added - before
-                if self._halted or self._is_time_up(output, started):
+                if self._halted or time.monotonic() >= deadline or self._has_first_batch(output):
                     return True
                 if room <= 0:
                     return False
         except Exception as error:
             output.error, self._has_failed = error, True
-        is_over = self._is_time_up(output, started)
-        lane.output, lane.steps, output.done = None, iter(()), True
-        return is_over or self._is_head(output)
-
-    def _add(self, output: Output, steps: Run) -> bool:
-        """Put steps into `output`. Return False at damage that ends the read."""
-        fusion = self._fusion if self._is_head(output) else None
-        output.packets_left -= len(steps)
-        for step in steps:
-            output.added += step is not None
-            if isinstance(step, Damage):
-                output.items.append(step)
-                if step.kind == "broken" and self._session.policy.raises:
-                    self._has_failed = True
-                    return False
-            elif step is not None:
-                if fusion is not None and type(step) is ResizedFrame:
-                    fusion.add(step, self._frames_before_head + output.frames)
-                self._frame_bytes = step.nbytes
-                output.frames += 1
-                output.bytes_in += step.nbytes
-                output.items.append(step)
-        return True
+        state.output, state.steps, output.done = None, iter(()), True
+        # The end of a slice wakes the event loop. The other decoders' frames wait for the head's.
+        return (
+            self._division.decoders > 1 and self._is_head(output)
+        ) or time.monotonic() >= deadline
 
     def _is_head(self, output: Output) -> bool:
         return next(iter(self.outputs.copy()), None) is output
 
-    def _is_time_up(self, output: Output, started: float) -> bool:
-        """A turn's end wakes the event loop, which only the head's frames are any use to."""
-        seconds = self._pace.seconds
-        if not self._is_head(output):
-            seconds = max(seconds, _WAITING_TURN)
-        elif self._first_batch and self._frames_before_head + output.frames >= self._first_batch:
+    def _has_first_batch(self, output: Output) -> bool:
+        if is_due := 0 < self._first_batch <= output.frames_in and self._is_head(output):
             self._first_batch = 0
-            return True
-        return time.monotonic() >= started + seconds
+        return is_due

@@ -13,7 +13,8 @@ from stages.media.demux._demuxer import Demuxer
 from stages.media.demux._timeline import Timeline
 from stages.media.io._access import Access
 from stages.media.plan._sampling import Sampler
-from stages.transform._fusion import Fusion, ResizeOffer
+from stages.transform._renderer import Renderer
+from stages.transform._specs import ResizeOffer, Transform
 from streamkit import StageContext
 
 
@@ -23,8 +24,7 @@ class Session:
     Attributes:
         read: The latest opening, which may have been closed.
         policy: What to do about the damage in that opening.
-        fusion: The work of later stages that the decoders do.
-        frames_given: How many frames a live source has made, by all its connections.
+        offer: That of the `Resize` whose work the decoders do, with `renderer`.
     """
 
     policy: DamagePolicy
@@ -37,8 +37,8 @@ class Session:
         self.context = context
         self.sampler = Sampler(settings.sampling)
         self.read: ForwardRead | None = None
-        self.fusion: Fusion | None = None
-        self.frames_given = 0
+        self.offer: ResizeOffer | None = None
+        self.renderer: Renderer | None = None
 
     def open(self, timeline_for: Callable[[Demuxer], Timeline] | None = None) -> ForwardRead:
         settings, context = self.settings, self.context
@@ -62,15 +62,13 @@ class Session:
     def fuse(self) -> None:
         """Take over the work that the next stages offer. Call this on the event loop."""
         if (offer := self.context.take_offer(ResizeOffer)) is not None:
-            self.fusion = Fusion(offer)
+            self.offer, self.renderer = offer, Renderer(Transform(offer.spec, None))
 
     def new_decoder(
         self,
         read: ForwardRead,
         arrive: Callable[[float], float],
         stamp: Callable[[float], dict[str, Any]] | None = None,
-        *,
-        in_runs: bool = False,
     ) -> Decoder:
         options = FrameOptions(
             source=self.context.source,
@@ -78,8 +76,6 @@ class Session:
             arrive=arrive,
             stamp=stamp,
             keep_frame=self.settings.keep_frame,
-            in_runs=in_runs,
-            fusion=self.fusion,
         )
         return Decoder(read.coding, options, stops_at_damage=self.policy.raises)
 

@@ -1,6 +1,5 @@
 """Decodes the packets of one source for `DecodePackets`, on a thread of its own."""
 
-import itertools
 import math
 import threading
 from collections import Counter
@@ -12,24 +11,23 @@ from typing import Any, Literal
 
 from stages.decode._budget import decoding_on, sources_on
 from stages.decode._frame_backlog import FrameBacklog
+from stages.decode._fusion import Item, frames_in, items_of
 from stages.decode._gop_backlog import GopBacklog, IdleSources
 from stages.decode._idle import IdleDecoding
 from stages.items._frame import Frame
 from stages.items._packet import Packet
-from stages.items._resized_frame import ResizedFrame
 from stages.media._forward import ForwardRead, ReadSetup
 from stages.media._packet_feed import PacketFeed
 from stages.media.codec._damage import Damage, DamagePolicy
 from stages.media.codec._decoder import Decoder
 from stages.media.codec._frames import FrameOptions
 from stages.media.codec._pictures import PixelOptions
-from stages.media.codec._planned import Decoded
 from stages.media.demux._demuxer import Interrupted
 from stages.media.demux._timeline import Timeline
 from stages.media.plan._cores import frame_threads, live_cores, share_of
 from stages.media.plan._sampling import Sampler, Sampling
 from stages.motion._detector import MotionDetector
-from stages.transform._fusion import Fusion
+from stages.transform._renderer import Renderer
 from streamkit import InputError, StageContext
 
 Outcome = Literal["consumed", "filtered", "dropped", "failed", "discarded"]
@@ -63,7 +61,7 @@ class SourceDecoder:
         settings: PacketSettings,
         detector: MotionDetector | None,
         idle: IdleSources,
-        fusion: Fusion | None,
+        renderer: Renderer | None,
         context: StageContext[Packet, Frame],
         wake: Callable[[], None],
     ) -> None:
@@ -72,8 +70,7 @@ class SourceDecoder:
         self._detector = detector
         self._idle = idle
         self._source = ""
-        self._fusion = fusion
-        self._positions = itertools.count()
+        self._renderer = renderer
         self._context = context
         self._wake = wake
         self._sampler = Sampler(settings.sampling)
@@ -110,7 +107,7 @@ class SourceDecoder:
     def take(self) -> Frame | None:
         frame: Frame | None = self._frames.take()
         if frame is not None:
-            self._count("consumed", 1)
+            self._count("consumed", frames_in(frame))
         return frame
 
     def take_outcomes(self) -> Counter[Outcome]:
@@ -172,7 +169,6 @@ class SourceDecoder:
             arrive=lambda _: context.device.now(),
             stamp=partial(self._stamp, feed) if opening.is_live else None,
             keep_frame=settings.keep_frame,
-            fusion=self._fusion,
         )
         with (
             closing(ForwardRead(setup, self._sampler, lambda _: timeline)) as read,
@@ -209,13 +205,15 @@ class SourceDecoder:
         feed.join_late(skip)
         return timeline
 
-    def _steps(self, read: ForwardRead, decoder: Decoder, first: Packet) -> Iterator[Decoded]:
+    def _steps(
+        self, read: ForwardRead, decoder: Decoder, first: Packet
+    ) -> Iterator[Item | Damage | None]:
         device, idle = self._context.device, self._idle
         cores = share_of(device.threads, sources_on(device))
         if first._opening.is_live or self._detector is not None:
             cores = live_cores(device.threads, read.coding.facts.pixels)
         if self._detector is None:
-            return read.decode_all(decoder, cores)
+            return items_of(read.decode_all(decoder, cores), self._renderer)
         return IdleDecoding(
             read,
             decoder,
@@ -227,9 +225,6 @@ class SourceDecoder:
         ).frames()
 
     def _pass_on(self, frame: Any, is_live: bool) -> None:
-        position = next(self._positions)
-        if self._fusion is not None and type(frame) is ResizedFrame:
-            self._fusion.add(frame, position)
         if is_live:
             was_moving = self._was_moving
             self._was_moving = self._detector is not None and self._detector.is_moving

@@ -8,7 +8,7 @@ from typing import Literal, Never, final
 from stages._arguments import integer
 from stages.decode._budget import decoding_on
 from stages.decode._connections import Connections
-from stages.decode._driver import Driver
+from stages.decode._driver import DecodeDriver
 from stages.decode._live import live_frames
 from stages.decode._opening import reaching
 from stages.decode._session import Session
@@ -157,7 +157,7 @@ class Decode(Producer[Frame]):
             if context.stopping:
                 return
             if read is not None and not (read.coding.is_camera if is_live is None else is_live):
-                await Driver(session, read).run()
+                await DecodeDriver(session, read).run()
                 return
         session.fuse()
         frames_of = partial(live_frames, session, connections)

@@ -1,8 +1,10 @@
 """What is known about a frame, whatever is done to its pixels."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, final, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -93,7 +95,8 @@ class FrameInfo:
         source: The source's name.
         time: Seconds from the source's first frame, whatever the sampling.
         index: The frame's place in a full sequential read, or None if that is unknown.
-        arrived: When the frame was decoded, on the device's clock, which all sources share.
+        arrived: When the frame was decoded, on the device's clock, which all sources share. Small
+            frames that were decoded together have the same.
         width: The upright source frame's width.
         height: The upright source frame's height.
         pixel_aspect: The width of the source frame's pixels over their height.
@@ -156,34 +159,139 @@ def with_values(info: FrameInfo, values: Mapping[str, Any]) -> FrameInfo:
 
 def moved(info: FrameInfo, step: Geometry, region: Box | None = None) -> FrameInfo:
     """Return `info` with `step` added to its geometry, and to that of each of its `others`."""
-    # This runs for every frame, and dataclasses.replace takes three times as long.
-    return FrameInfo(
-        source=info.source,
-        time=info.time,
-        index=info.index,
-        arrived=info.arrived,
-        width=info.width,
-        height=info.height,
-        pixel_aspect=info.pixel_aspect,
-        interlaced=info.interlaced,
-        bottom_field_first=info.bottom_field_first,
-        color_transfer=info.color_transfer,
-        color_primaries=info.color_primaries,
+    return changed(
+        info,
         region=region or info.region,
         geometry=step if info.geometry is _IDENTITY else info.geometry.then(step),
-        frame=info.frame,
         others=info.others and tuple(moved(other, step) for other in info.others),
-        wall_time=info.wall_time,
-        sender_time=info.sender_time,
-        connection=info.connection,
-        values=info.values,
     )
 
 
-def kept_bytes(infos: tuple[FrameInfo, ...]) -> int:
+def changed(info: FrameInfo, **changes: object) -> FrameInfo:
+    """This runs for every frame, and `dataclasses.replace` takes four times as long."""
+    twin = object.__new__(FrameInfo)
+    for set_field, value in zip(_SETTERS.values(), _ALL_FIELDS(info), strict=True):
+        set_field(twin, value)
+    for name, value in changes.items():
+        _SETTERS[name](twin, value)
+    return twin
+
+
+_SETTERS = {each.name: getattr(FrameInfo, each.name).__set__ for each in _FIELDS}
+_ALL_FIELDS = operator.attrgetter(*_SETTERS)
+PLACEMENT = operator.attrgetter("geometry", "region", "width", "height", "pixel_aspect")
+"""Gives all of an info that says where its picture lies."""
+
+
+@final
+class Infos(Sequence[FrameInfo]):
+    """The infos of a batch. It acts as a tuple, but builds each info only when that is read.
+
+    Args:
+        rows: Each is an info, or a list of what it takes to build one: an info that is alike but
+            for the rest, an index, a time and an arrival. The info is appended to that list, so
+            all slices and joins give the same object for a frame.
+    """
+
+    __slots__ = ("_rows",)
+
+    def __init__(self, rows: tuple[Any, ...]) -> None:
+        self._rows = rows
+
+    @classmethod
+    def of(cls, infos: Iterable[FrameInfo]) -> "Infos":
+        return infos if type(infos) is Infos else cls(tuple(infos))
+
+    @classmethod
+    def alike(
+        cls, like: FrameInfo, indices: Iterable[int | None], times: Iterable[float], arrived: float
+    ) -> "Infos":
+        columns = itertools.repeat(like), indices, times, itertools.repeat(arrived)
+        return cls(tuple(map(list, zip(*columns, strict=False))))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Infos"]) -> "Infos":
+        if len(parts) == 1:
+            return parts[0]
+        return cls(tuple(itertools.chain.from_iterable([part._rows for part in parts])))
+
+    @property
+    def like(self) -> FrameInfo:
+        """An info that equals the first in all but the index and the times. Nothing is built."""
+        row = self._rows[0]
+        like: FrameInfo = row[0] if type(row) is list else row
+        return like
+
+    @property
+    def has_all_indices(self) -> bool:
+        return None not in [row[1] if type(row) is list else row.index for row in self._rows]
+
+    def placements(self) -> list[object]:
+        return [PLACEMENT(row[0] if type(row) is list else row) for row in self._rows]
+
+    def moved(self, step: Geometry) -> "Infos":
+        """Return the infos with `step` added to their geometry."""
+        rows, before, after = list[Any](), None, None
+        for row in self._rows:
+            if type(row) is not list:
+                rows.append(moved(row, step))
+                continue
+            if row[0] is not before:
+                before, after = row[0], moved(row[0], step)
+            rows.append([after, row[1], row[2], row[3]])
+        return Infos(tuple(rows))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @overload
+    def __getitem__(self, place: int) -> FrameInfo: ...
+    @overload
+    def __getitem__(self, place: slice) -> "Infos": ...
+    def __getitem__(self, place: int | slice) -> "FrameInfo | Infos":
+        found = self._rows[place]
+        return Infos(found) if type(place) is slice else _built(found)
+
+    def __iter__(self) -> Iterator[FrameInfo]:
+        return map(_built, self._rows)
+
+    def __eq__(self, other: object) -> bool:
+        return tuple(self) == tuple(other) if isinstance(other, Infos | tuple) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __add__(self, other: "Infos | tuple[FrameInfo, ...]") -> tuple[FrameInfo, ...]:
+        return *self, *other
+
+    def __radd__(self, other: tuple[FrameInfo, ...]) -> tuple[FrameInfo, ...]:
+        return other + tuple(self)
+
+    def __mul__(self, times: int) -> tuple[FrameInfo, ...]:
+        return tuple(self) * times
+
+    __rmul__ = __mul__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+    def __repr__(self) -> str:
+        return repr(tuple(self))
+
+
+def _built(row: Any) -> FrameInfo:
+    if type(row) is list:
+        if len(row) == 4:  # If two threads both append, the first wins.
+            row.append(changed(row[0], index=row[1], time=row[2], arrived=row[3]))
+        row = row[4]
+    info: FrameInfo = row
+    return info
+
+
+def kept_bytes(infos: Sequence[FrameInfo]) -> int:
     """Return the size of the source frames that `infos` keep alive."""
-    return sum(
-        (0 if info.frame is None else info.frame.nbytes) + kept_bytes(info.others)
-        for info in infos
-        if info.frame is not None or info.others
-    )
+    nbytes = 0
+    for info in infos._rows if type(infos) is Infos else infos:
+        if type(info) is not list and (info.frame is not None or info.others):
+            nbytes += (0 if info.frame is None else info.frame.nbytes) + kept_bytes(info.others)
+    return nbytes

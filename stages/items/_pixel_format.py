@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from stages.items._color import BLACK, ColorRange
-from stages.kernels._checks import AnyPlane
+from stages.kernels._checks import BYTES, WORDS, AnyPlane
 
 if TYPE_CHECKING:
     from stages.items._picture import Picture
@@ -41,7 +41,7 @@ class PixelFormat(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.uint8 if self.bits == 8 else np.uint16)
+        return BYTES if self.bits == 8 else WORDS
 
     @property
     def is_420(self) -> bool:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from stages.items._clip_batch import ClipInfo
 from stages.items._copying import Copyable
 from stages.items._frame_batch import check_slice
-from stages.items._info import FrameInfo, kept_bytes
+from stages.items._info import FrameInfo, Infos, kept_bytes
 from streamkit import InputError
 
 
@@ -59,7 +59,7 @@ class ResultBatch(Copyable):
     ) -> None:
         self.input_size = input_size
         self.outputs = dict(outputs)
-        self.infos = tuple(infos)
+        self.infos: Sequence[FrameInfo] = Infos.of(infos)
         for name, array in self.outputs.items():
             if array.shape[:1] != (len(infos),):
                 raise InputError(

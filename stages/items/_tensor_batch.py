@@ -12,7 +12,7 @@ from stages._arguments import integer, one_of, quantisation
 from stages.items._any_array import describe_array, is_array, to_numpy, with_dlpack
 from stages.items._copying import Copyable, frozen
 from stages.items._frame_batch import check_slice
-from stages.items._info import FrameInfo, kept_bytes
+from stages.items._info import FrameInfo, Infos, kept_bytes
 from streamkit import InputError
 from streamkit.tensor import Quant, pack4
 
@@ -49,7 +49,7 @@ class TensorBatch(Copyable):
                 f"not {describe_array(array)}"
             )
         self.array = array
-        self.infos = tuple(infos)
+        self.infos: Sequence[FrameInfo] = Infos.of(infos)
         self.layout = one_of("TensorBatch", "layout", layout, ("nhwc", "nchw"))
         lanes = array.shape[layout.index("c")]
         self.channels = integer(
@@ -60,6 +60,21 @@ class TensorBatch(Copyable):
             raise InputError(f"{quant.dtype} is held in {quant.storage}, not in {array.dtype}")
         if quant is not None and quant.channels not in (None, self.channels):
             raise InputError(f"quant has {quant.channels} scales, for {self.channels} channels")
+
+    @classmethod
+    def _of(
+        cls,
+        array: NDArray[Any],
+        infos: Sequence[FrameInfo],
+        layout: Layout,
+        channels: int,
+        quant: Quant | None,
+    ) -> "TensorBatch":
+        """Wrap what the renderer has made, with no checks."""
+        batch = cls.__new__(cls)
+        batch.array, batch.infos, batch.layout = array, infos, layout
+        batch.channels, batch.quant = channels, quant
+        return batch
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Converts a luma plane and an interleaved chroma plane to normalised tensors."""
 
-import ctypes
+import array
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from stages.kernels._checks import (
     BYTES,
     AnyPlane,
-    Plane,
     address,
     check_dense,
     check_plane,
@@ -18,7 +17,7 @@ from stages.kernels._checks import (
     describe,
     type_of,
 )
-from stages.kernels._library import Native
+from stages.kernels._library import repeated
 from stages.kernels._table import native
 from streamkit import InputError
 
@@ -92,51 +91,22 @@ def format_planes(job: FormatJob, *, planar: bool) -> None:
 
 
 class PreparedFormat:
-    """A checked call for one frame, which can be repeated on other memory with no checks.
+    """A checked call for one frame, which can be repeated on other memory with no checks."""
 
-    The caller must see that each array has the shape, strides and dtype of the job's, and is alive.
-    """
-
-    def __init__(self, kernel: Native, job: FormatJob, planar: bool) -> None:
+    def __init__(self, job: FormatJob, *, planar: bool) -> None:
         (fields,) = _checked_fields(job, planar)
-        self._kernel = kernel
         self._colours = job.colours  # The fields point into this.
-        self._fields = (ctypes.c_int64 * len(fields))(*fields)
-        self._address = ctypes.addressof(self._fields)
+        self._fields = array.array("q", fields)
 
-    @classmethod
-    def of(cls, job: FormatJob, *, planar: bool) -> "PreparedFormat | None":
-        """Return None if numpy does the work."""
-        return None if (kernel := native("format")) is None else cls(kernel, job, planar)
+    def table(
+        self, y: Sequence[int], uv: Sequence[int], targets: Sequence[int]
+    ) -> "array.array[int]":
+        """Return the kernel's structures for the frames and the rows at these addresses.
 
-    def read_from(self, y: AnyPlane, uv: AnyPlane) -> None:
-        """Take these planes from now on, in place of the job's."""
-        self._fields[_Y], self._fields[_UV] = y.ctypes.data, uv.ctypes.data
-
-    def run(self, target: NDArray[Any]) -> None:
-        self._fields[_TARGET] = target.ctypes.data
-        self._kernel.run(self._address, 1)
-
-
-class PackedFormat:
-    """A checked call for frames that each hold both planes in one array, at the same offsets.
-
-    Args:
-        job: For one such frame, whose array is `memory`.
-    """
-
-    def __init__(self, job: FormatJob, memory: Plane, *, planar: bool) -> None:
-        (fields,) = _checked_fields(job, planar)
-        self._fields = fields
-        self._colours = job.colours  # The fields point into this.
-        self._offsets = fields[_Y] - address(memory), fields[_UV] - address(memory)
-
-    def fields(self, memory: Plane, target: int) -> list[int]:
-        """Return the kernel's structure for a frame, and for a row like the job's at `target`."""
-        fields, start = list(self._fields), address(memory)
-        fields[_Y], fields[_UV] = start + self._offsets[0], start + self._offsets[1]
-        fields[_TARGET] = target
-        return fields
+        The caller must see that each has the shape, strides and dtype of the job's, and that they
+        and this object stay alive until the kernel has run.
+        """
+        return repeated(self._fields, len(targets), ((_Y, y), (_UV, uv), (_TARGET, targets)))
 
 
 def stored_value(level: Any, colour: NDArray[np.float32]) -> Any:

@@ -1,12 +1,12 @@
 """Loads the C kernels, on first use and symbol by symbol."""
 
+import array
 import ctypes
+import itertools
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-
-import numpy as np
 
 ABI = 5
 PATH = Path(__file__).parent / "c" / "libstreamkit-kernels.so"
@@ -28,12 +28,21 @@ class Native:
         self._function.restype = ctypes.c_int
 
     def __call__(self, rows: Sequence[Sequence[int]]) -> None:
-        table = np.array(rows, np.int64)
-        self.run(table.ctypes.data, len(rows))
+        self.run(array.array("q", itertools.chain.from_iterable(rows)), len(rows))
 
-    def run(self, address: int, rows: int) -> None:
-        if self._function(address, rows):
+    def run(self, table: "array.array[int]", rows: int) -> None:
+        if self._function(table.buffer_info()[0], rows):
             raise MemoryError(f"{self._symbol} could not allocate its scratch rows")
+
+
+def repeated(
+    fields: "array.array[int]", count: int, columns: Iterable[tuple[int, Sequence[int]]]
+) -> "array.array[int]":
+    """Return `fields` `count` times over. Each column is a field's place, and its values."""
+    table, width = fields * count, len(fields)
+    for place, values in columns:
+        table[place::width] = array.array("q", values)
+    return table
 
 
 def natives() -> dict[tuple[str, str], Native]:

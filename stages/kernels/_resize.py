@@ -15,7 +15,7 @@ from stages.kernels._checks import (
     sample_type,
     type_of,
 )
-from stages.kernels._library import Native
+from stages.kernels._library import Native, repeated
 from stages.kernels._table import native
 from stages.kernels._taps import WEIGHT_BITS, Taps
 from streamkit import InputError
@@ -71,40 +71,33 @@ def resize_planes(jobs: Sequence[PlaneJob]) -> None:
 
 
 class PreparedResize:
-    """A checked call for one frame, which can be repeated on other memory with no checks."""
+    """A checked call for one frame, which can be repeated on other memory with no checks.
 
-    def __init__(self, kernel: Native, luma: PlaneJob, chroma: PlaneJob, target: int) -> None:
+    Args:
+        origins: The addresses of the two planes that the jobs' targets are parts of.
+    """
+
+    def __init__(
+        self, kernel: Native, luma: PlaneJob, chroma: PlaneJob, origins: Sequence[int]
+    ) -> None:
         first, second = (_fields(job, _check(job)) for job in (luma, chroma))
         self._kernel = kernel
         self._taps = luma.x, luma.y, chroma.x, chroma.y  # The fields point into these.
-        self._one_frame = array.array("q", first + second)
-        self._fields = array.array("q")
-        self._chroma_at = len(first)
-        self._target_offsets = first[_TARGET] - target, second[_TARGET] - target
+        self._fields = array.array("q", first + second)
+        self._offsets = first[_TARGET] - origins[0], second[_TARGET] - origins[1]
+        at = len(first)
+        self._places = _TARGET, at + _TARGET, _SOURCE, at + _SOURCE, at + _SECOND_SOURCE
 
-    @classmethod
-    def of(cls, luma: PlaneJob, chroma: PlaneJob, target: int) -> "PreparedResize | None":
-        """Return None if numpy does the work. Both jobs write to the buffer at `target`."""
-        return None if (kernel := native("resize")) is None else cls(kernel, luma, chroma, target)
+    def run(self, sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]) -> None:
+        """Resize several frames. Both arguments have, for each plane, its address in each frame.
 
-    def add(self, sources: Sequence[int], target: int) -> None:
-        """Note a frame for `run` to resize into the buffer at `target`, which is like the first.
-
-        `sources` are addresses too. The caller must see that each of those planes has the shape,
-        strides and dtype of the jobs', and that all the memory stays alive until then.
+        The caller must see that those planes have the shapes, strides and dtypes of the first.
         """
-        fields, chroma = self._one_frame, self._chroma_at
-        fields[_SOURCE], fields[chroma + _SOURCE] = sources[0], sources[1]
-        fields[chroma + _SECOND_SOURCE] = sources[-1]
-        fields[_TARGET] = target + self._target_offsets[0]
-        fields[chroma + _TARGET] = target + self._target_offsets[1]
-        self._fields += fields
-
-    def run(self) -> None:
-        """Resize the frames that have been added, in one call."""
-        if fields := self._fields:
-            self._fields = array.array("q")
-            self._kernel.run(fields.buffer_info()[0], len(fields) // self._chroma_at)
+        if any(self._offsets):
+            pairs = zip(targets, self._offsets, strict=True)
+            targets = [[start + offset for start in starts] for starts, offset in pairs]
+        columns, count = zip(self._places, (*targets, *sources), strict=False), len(sources[0])
+        self._kernel.run(repeated(self._fields, count, columns), 2 * count)
 
 
 def _check(job: PlaneJob) -> int:

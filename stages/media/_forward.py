@@ -1,5 +1,6 @@
 """One read of a source from its start, which takes the frames that a sampler chooses."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -123,14 +124,14 @@ class ForwardRead:
     def is_one_packet(self) -> bool:
         return self.demuxer.ended and self.demuxer.position == 1
 
-    def next_work(self, cores: int = 1, open_packets: int = 0) -> Work | None:
+    def next_work(self, cores: int = 1, frame_bytes: float = math.inf) -> Work | None:
         """Return the next work that has a wanted frame, for a decoder with this many cores.
 
         Args:
-            open_packets: Open GOPs are joined up to at least this length.
+            frame_bytes: What each frame will take while it waits. Small ones allow longer tasks.
         """
         with self._lock:
-            work = self._next_work(cores, open_packets)
+            work = self._next_work(cores, frame_bytes)
         if isinstance(work, SequentialTail):
             return replace(work, read=partial(_locked, self._lock, work.read))
         return work
@@ -195,9 +196,10 @@ class ForwardRead:
         with self._lock:
             self._cleanup.close()
 
-    def _next_work(self, cores: int, open_packets: int) -> Work | None:
+    def _next_work(self, cores: int, frame_bytes: float) -> Work | None:
         scanner, sampler = self.scanner, self.sampler
-        least = least_packets(cores, self.coding.facts.pixels)
+        least = least_packets(cores, self.coding.facts.pixels, frame_bytes, scanner.packets_left)
+        takes_all = sampler.sampling.takes_all
         while not (scanner.done or sampler.is_done):
             if scanner.is_regular:
                 self._seek()
@@ -205,9 +207,9 @@ class ForwardRead:
                 return scanner.tail()
             while (
                 task.wanted
-                and len(task.packets) < max(least, open_packets if task.borrowed else 0)
+                and len(task.packets) < least
                 and task.nbytes < _MOST_JOINED_BYTES
-                and sampler.sampling.takes_all
+                and takes_all
                 and not (sampler.is_done or task.needs_new_decoder)
                 and (more := self._next_task()) is not None
             ):
@@ -220,9 +222,9 @@ class ForwardRead:
         sampler = self.sampler
         if (gop := self.scanner.next_gop(by_keyframes=sampler.sampling.keyframes)) is None:
             return None
-        frames = enumerate(zip(gop.indices, gop.times, gop.keyframes, strict=True))
-        positions = [position for position, frame in frames if sampler.takes(*frame)]
-        self._setup.on_unwanted(len(gop.times) - len(positions))
+        positions = sampler.choose(gop.indices, gop.times, gop.keyframes)
+        if unwanted := len(gop.times) - len(positions):
+            self._setup.on_unwanted(unwanted)
         return plan(gop, positions, self.demuxer.facts)
 
     def _seek(self) -> None:

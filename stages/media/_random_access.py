@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stages._errors import DecodeError, TruncatedError
-from stages.items._frame import Frame
+from stages.items._frame_run import FrameRun
 from stages.media._tail_reader import TailReader
 from stages.media._video_info import (
     VideoInfo,
@@ -41,9 +41,9 @@ from stages.media.plan._tasks import DecodeTask, plan
 
 _log = logging.getLogger("streamkit")
 
-Deliver = Callable[[int, Frame], None]
-"""Is given each frame with its index, on the thread that decoded it."""
-_DeliverOrFail = Callable[[int, Frame | DecodeError], None]
+Deliver = Callable[[list[int], FrameRun], None]
+"""Is given each run with the indices of its frames, on the thread that decoded it."""
+_DeliverOrFail = Callable[[list[int], FrameRun | DecodeError], None]
 
 
 class NoSuchFrame(Exception):
@@ -229,17 +229,20 @@ class RandomAccess:
             may_leave_out: Where damage is skipped, a frame that it has cost is no error.
         """
 
-        def checked(index: int, frame: Frame | DecodeError) -> None:
-            if isinstance(frame, DecodeError):
+        def checked(own: list[int], run: FrameRun | DecodeError) -> None:
+            if isinstance(run, DecodeError):
                 if self._raises or not may_leave_out:
-                    raise frame
-                _log.warning("%s", frame)
+                    raise run
+                _log.warning("%s", run)
                 return
-            if frame.info.index is None and self._raises:
-                self.frame_count()  # Frames that are shown before this one may have been cut off.
-            deliver(index, frame)
+            if self._raises and not run.infos.has_all_indices:
+                self.frame_count()  # Frames that are shown before these may have been cut off.
+            deliver(own, run)
 
-        jobs = self._jobs(iter(indices))
+        jobs, cores = (
+            self._jobs(iter(indices)),
+            _cores.share_of(cores, 1, self.coding.facts.pixels),
+        )
         first = list(itertools.islice(jobs, min(cores, _cores.MOST_DECODERS)))
         share = _cores.share_of(cores, len(first))
 
@@ -304,16 +307,16 @@ class RandomAccess:
         cores: int,
         has_failed: Callable[[], bool],
     ) -> None:
-        threads = _cores.frame_threads(_cores.cores_for(task.wanted[-1].position + 1, cores))
+        threads = _cores.frame_threads(_cores.cores_for(task.wanted[-1][0] + 1, cores))
         indices, cut = iter(job.indices), None
         with self._decoder_for(task) as decoder:
             for step in decoder.decode(task, threads, may_go_on=job.may_go_on):
-                if isinstance(step, Frame):
-                    deliver(next(indices), step)
+                if isinstance(step, FrameRun):
+                    deliver(list(itertools.islice(indices, len(step))), step)
                 elif isinstance(step, Damage) and step.kind == "cut" and step.error is not None:
                     cut = step  # The last packet gave no frame, but that may not be a wanted one.
                 elif isinstance(step, Damage) and (self._raises or step.frames):
-                    deliver(next(indices), (cut or step).as_error(self.coding.shown))
+                    deliver([next(indices)], (cut or step).as_error(self.coding.shown))
                 if has_failed() or self._stopping():
                     raise Interrupted
                 del step
@@ -325,7 +328,7 @@ class RandomAccess:
                 frame = self._tail_frames.frame(position, may_be_patched=not self._raises)
             if frame is None:
                 raise NoSuchFrame(index)
-            deliver(index, frame)
+            deliver([index], frame)
 
     @contextmanager
     def _decoder_for(self, task: DecodeTask) -> Iterator[Decoder]:

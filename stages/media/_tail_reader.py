@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
 from stages._errors import DecodeError, TruncatedError
-from stages.items._frame import Frame
+from stages.items._frame_run import FrameRun
 from stages.media.codec._decoder import Decoder
 from stages.media.codec._planned import Decoded
 from stages.media.codec._sequential import SequentialDecoding
@@ -48,7 +48,7 @@ class TailReader:
         while not (self.is_complete or until()):
             self._step()
 
-    def frame(self, position: int, *, may_be_patched: bool) -> Frame | DecodeError | None:
+    def frame(self, position: int, *, may_be_patched: bool) -> FrameRun | DecodeError | None:
         """Return the frame at `position`, or why it is lost, or None if the tail ends before it."""
         if position < self._next:
             self.close()
@@ -57,7 +57,7 @@ class TailReader:
             step = self._step()
             if self._next <= position:
                 continue
-            if isinstance(step, Frame) and (may_be_patched or not self._decoding.may_be_patched):
+            if isinstance(step, FrameRun) and (may_be_patched or not self._decoding.may_be_patched):
                 return step
             shown, time = self._scanner.demuxer.shown, self.times[position]
             return DecodeError(

@@ -6,11 +6,10 @@ from typing import Any, final
 
 import av
 
-from stages.items._info import FrameInfo
 from stages.media.codec._codec import Codec
 from stages.media.codec._damage import no_frame_error
 from stages.media.codec._decoder import Coding
-from stages.media.codec._frames import FrameMaker, FrameOptions
+from stages.media.codec._frames import FrameOptions, RunMaker
 from stages.media.demux._demuxer import Demuxer, Packet
 from stages.media.demux._scanner import Scanner
 from stages.media.demux._streams import choose_sound, own_duration, ratio
@@ -90,8 +89,7 @@ def describe_pictures(scanner: Scanner, coding: Coding, options: FrameOptions) -
         as_stored = replace(
             options, pixels=replace(options.pixels, tone_map=False, background=None)
         )
-        maker = FrameMaker(coding.shown, coding.facts, codec, as_stored)
-        info = FrameInfo(**maker.describe(picture))
+        info = RunMaker(coding.shown, coding.facts, codec, as_stored).describe(picture)
     return {
         "width": info.width,
         "height": info.height,

@@ -17,13 +17,12 @@ from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
 from stages.items._picture import Picture
-from stages.items._pixel_format import YUV420, YUV444, PixelFormat
+from stages.items._pixel_format import PixelFormat
 from stages.items._tensor_batch import TensorBatch
 from stages.kernels._checks import AnyPlane
 from stages.kernels._format import COLUMNS, ColourTable
 from stages.kernels._taps import Taps
 from stages.opencl._grid import Grid, Job, View, grids
-from stages.resize._any_format import resize_each
 from stages.resize._operator import resize_batch
 from stages.tensors._concat import concat_batches
 from stages.tensors._format import format_batch
@@ -51,7 +50,7 @@ def grids_for(launch: Launch, locate: Locate, *, divides_exactly: bool) -> list[
     Args:
         divides_exactly: Whether the device rounds quotients as the CPU does, for quantising.
     """
-    if launch.fn is resize_batch or launch.fn is resize_each:
+    if launch.fn is resize_batch:
         return resize_grids(locate, *launch.args)
     if launch.fn is format_batch and (divides_exactly or launch.args[0].quant is None):
         return format_grids(locate, *launch.args)
@@ -135,12 +134,14 @@ def concat_grids(
 
 def _pictures(frames: FrameBatch | Sequence[Frame]) -> list[Picture]:
     """Return the planes as they are stored. A frame's `y` and `uv` would be made on the host."""
-    if isinstance(frames, FrameBatch) and not frames._frames:
-        own = YUV444 if frames.subsampling == "4:4:4" else YUV420
-        rows = zip(frames.y, frames.uv, frames.color_matrices, frames.color_ranges, strict=False)
-        is_whole = frames.y.shape[0] == frames.uv.shape[0] == len(frames)
-        return [Picture((y, uv), own, m, r) for y, uv, m, r in rows] if is_whole else []
-    return [Picture(f._planes, f._format, f.color_matrix, f.color_range) for f in frames]
+    if not isinstance(frames, FrameBatch):
+        return [Picture(f._planes, f._format, f.color_matrix, f.color_range) for f in frames]
+    stacks = frames._stacks
+    if any(plane.shape[0] != stack.count for stack in stacks for plane in stack.planes):
+        return []
+    rows = [(tuple(p[n] for p in s.planes), s.format) for s in stacks for n in range(s.count)]
+    tags = zip(frames.color_matrices, frames.color_ranges, strict=True)
+    return [Picture(*row, *own) for row, own in zip(rows, tags, strict=False)]
 
 
 def _are_planes(planes: Sequence[AnyPlane], own: PixelFormat, height: int, width: int) -> bool:

@@ -1,6 +1,5 @@
 """The model's input array, which the decoding threads write into."""
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,23 +9,21 @@ from numpy.typing import NDArray
 
 from stages._arguments import MAX_SIDE
 from stages._limits import beyond_limit
-from stages.items._frame import Frame
-from stages.items._picture import Picture
+from stages.items._frame_run import FrameRun
 from stages.items._pixel_format import YUV420, YUV444
 from stages.kernels._patches import PatchJob, write_patches
-from stages.kernels._resize import PlaneJob, resize_planes
-from stages.kernels._taps import Interpolation, Taps, make_taps
 from stages.media._video_info import VideoInfo
-from stages.prompting._recipe import Recipe
+from stages.prompting._recipe import Patches, Recipe
 from stages.prompting._sizes import Size
-from stages.transform._formatting import colour_table, format_picture
-from streamkit.tensor import align_up
+from stages.transform._formatting import colour_table
+from stages.transform._renderer import Renderer
+from stages.transform._specs import ResizeSpec, Transform
 
 
 class Pixels:
     """Takes each frame from its decoded planes to its final places. Any thread may `write`.
 
-    Only one resized frame, in planes like its source's, stands between the two.
+    Only a few resized frames, at their source's depth, stand between the two.
 
     Args:
         video: Its first frame decides the size. A later one of another size is stretched to that.
@@ -61,52 +58,57 @@ class Pixels:
             self._slots = _allocate(cut, len(indices), self._size, limit)
             self.array = self._slots.reshape(steps * down * across, -1)
         self.times: dict[int, float] = {}
+        self._renderers: dict[tuple[int, int], Renderer] = {}  # by the size of the source
         self._places: dict[int, list[int]] = defaultdict(list)
         for place, index in enumerate(indices):
             self._places[index].append(place)
 
-    def write(self, index: int, frame: Frame) -> None:
-        self.times[index] = frame.info.time
-        picture, spec = self._resized(frame), self._recipe.format
-        for place in self._places[index]:
-            if (patches := self._recipe.patches) is None:
-                format_picture(spec, picture, self._slots[0, place])
-                continue
-            step, slot = divmod(place, patches.frames)
-            if picture.format in (YUV420, YUV444):
-                y, uv, full_chroma = picture.for_kernels()
-                colours = colour_table(spec, picture.matrix, picture.color_range)
-                target = self._slots[step]
-                write_patches(PatchJob(y, uv, colours, target, slot, patches.merge, full_chroma))
-            else:  # The patch kernel reads only 8-bit YUV.
-                (width, height), side, merge = self._size, patches.side, patches.merge
-                tensor = np.empty((3, height, width), np.float32)
-                format_picture(spec, picture, tensor)
-                cut = tensor.reshape(3, -1, merge, side, width // (merge * side), merge, side)
-                by_patch = cut.transpose(1, 4, 2, 5, 0, 3, 6).reshape(-1, 3, side, side)
-                self._slots[step, :, :, slot] = by_patch
+    def write(self, indices: list[int], run: FrameRun) -> None:
+        renderer, remaining = self._renderer_for(Size(*run.stack.size)), iter(indices)
+        resizes = renderer.transform.resize is not None
+        for piece in map(renderer.resize, renderer.pieces(run)) if resizes else [run]:
+            for n, info in enumerate(piece.infos):
+                self.times[index := next(remaining)], frame = info.time, piece[n : n + 1]
+                for place in self._places[index]:
+                    if (patches := self._recipe.patches) is None:
+                        renderer.format([(frame, self._slots[:, place])])
+                    else:
+                        self._write_patches(renderer, frame, patches, place)
 
-    def _resized(self, frame: Frame) -> Picture:
-        """Return the picture at its final size, with any tone mapping done after the resize."""
-        size, own, sources = Size(frame.width, frame.height), frame._format, frame._planes
-        repeats = _repeats_chroma(self._pixel_format, size)
-        if size == self._scaled == self._size and all(repeats):
-            return frame._picture()
-        width, height = self._size
-        across, down = (
-            _filters(*axis, self._recipe.interpolation)
-            for axis in zip(
-                size, self._scaled, self._size, (own.pitch_x, own.pitch_y), repeats, strict=True
+    def _write_patches(
+        self, renderer: Renderer, frame: FrameRun, patches: Patches, place: int
+    ) -> None:
+        step, slot = divmod(place, patches.frames)
+        picture = frame.picture(0)
+        if picture.format in (YUV420, YUV444):
+            y, uv, full_chroma = picture.for_kernels()
+            colours = colour_table(self._recipe.format, picture.matrix, picture.color_range)
+            write_patches(
+                PatchJob(y, uv, colours, self._slots[step], slot, patches.merge, full_chroma)
             )
+            return
+        # The patch kernel reads only 8-bit YUV.
+        (width, height), side, merge = self._size, patches.side, patches.merge
+        tensor = np.empty((1, 3, height, width), np.float32)
+        renderer.format([(frame, tensor)])
+        cut = tensor.reshape(3, -1, merge, side, width // (merge * side), merge, side)
+        self._slots[step, :, :, slot] = cut.transpose(1, 4, 2, 5, 0, 3, 6).reshape(
+            -1, 3, side, side
         )
-        y = np.empty((height, width), own.dtype)
-        jobs = [PlaneJob(sources[:1], y, across[0], down[0], pairs=False, depth=own.bits)]
-        if own.model != "gray":
-            uv, own = np.empty((height, 2 * width), own.dtype), own._replace(pitch_x=1, pitch_y=1)
-            jobs.append(PlaneJob(sources[1:], uv, across[1], down[1], pairs=True, depth=own.bits))
-        resize_planes(jobs)
-        planes = tuple(job.target for job in jobs)
-        return Picture(planes, own, frame.color_matrix, frame.color_range).tone_mapped()
+
+    def _renderer_for(self, size: Size) -> Renderer:
+        if size not in self._renderers:
+            recipe, repeats = self._recipe, _repeats_chroma(self._pixel_format, size)
+            resize = ResizeSpec(
+                *self._size,
+                interpolation=recipe.interpolation,
+                full_chroma=True,
+                scaled=self._scaled,
+                repeats_chroma=repeats,
+            )
+            is_ready = size == self._scaled == self._size and all(repeats)
+            self._renderers[size] = Renderer(Transform(None if is_ready else resize, recipe.format))
+        return self._renderers[size]
 
     def _check_sizes(self) -> None:
         scaled, patches = self._scaled, self._recipe.patches
@@ -127,30 +129,6 @@ def _repeats_chroma(pixel_format: str, picture: Size) -> tuple[bool, bool]:
     down = pixel_format in ("yuv420p", "yuvj420p", "yuva420p") and picture.height % 2 == 0
     is_subsampled = "420" in pixel_format or "422" in pixel_format
     return down or (is_subsampled and picture.width % 2 == 0), down
-
-
-@functools.lru_cache(maxsize=16)
-def _filters(
-    size: int, scaled: int, kept: int, pitch: int, repeats_chroma: bool, kind: Interpolation
-) -> tuple[Taps, Taps]:
-    """Return the luma's and the chroma's taps for the middle `kept` of `scaled` pixels."""
-    step, pairs = size / scaled, (size + 1) // 2
-    luma = make_taps(size, kept, step, (scaled - kept) // 2 * step, kind, True)
-    if pitch == 1:
-        return luma, luma
-    if not repeats_chroma:
-        step = pairs / scaled
-        return luma, make_taps(pairs, kept, step, (scaled - kept) // 2 * step, "bilinear", True)
-    # A chroma sample weighs as much as the two luma samples that it lies under.
-    places = (luma.first + luma.starts[:kept, None] + np.arange(luma.taps)) // 2
-    taps = min(luma.taps // 2 + 1, pairs)
-    starts = np.minimum(places[:, 0], pairs - taps)
-    weights = np.zeros((len(luma.weights), align_up(taps, 8)), np.int16)
-    where = np.arange(kept)[:, None], places - starts[:, None]
-    np.add.at(weights, where, luma.weights[:kept, : luma.taps])
-    first, offsets = int(starts.min()), np.zeros_like(luma.starts)
-    offsets[:kept] = starts - first
-    return luma, Taps(pairs, kept, taps, first, int(offsets.max()) + taps, offsets, weights)
 
 
 def _allocate(shape: tuple[int, ...], frames: int, size: Size, limit: int) -> NDArray[np.float32]:

@@ -1,7 +1,7 @@
 """Chooses the frames of a clip, and reads them into one array."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +12,7 @@ from stages._errors import DecodeError
 from stages.items._info import FrameInfo
 from stages.media._random_access import NoSuchFrame, RandomAccess
 from stages.reader._rows import Rows
+from stages.transform._renderer import Renderer
 from stages.transform._specs import Transform
 from streamkit import ArgumentError
 
@@ -72,7 +73,7 @@ class Spacing:
 
 class Clip(NamedTuple):
     array: NDArray[Any]
-    infos: list[FrameInfo]
+    infos: Sequence[FrameInfo]
 
 
 def read_clip(
@@ -91,7 +92,7 @@ def read_clip(
     """
     owner, shown = video.access.options.owner, video.access.shown
     while count := video.frame_count():
-        rows = Rows(video, spacing.frames, transform, [], channels_first=channels_first)
+        rows = Rows(video, spacing.frames, Renderer(transform), channels_first=channels_first)
         wanted = ((index, row) for row, index in enumerate(spacing.indices(video, place)))
         try:
             rows.read(wanted, cores)

@@ -237,7 +237,7 @@ class VideoReader:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         opening, pixels, name, self._transform, self._threads = state
         self._owner = opening.options.owner
-        self._renderers: dict[Transform, list[Renderer]] = {}
+        self._renderer = Renderer(self._transform)
         self._handle = Handle(opening, pixels, name)
         self._cores = self._threads or Device().threads
         weakref.finalize(self, self._handle.close)
@@ -310,11 +310,9 @@ class VideoReader:
         transform = self._transform if stages is None else transform_of(self._owner, stages)
         if transform.is_random:
             transform = transform.drawn(random.Random(random.getrandbits(64)))
-        if (renderers := self._renderers.get(transform)) is None:
-            # Keep what was compiled for the reader's own transform, and for the latest other.
-            own = self._renderers.get(self._transform, [])
-            self._renderers = {self._transform: own, transform: (renderers := [])}
-        rows = Rows(video, count, transform, renderers)
+        if (renderer := self._renderer).transform != transform:
+            renderer = self._renderer = Renderer(transform)
+        rows = Rows(video, count, renderer)
         try:
             rows.read(wanted, self._cores, may_leave_out=may_leave_out)
         except NoSuchFrame as missing:
@@ -343,4 +341,4 @@ class VideoReader:
 
 def _by_index(indices: Iterable[int]) -> list[tuple[int, int]]:
     """Pair each index with its row, in the video's order."""
-    return sorted((index, row) for row, index in enumerate(indices))
+    return sorted(zip(indices, itertools.count()))

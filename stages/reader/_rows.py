@@ -11,20 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages._limits import MAX_FRAMES_BYTES, beyond_limit
-from stages.items._frame import Frame
-from stages.items._info import FrameInfo
+from stages.items._frame_run import FrameRun
+from stages.items._info import Infos
 from stages.media._random_access import RandomAccess
 from stages.transform._geometry import pixel_aspect_of
 from stages.transform._renderer import Renderer
-from stages.transform._specs import Transform
 from streamkit import ArgumentError, InputError
+
+_INDEX, _ROW = operator.itemgetter(0), operator.itemgetter(1)
 
 
 class Rows:
     """Has a row for each frame that was asked for.
 
     Args:
-        renderers: Idle ones for `transform`. They are used, and new ones are left there.
         channels_first: Exchange the first two axes of `array`, which makes NCHW into (C, N, H, W).
 
     Attributes:
@@ -37,25 +37,24 @@ class Rows:
         self,
         video: RandomAccess,
         count: int,
-        transform: Transform,
-        renderers: list[Renderer],
+        renderer: Renderer,
         *,
         channels_first: bool = False,
     ) -> None:
         self._video = video
         self._owner = video.access.options.owner
         self._count = count
-        self._transform = transform
-        self._renderers = renderers
+        self._renderer = renderer
+        self._transform = renderer.transform
         self._channels_first = channels_first
         self._wanted_at: dict[int, list[int]] = {}
-        self._infos: dict[int, FrameInfo] = {}
+        self._infos: dict[int, Infos] = {}  # by the row of the first
         self._by_row: NDArray[Any] | None = None
         self._lock = threading.Lock()
 
     @property
-    def infos(self) -> list[FrameInfo]:
-        return [self._infos[row] for row in sorted(self._infos)]
+    def infos(self) -> Infos:
+        return Infos.joined([self._infos[row] for row in sorted(self._infos)])
 
     def read(
         self, wanted: Iterable[tuple[int, int]], cores: int, *, may_leave_out: bool = False
@@ -67,18 +66,20 @@ class Rows:
         """
 
         def indices() -> Iterator[int]:
-            for index, pairs in itertools.groupby(wanted, operator.itemgetter(0)):
-                self._wanted_at[index] = [row for _, row in pairs]
+            for index, pairs in itertools.groupby(wanted, _INDEX):
+                self._wanted_at[index] = list(map(_ROW, pairs))
                 yield index
 
         self._video.read(indices(), self._write, cores, may_leave_out=may_leave_out)
         if self._by_row is None:
             self._count, info = 0, self._video.first_picture()
             self._allocate(info["width"], info["height"], info["pixel_aspect"])
-        elif len(self._infos) < self._count:
-            for place, row in enumerate(sorted(self._infos)):
-                self.array[place] = self.array[row]
-            self.array = self.array[: len(self._infos)]
+        elif sum(map(len, self._infos.values())) < self._count:
+            place = 0
+            for row, infos in sorted(self._infos.items()):
+                self.array[place : place + len(infos)] = self.array[row : row + len(infos)]
+                place += len(infos)
+            self.array = self.array[:place]
 
     def _allocate(self, width: int, height: int, aspect: float) -> NDArray[Any]:
         """Make the array for source frames of this size, and return a view that goes by row."""
@@ -95,26 +96,26 @@ class Rows:
             self._by_row = self.array = np.empty((self._count, *shape), dtype)
         return self._by_row
 
-    def _write(self, index: int, frame: Frame) -> None:
+    def _write(self, indices: list[int], run: FrameRun) -> None:
         """Any thread may call this."""
-        by_row, (row, *repeats) = self._rows_for(frame), self._wanted_at[index]
-        try:
-            renderer = self._renderers.pop()
-        except IndexError:
-            renderer = Renderer(self._transform)
-        info = self._infos[row] = renderer.render(frame, by_row[row])
-        self._renderers.append(renderer)
-        for repeat in repeats:
-            by_row[repeat], self._infos[repeat] = by_row[row], info
+        by_row, places = self._rows_for(run), list(map(self._wanted_at.pop, indices))
+        first, count = places[0][0], len(places)
+        if places == [[row] for row in range(first, first + count)]:
+            self._infos[first] = self._renderer.render(run, by_row[first : first + count])
+            return
+        for n, (row, *repeats) in enumerate(places):
+            self._infos[row] = self._renderer.render(run[n : n + 1], by_row[row : row + 1])
+            for repeat in repeats:
+                by_row[repeat], self._infos[repeat] = by_row[row], self._infos[row]
 
-    def _rows_for(self, frame: Frame) -> NDArray[Any]:
-        picture = frame.width, frame.height, pixel_aspect_of(frame.info)
+    def _rows_for(self, run: FrameRun) -> NDArray[Any]:
+        picture = *run.stack.size, pixel_aspect_of(run.infos.like)
         with self._lock:
             by_row = self._allocate(*picture) if self._by_row is None else self._by_row
         if picture != self._picture and self._transform.row_shape(*picture) != by_row.shape[1:]:
             sizes = " and ".join(f"{w}x{h}" for w, h, _ in sorted([picture, self._picture]))
             raise InputError(
-                f"{self._owner}: {frame.info.source!r} changes its size, and frames of {sizes} "
+                f"{self._owner}: {run.infos.like.source!r} changes its size, and frames of {sizes} "
                 "cannot share an array; read them apart, or give transform=Resize(width, height)"
             )
         return by_row

@@ -1,17 +1,17 @@
 """Launches a resize on a device queue. `Resize` and `MluResize` share this."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
-from stages.items._resized_frame import ResizedFrame
-from stages.kernels._checks import Plane
-from stages.kernels._resize import resize_planes
-from stages.transform._resizing import prepare_batch, resized_info
-from stages.transform._specs import ResizeSpec
+from stages.items._frame_run import FrameRun, Stack
+from stages.items._info import Infos, moved
+from stages.kernels._checks import AnyPlane, Plane, chroma_shape
+from stages.transform._renderer import Renderer
+from stages.transform._resizing import resize_step, resized_format
+from stages.transform._specs import ResizeSpec, Transform
 from streamkit import DeviceQueue
 
 
@@ -24,14 +24,23 @@ class ResizeOperator:
     channel: int | None
 
     async def run(
-        self, queue: DeviceQueue, frames: Sequence[Frame | ResizedFrame], into: Sequence[Plane] = ()
+        self, queue: DeviceQueue, frames: Sequence[Frame], into: Sequence[Plane] = ()
     ) -> FrameBatch:
         """Resize `frames`, which are on the device, in one launch: `into` Y and UV if given."""
         spec, device = self.spec, queue.device
-        for size in {(frame.width, frame.height) for frame in frames if isinstance(frame, Frame)}:
+        for size in {(frame.width, frame.height) for frame in frames}:
             device.profile.check_resize(size, (spec.width, spec.height))
-        shapes = (len(frames), *spec.luma_shape), (len(frames), *spec.chroma_shape)
-        y, uv = into or await device.empty(*((shape, np.uint8) for shape in shapes))
+        # Each result keeps its frame's depth, so each format gets arrays of its own.
+        formats = [resized_format(spec, frame._format) for frame in frames]
+        groups = [(result, len(list(group))) for result, group in itertools.groupby(formats)]
+        shapes = [
+            ((count, *shape), result.dtype)
+            for result, count in groups
+            for shape in (spec.luma_shape, chroma_shape(*spec.luma_shape, not result.is_420))
+        ]
+        planes = into or await device.empty(*shapes)
+        stacks = [Stack(planes[2 * n : 2 * n + 2], *group) for n, group in enumerate(groups)]
+        y, uv = planes if len(stacks) == 1 else (_rows(planes[0::2]), _rows(planes[1::2]))
         await queue.run(
             resize_batch,
             spec,
@@ -43,13 +52,23 @@ class ResizeOperator:
             cores=self.cores,
             channel=self.channel,
         )
-        infos = [resized_info(spec, frame) for frame in frames]
+        infos = Infos.of(moved(frame.info, resize_step(spec, frame)) for frame in frames)
         matrices, ranges = [f.color_matrix for f in frames], [f.color_range for f in frames]
-        return FrameBatch(y, uv, infos, matrices, ranges, subsampling=spec.subsampling)
+        return FrameBatch._of(stacks, infos, matrices, ranges, spec.subsampling)
 
 
 def resize_batch(
-    spec: ResizeSpec, frames: Sequence[Frame | ResizedFrame], y: Plane, uv: Plane
+    spec: ResizeSpec,
+    frames: Sequence[Frame],
+    y: Sequence[AnyPlane] | AnyPlane,
+    uv: Sequence[AnyPlane] | AnyPlane,
 ) -> None:
-    """The host's form of the kernel "Resize"."""
-    resize_planes(prepare_batch(spec, frames, y, uv))
+    """The host's form of the kernel "Resize". `y` and `uv` have a plane for each frame."""
+    renderer = Renderer(Transform(spec, None))
+    for frame, luma, chroma in zip(frames, y, uv, strict=True):
+        into = Stack((luma[None], chroma[None]), resized_format(spec, frame._format), 1)
+        renderer.resize(FrameRun.of(frame), into)
+
+
+def _rows(arrays: Sequence[AnyPlane]) -> list[AnyPlane]:
+    return [array[n] for array in arrays for n in range(len(array))]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +10,11 @@ import anyio.lowlevel
 from stages._limits import check_size, gather_limit
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
-from stages.items._pixel_format import YUV420
-from stages.items._resized_frame import ResizedFrame
-from stages.resize._any_format import resize_any_formats
+from stages.items._frame_run import FrameRun
 from stages.resize._operator import ResizeOperator
-from stages.transform._fusion import FormatOffer, ResizeOffer
 from stages.transform._renderer import Renderer
 from stages.transform._resizing import spec_for
-from stages.transform._specs import FormatSpec, ResizeSpec, Transform
+from stages.transform._specs import FormatSpec, ResizeOffer, ResizeSpec, Transform
 from streamkit import InputError, StageContext
 
 
@@ -39,15 +35,14 @@ class Resizing:
         self._is_on_host = context.device.profile.memory is None
         self._renderer = Renderer(Transform(self._spec, None))
         self._resized_here = 0  # of the frames in the batch that is being gathered
-        self._take_format = functools.cache(functools.partial(context.take_offer, FormatOffer))
         self._next_format: FormatSpec | None = None
+        self._checked: object = None
 
     async def run(self, batch_timeout: float | None) -> None:
         context, spec, batch_size = self._context, self._spec, self._batch_size
-        may_move = context.offer(ResizeOffer(spec, batch_size, self._take_format))
+        may_move = context.offer(ResizeOffer(spec, batch_size))
         await anyio.lowlevel.checkpoint()  # The next stage makes its offer meanwhile.
-        if (offer := self._take_format()) is not None:
-            self._next_format = offer.spec
+        self._next_format = context.take_offer(FormatSpec)
         if self._is_on_host and spec.sizing is None:
             batch_size = gather_limit(batch_size, self._check_size(spec.width, spec.height, 1))
         await context.map_batches(
@@ -58,33 +53,32 @@ class Resizing:
             prepare=self._shrink if may_move else None,
         )
 
-    async def _resize_batch(self, frames: list[Any]) -> FrameBatch:
-        fused = sum([type(frame) is ResizedFrame for frame in frames])
-        self._context.count_fused(max(0, fused - self._resized_here))
-        if 0 < fused < len(frames):
-            frames = await self._shrink(frames)
-        self._resized_here = 0
-        if set(map(type, frames)) == {ResizedFrame}:
-            batch = FrameBatch._of_resized(frames, self._spec.subsampling)
-            self._check_size(batch.width, batch.height, len(frames))
-            if (offer := self._take_format()) is not None:
-                offer.coming.append(weakref.ref(batch))
-            return batch
-        is_plain = True
-        for frame in frames:
-            if isinstance(frame, Frame):
-                is_plain &= frame._format == YUV420
-            elif isinstance(frame, ResizedFrame):
-                is_plain &= frame.layout.is_plain
+    async def _resize_batch(self, items: list[Any]) -> FrameBatch:
+        frames, resized, size = [], 0, None
+        resized_here, self._resized_here = self._resized_here, 0
+        for item in items:
+            if type(item) is FrameRun:
+                resized, size = resized + item.stack.count, item.stack.size
+            elif isinstance(item, Frame):
+                frames.append(item)
             else:
-                raise InputError(f"Resize takes a Frame, not {type(frame).__name__}")
-        spec = spec_for(self._spec, next(frame for frame in frames if isinstance(frame, Frame)))
-        if self._is_on_host:
-            self._check_size(spec.width, spec.height, len(frames))
-        sized = replace(self._operator, spec=spec)
-        if is_plain:
-            return await sized.run(self._context.queue, frames)
-        return await resize_any_formats(sized, self._context.queue, frames)
+                raise InputError(f"Resize takes a Frame, not {type(item).__name__}")
+        if size is None:
+            spec = spec_for(self._spec, frames[0])
+            if self._is_on_host:
+                self._check_size(spec.width, spec.height, len(frames))
+            return await replace(self._operator, spec=spec).run(self._context.queue, frames)
+        self._context.count_fused(max(0, resized - resized_here))
+        if frames or self._checked != (size, resized):  # A batch like the last one fits too.
+            self._check_size(*size, resized + len(frames))
+            self._checked = size, resized
+        if frames:
+            items = await self._context.queue.run(self._resize_the_rest, items)
+        return FrameBatch._of_runs(items, self._spec.subsampling)
+
+    def _resize_the_rest(self, items: list[Frame | FrameRun]) -> list[FrameRun]:
+        resize = self._renderer.resize
+        return [resize(FrameRun.of(item)) if isinstance(item, Frame) else item for item in items]
 
     async def _shrink(self, items: list[Any]) -> list[Any]:
         """Resize the frames that are then smaller. One that fails is left for its batch."""
@@ -102,7 +96,7 @@ class Resizing:
     def _resize_singly(self, items: list[Any], places: list[int]) -> list[Any]:
         for n in places:
             with contextlib.suppress(InputError, MemoryError):
-                items[n] = self._renderer.resize(items[n])
+                items[n] = self._renderer.resize(FrameRun.of(items[n]))
                 self._resized_here += 1
         return items
 
@@ -113,8 +107,8 @@ class Resizing:
             return None
 
     def _target_size(self, item: object) -> tuple[int, int] | None:
-        if isinstance(item, ResizedFrame):
-            return item.layout.width, item.layout.height
+        if isinstance(item, FrameRun):
+            return item.stack.size
         spec = self._spec_of(item) if isinstance(item, Frame) else None
         return None if spec is None else (spec.width, spec.height)
 

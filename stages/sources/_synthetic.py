@@ -11,12 +11,11 @@ import numpy as np
 
 from stages._arguments import MAX_SIDE, integer, is_number, positive
 from stages.items._frame import Frame
-from stages.items._info import FrameInfo
-from stages.items._resized_frame import ResizedFrame
+from stages.items._frame_run import FrameRun
+from stages.items._info import FrameInfo, Infos
 from stages.kernels._checks import chroma_shape
-from stages.transform._fusion import ResizeOffer
 from stages.transform._renderer import Renderer
-from stages.transform._specs import Transform
+from stages.transform._specs import ResizeOffer, Transform
 from streamkit import (
     ArgumentError,
     DeviceEvent,
@@ -105,21 +104,22 @@ class Synthetic(Producer[Frame]):
             count = index % offer.batch_size + 1
             if count < offer.batch_size and index + 1 < self._count:
                 return event
-            arrays = [*planes, resized.memory] * count
+            arrays = [*planes, *resized.stack.planes] * count
             queue = queues[index // offer.batch_size % len(queues)]  # The decoders take turns.
             return await queue.launch(_nothing, arrays, kernel="Resize", after=[event], **how)
 
-        async def take_oldest() -> Frame | ResizedFrame:
+        async def take_oldest() -> Frame | FrameRun:
             event, index = decoding[0]
             if event is not None:
                 await event
             decoding.popleft()
             time = index / self._fps
             arrived = started + time if self._live else device.now()
-            stamped = replace((resized or frame).info, time=time, index=index, arrived=arrived)
             if resized is None:
+                stamped = replace(info, time=time, index=index, arrived=arrived)
                 return Frame._from_planes(planes, "bt601", "limited", stamped)
-            return ResizedFrame(resized.memory, resized.layout, stamped, resized.nbytes)
+            infos = Infos.alike(resized.infos.like, [index], [time], arrived)
+            return FrameRun(resized.stack, "bt601", "limited", infos)
 
         try:
             for index in range(self._count):
@@ -139,12 +139,12 @@ class Synthetic(Producer[Frame]):
             context.count("discarded", len(decoding))
 
 
-def _resized(frame: Frame, offer: ResizeOffer | None) -> ResizedFrame | None:
+def _resized(frame: Frame, offer: ResizeOffer | None) -> FrameRun | None:
     """Return what a decoder would emit for `frame`, or None to leave the work to the `Resize`."""
     if offer is None:
         return None
     try:
-        return Renderer(Transform(offer.spec, None)).resize(frame)
+        return Renderer(Transform(offer.spec, None)).resize(FrameRun.of(frame))
     except (InputError, MemoryError):
         return None
 

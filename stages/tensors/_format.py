@@ -1,5 +1,7 @@
 """Frames to the tensors that a model takes."""
 
+import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, final
 
@@ -7,19 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages._arguments import Align, aligned, integer, seconds
+from stages._limits import check_size
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
+from stages.items._frame_run import FrameRun
 from stages.items._info import FrameInfo
 from stages.items._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import describe
 from stages.tensors._base import BatchPlan, checked_batch, store
-from stages.tensors._fused_format import FusedFormat
-from stages.transform._formatting import format_frames
-from stages.transform._specs import FormatSpec
+from stages.transform._renderer import Renderer
+from stages.transform._specs import FormatSpec, Transform
 from streamkit import ArgumentError, Device, InputError, Stage, StageContext
 from streamkit.tensor import Quant, needs_broadcast
 
 Formattable = FrameBatch | Frame | TensorBatch | np.ndarray[Any, Any]
+
+# One launch takes further batches only up to this size in all.
+_LAUNCH_BYTES = 10_000_000
 
 
 @final
@@ -74,7 +80,8 @@ class Format(Stage[Formattable, TensorBatch]):
         self._batch_timeout = batch_timeout
 
     async def work(self, context: StageContext[Formattable, TensorBatch]) -> None:
-        tensors_seen, fused = 0, FusedFormat(self._spec, context)
+        tensors_seen, renderer = 0, Renderer(Transform(None, self._spec))
+        is_on_host = context.offer(self._spec, moves=False)
 
         async def from_frames(frames: FrameBatch | list[Frame]) -> TensorBatch:
             infos = frames.infos if isinstance(frames, FrameBatch) else [f.info for f in frames]
@@ -88,8 +95,6 @@ class Format(Stage[Formattable, TensorBatch]):
 
         async def format_item(item: Formattable) -> TensorBatch:
             nonlocal tensors_seen
-            if isinstance(item, FrameBatch) and item._resized:
-                return await fused.format(item)
             if isinstance(item, Frame | FrameBatch):
                 return await from_frames([item] if isinstance(item, Frame) else item)
             array = self._checked_tensors(item)
@@ -107,15 +112,34 @@ class Format(Stage[Formattable, TensorBatch]):
             tensors_seen += count
             return out
 
+        async def format_waiting(items: list[Any]) -> list[TensorBatch]:
+            if type(items[0]) is not FrameBatch:
+                return [await format_item(items[0])]
+            if len(batches := self._for_one_launch(items)) > 1:
+                with contextlib.suppress(Exception):  # The batch at fault raises it in its turn.
+                    return await _format_together(renderer, batches, context)
+            return await _format_together(renderer, batches[:1], context)
+
         async def format_gathered(items: list[Formattable]) -> TensorBatch:
             return await from_frames(_frames_of_one_size(items))
 
         if self._batch_size == 1:
-            await context.map(format_item)
+            await (context.map_waiting(format_waiting) if is_on_host else context.map(format_item))
         else:
             await context.map_batches(
                 format_gathered, self._batch_size, timeout=self._batch_timeout
             )
+
+    def _for_one_launch(self, items: list[Any]) -> list[FrameBatch]:
+        """Return the first batch, and those after it that have its size and fit beside it."""
+        size, batches = items[0]._stacks[0].size, items[:1]
+        room = _LAUNCH_BYTES // max(1, self._spec.row_bytes(*size)) - len(items[0])
+        for item in items[1:]:
+            is_alike = type(item) is FrameBatch and item._stacks[0].size == size
+            if not is_alike or (room := room - len(item.color_ranges)) < 0:
+                break
+            batches.append(item)
+        return batches
 
     async def _allocate(
         self, device: Device, infos: Sequence[FrameInfo], channels: int, height: int, width: int
@@ -165,9 +189,38 @@ class Format(Stage[Formattable, TensorBatch]):
         store(out, array if out.quant is None else out.quant.quantize(array, axis=1))
 
 
+async def _format_together(
+    renderer: Renderer, batches: list[FrameBatch], context: StageContext[Any, TensorBatch]
+) -> list[TensorBatch]:
+    """Format batches of one size on the host, in one launch."""
+    spec, empty = renderer.transform.require_format(), context.device.empty
+    shape, dtype = spec.row_shape(batches[0].width, batches[0].height), spec.storage
+    check_size("Format", len(batches[0]), math.prod(shape) * dtype.itemsize)
+    results, arrays, runs, channels = [], [], [], spec.channels
+    for batch in batches:  # Each has its own memory, so that keeping one pins no other.
+        (array,) = await empty(((len(batch.color_ranges), *shape), dtype))
+        arrays.append(array)
+        runs.append(batch._runs())
+        results.append(TensorBatch._of(array, batch.infos, spec.layout, channels, spec.quant))
+    await context.queue.run(_format_runs, renderer, runs, arrays, writes=arrays, kernel="Format")
+    return results
+
+
 def format_batch(spec: FormatSpec, frames: FrameBatch | list[Frame], out: TensorBatch) -> None:
     """The host's form of the kernel "Format", for frames."""
-    format_frames(spec, frames, out.array)
+    runs = frames._runs() if isinstance(frames, FrameBatch) else list(map(FrameRun.of, frames))
+    _format_runs(Renderer(Transform(None, spec)), [runs], [out.array])
+
+
+def _format_runs(
+    renderer: Renderer, batches: list[list[FrameRun]], arrays: list[NDArray[Any]]
+) -> None:
+    work = []
+    for runs, array in zip(batches, arrays, strict=True):
+        start = 0
+        for run in runs:
+            work.append((run, array[start : (start := start + run.stack.count)]))
+    renderer.format(work)
 
 
 def _frames_of_one_size(items: Sequence[object]) -> list[Frame]:

@@ -1,7 +1,6 @@
 """Carries out a `FormatSpec`: colour conversion, normalisation and quantisation."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,60 +9,16 @@ from numpy.typing import NDArray
 
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._copying import frozen
-from stages.items._frame import Frame
-from stages.items._frame_batch import FrameBatch
-from stages.items._info import FrameInfo
 from stages.items._picture import Picture, level_table
 from stages.items._pixel_format import YUV420, PixelFormat
-from stages.items._resized_frame import ResizedFrame, ResizedLayout
-from stages.kernels._checks import AnyPlane, Plane, address, describe
+from stages.kernels._checks import Plane
 from stages.kernels._format import (
     ColourTable,
     FormatJob,
-    PackedFormat,
     format_planes,
     stored_value,
 )
-from stages.kernels._table import native
-from stages.transform._geometry import lines_beside_picture
 from stages.transform._specs import FormatSpec
-from streamkit import InputError
-
-_FORMAT_OF = operator.attrgetter("_format")
-
-
-def format_frames(
-    spec: FormatSpec, frames: FrameBatch | Sequence[Frame], target: NDArray[Any]
-) -> None:
-    """Fill each row of `target` with the tensor of one frame."""
-    infos: Sequence[FrameInfo]
-    y: AnyPlane | Sequence[AnyPlane]
-    uv: AnyPlane | Sequence[AnyPlane]
-    planar = spec.layout == "nchw"
-    if isinstance(frames, FrameBatch) and not frames._keeps_frames():
-        infos, full_chroma = frames.infos, frames.subsampling == "4:4:4"
-        tags = list(zip(frames.color_matrices, frames.color_ranges, strict=True))
-        y, uv = frames.y, frames.uv
-    else:
-        singles = list(frames)
-        if not all(map(YUV420.__eq__, map(_FORMAT_OF, singles))):
-            for frame, row in zip(singles, target, strict=True):
-                format_picture(spec, frame._picture(), row, lines_beside_picture(frame.info))
-            return
-        infos, full_chroma = [frame.info for frame in singles], False
-        tags = [(frame.color_matrix, frame.color_range) for frame in singles]
-        y, uv = tuple(frame.y for frame in singles), tuple(frame.uv for frame in singles)
-    tables = {tag: colour_table(spec, *tag) for tag in set(tags)}
-    colours = [tables[tag] for tag in tags]
-    format_planes(FormatJob(y, uv, colours, target, full_chroma), planar=planar)
-    if full_chroma:
-        return
-    previous, lines = None, []
-    for n, info in enumerate(infos):
-        if (position := (info.geometry, info.region, info.width, info.height)) != previous:
-            previous, lines = position, lines_beside_picture(info)
-        if lines:
-            blacken_padding(lines, y[n], colours[n], target[n], planar=planar)
 
 
 def format_picture(
@@ -76,73 +31,6 @@ def format_picture(
     format_planes(FormatJob([y], [uv], [colours], row[None], full_chroma), planar=planar)
     if not full_chroma:
         blacken_padding(lines, y, colours, row, planar=planar)
-
-
-def format_resized(
-    spec: FormatSpec, batches: Sequence[tuple[Sequence[ResizedFrame], NDArray[Any]]]
-) -> None:
-    """Fill the array of each batch with its frames' tensors, all in one call of the kernel."""
-    kernel, planar, calls, layout = native("format"), spec.layout == "nchw", [], None
-    for frames, target in batches:
-        at, step = address(target), target.nbytes // len(frames)
-        for n, frame in enumerate(frames):
-            if frame.layout is not layout or not n:
-                layout = frame.layout
-                packed, shape = _packed_format(spec, layout)
-                check_target(target, (len(frames), *shape), spec.storage, target.flags.carray)
-            if kernel is None:
-                format_planes(resized_job(spec, layout, frame.memory, target[n]), planar=planar)
-            else:
-                calls.append(packed.fields(frame.memory, at + n * step))
-    if kernel is not None:
-        kernel(calls)
-    for frames, target in batches:
-        for n, frame in enumerate(frames):
-            if frame.layout.padding_lines:
-                blacken_resized(spec, frame.layout, frame.memory, target[n])
-
-
-def resized_job(
-    spec: FormatSpec, layout: ResizedLayout, memory: Plane, row: NDArray[Any]
-) -> FormatJob:
-    """Return the job that formats the one resized frame in `memory`."""
-    y, uv = layout.planes(memory)
-    colours = colour_table(spec, layout.color_matrix, layout.color_range, layout.format)
-    above, below = layout.top, layout.height - layout.bottom
-    return FormatJob([y], [uv], [colours], row[None], layout.full_chroma, above, below)
-
-
-def blacken_resized(
-    spec: FormatSpec, layout: ResizedLayout, memory: Plane, row: NDArray[Any]
-) -> None:
-    """Do `blacken_padding` for a resized frame, which stores only some of its rows."""
-    y, _ = layout.planes(memory)
-    lines = [(axis, line if axis else line - layout.top) for axis, line in layout.padding_lines]
-    colours, planar = (
-        colour_table(spec, layout.color_matrix, layout.color_range, layout.format),
-        spec.layout == "nchw",
-    )
-    stored = slice(layout.top, layout.bottom)
-    blacken_padding(lines, y, colours, row[:, stored] if planar else row[stored], planar=planar)
-
-
-def check_target(
-    target: NDArray[Any], shape: tuple[int, ...], dtype: np.dtype[Any], is_usable: bool
-) -> None:
-    if target.shape != shape or target.dtype != dtype or not is_usable:
-        raise InputError(
-            f"the row must be a writable, contiguous {dtype} array of shape {shape}, "
-            f"not {describe(target)}"
-        )
-
-
-@functools.lru_cache(maxsize=64)
-def _packed_format(spec: FormatSpec, layout: ResizedLayout) -> tuple[PackedFormat, tuple[int, ...]]:
-    """Check the call for such frames once, on memory that is never touched."""
-    memory = np.empty(layout.nbytes, np.uint8)
-    row = np.empty(spec.row_shape(layout.width, layout.height), spec.storage)
-    job = resized_job(spec, layout, memory, row)
-    return PackedFormat(job, memory, planar=spec.layout == "nchw"), row.shape
 
 
 @functools.lru_cache(maxsize=64)

@@ -72,6 +72,8 @@ def lines_beside_picture(info: FrameInfo) -> list[tuple[int, int]]:
 
 def _scaled_size(spec: ResizeSpec, width: int, height: int, aspect: float) -> tuple[int, int]:
     """Return the size of the whole picture on the target, before any padding or cropping."""
+    if spec.scaled is not None:
+        return spec.scaled
     across, down = round(spec.width / spec.crop_fraction), round(spec.height / spec.crop_fraction)
     if spec.fit == "stretch":
         return across, down

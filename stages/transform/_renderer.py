@@ -1,35 +1,26 @@
-"""Applies a `Transform` to one frame after another, with little Python for each.
+"""Applies a `Transform` to runs of frames, with one call of each kernel for a whole run.
 
 Checking a kernel's arguments takes tens of microseconds, which is as long as the kernel needs for
-a small frame. So the checks run once for each input format, and later frames of that format only
+a small frame. So the checks run once for each input format, and later runs of that format only
 put their addresses into the call that was prepared. Those addresses never leave the renderer.
 """
 
-import functools
-from collections.abc import Sequence
-from typing import Any, Protocol, final
+import array
+from collections.abc import Iterable
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stages.items._frame import Frame
-from stages.items._info import FrameInfo, kept_bytes, moved
-from stages.items._pixel_format import YUV420
-from stages.items._resized_frame import ResizedFrame, ResizedLayout
-from stages.kernels._checks import Plane, address, chroma_shape
-from stages.kernels._format import FormatJob, PreparedFormat, format_planes
+from stages.items._frame_run import FrameRun, SeparatePlanes, Stack, empty_stack, rows_at
+from stages.items._info import PLACEMENT, Infos
+from stages.kernels._checks import AnyPlane, address, describe
+from stages.kernels._format import FormatJob, PreparedFormat
 from stages.kernels._interleave import interleave_chroma
-from stages.kernels._resize import PreparedResize, resize_planes
-from stages.transform._formatting import (
-    blacken_padding,
-    blacken_resized,
-    check_target,
-    colour_table,
-    format_frames,
-    resized_job,
-)
+from stages.kernels._resize import PreparedResize
+from stages.kernels._table import native
+from stages.transform._formatting import blacken_padding, colour_table, format_picture
 from stages.transform._geometry import lines_beside_picture, pixel_aspect_of, place
-from stages.transform._pool import FrameBuffer, FramePool
 from stages.transform._resizing import (
     fill_black,
     frame_jobs,
@@ -41,253 +32,198 @@ from stages.transform._resizing import (
     spec_for,
 )
 from stages.transform._specs import FormatSpec, ResizeSpec, Transform
-from streamkit import UsageError
+from streamkit import InputError, UsageError
 
-# Equal layouts become one object, so that what is cached for a layout serves every decoder.
-_layout = functools.lru_cache(maxsize=64)(ResizedLayout)
-
-
-class ForeignPlane(Protocol):
-    """A plane in a decoder's own memory."""
-
-    @property
-    def buffer_ptr(self) -> int: ...
-
-    @property
-    def line_size(self) -> int: ...
+# A resized run is one block of memory, which any one of its frames keeps alive.
+_RESIZED_BYTES = 2_000_000
 
 
 @final
 class Renderer:
     """Compiles a transform for the format of its input, and again whenever that changes.
 
-    The values are those of the `Resize` and `Format` stages, bit for bit. A renderer serves one
-    thread at a time. Copying or pickling it gives a new one, with nothing compiled.
-
-    Args:
-        pool: The memory for resized frames, if other renderers are to share it.
+    Any number of threads may use it. Copying or pickling it gives a new one, with nothing compiled.
     """
 
-    def __init__(self, transform: Transform, pool: FramePool | None = None) -> None:
-        self._transform = transform
-        self._input_format: object = None
+    def __init__(self, transform: Transform) -> None:
+        self.transform = transform
         self._resize: _CompiledResize | None = None
         self._format: _CompiledFormat | None = None
-        self._pool = pool or FramePool()
-        self._unfinished: list[object] = []  # This keeps alive what the prepared call points to.
 
-    def render(self, frame: Frame, row: NDArray[Any]) -> FrameInfo:
-        """Write the frame's tensor into `row`, and return its info with the new geometry.
+    def render(self, run: FrameRun, rows: NDArray[Any]) -> Infos:
+        """Write the tensor of each frame into one of `rows`, and return the new infos.
 
         Args:
-            row: Writable, with the transform's `row_shape` and `dtype`. It must be C-contiguous,
+            rows: Writable, with the transform's `row_shape` and `dtype`. Each must be C-contiguous,
                 except that NCHW channels may lie further apart.
         """
-        planes, info, resize = self._accept(frame), frame.info, self._resize
-        if resize is not None:
-            info = resize.run(frame, planes, resize.scratch)
-        if self._format is None:
-            if resize is None and frame._format != YUV420:
-                self._format_other(frame, row)
-                return info
-            self._format = _CompiledFormat(self._transform.require_format(), frame, resize)
-        self._format.run(planes, row)
-        return info
+        if self.transform.resize is None:
+            self.format([(run, rows)])
+            return run.infos
+        infos, start = [], 0
+        for piece in self.pieces(run):
+            resized = self.resize(piece)
+            self.format([(resized, rows[start : (start := start + len(piece))])])
+            infos.append(resized.infos)
+        return Infos.joined(infos)
 
-    def resize(self, frame: Frame) -> ResizedFrame:
-        """Apply only the resize. The result's memory is used again once no view of it is alive."""
-        planes, resize = self._accept(frame), self._resize
-        if resize is None:
-            raise UsageError("this transform has no resize")
-        buffer = self._pool.take(resize.stored_bytes)
-        info = resize.run(frame, planes, buffer)
-        nbytes = resize.stored_bytes + kept_bytes((info,))
-        return ResizedFrame(self._pool.lend(buffer), resize.layout, info, nbytes)
+    def pieces(self, run: FrameRun) -> list[FrameRun]:
+        """Cut `run` where its resized frames would be too large to share their memory."""
+        if (count := run.stack.count) == 1:
+            return [run]
+        try:
+            most = self._resize_for(run, None).most_frames
+        except (InputError, MemoryError):
+            return [run]  # `resize` will raise it again.
+        if count <= most:
+            return [run]
+        return [run[start : start + most] for start in range(0, count, most)]
 
-    def resize_alike(self, planes: Sequence[ForeignPlane], info: FrameInfo) -> ResizedFrame | None:
-        """Resize a picture of the same format as the last frame, without making a `Frame` of it.
+    def resize(self, run: FrameRun, into: Stack | None = None) -> FrameRun:
+        """Apply only the resize, into new memory or into whole planes in the `resized_format`."""
+        return self._resize_for(run, into).apply(run, into)
 
-        That halves the Python for each picture. The caller answers for the format: `planes` must
-        have the sizes of the last frame's. Return None if the picture has to go through `resize`.
-        The result has no pixels until `finish` is called, so that one call can do several.
-
-        Args:
-            info: For the result, with the geometry that the last result had.
-        """
-        resize, pool = self._resize, self._pool
-        if resize is None or resize.call is None:
-            return None
-        if [plane.line_size for plane in planes] != resize.strides:
-            return None
-        buffer = pool.take(resize.stored_bytes)
-        if buffer.padded_for is not resize.token:
-            resize.pad(buffer)
-        memory = pool.lend(buffer)
-        self._unfinished.append((planes, memory))
-        resize.call.add([plane.buffer_ptr for plane in planes], buffer.address)
-        return ResizedFrame(memory, resize.layout, info, resize.stored_bytes)
-
-    def finish(self) -> None:
-        """Write the pixels of what `resize_alike` has returned."""
-        if self._unfinished and self._resize is not None and self._resize.call is not None:
-            try:
-                self._resize.call.run()
-            finally:
-                self._unfinished.clear()
+    def format(self, work: Iterable[tuple[FrameRun, NDArray[Any]]]) -> None:
+        """Apply only the format. Each run comes with its rows, as for `render`."""
+        spec, table, count = self.transform.require_format(), array.array("q"), 0
+        started: list[
+            tuple[_CompiledFormat, Stack, NDArray[Any]]
+        ] = []  # The table points to these.
+        compiled = self._format
+        for run, rows in work:
+            flags, stack = rows.flags, run.stack
+            if not (flags.writeable and flags.aligned and len(rows) == stack.count):
+                raise _wrong_rows(spec, run, rows)
+            if len(stack.planes) == 3 and stack.format.is_420:
+                run = FrameRun(
+                    stack := _interleaved(stack), run.color_matrix, run.color_range, run.infos
+                )
+            layout, addresses = stack.locate()
+            tags = run.color_matrix, run.color_range, PLACEMENT(run.infos.like)
+            key = layout, tags, rows.shape[1:], rows.strides[1:], rows.dtype
+            if compiled is None or compiled.key != key:
+                compiled = self._format = _CompiledFormat(spec, run, rows, key)
+            if compiled.call is None:
+                for frame, row in zip(run.frames(), rows, strict=True):
+                    format_picture(spec, frame._picture(), row, compiled.lines)
+                continue
+            table += compiled.call.table(addresses[0], addresses[1], rows_at(rows))
+            count += stack.count
+            started.append((compiled, stack, rows))
+        if started and (kernel := started[0][0].kernel) is not None:
+            kernel.run(table, count)
+        for each, stack, rows in started:
+            if each.lines:
+                each.blacken(stack, rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Renderer, (self._transform,)
+        return Renderer, (self.transform,)
 
-    def _format_other(self, frame: Frame, row: NDArray[Any]) -> None:
-        """Format a whole frame that is not 8-bit 4:2:0. No call is prepared for those."""
-        spec, flags = self._transform.require_format(), row.flags
-        shape = spec.row_shape(frame.width, frame.height)
-        check_target(row, shape, spec.storage, flags.writeable and flags.aligned)
-        format_frames(spec, [frame], row[None])
-
-    def _accept(self, frame: Frame) -> tuple[Plane, ...]:
-        """Return the frame's planes, and discard what was compiled for another input format."""
-        self.finish()
-        planes, info = frame._planes, frame.info
-        # The prepared calls check nothing, so this must hold all that they depend on.
-        input_format = (
-            [(plane.shape, plane.strides, plane.dtype) for plane in planes],
-            frame._format,
-            frame.color_matrix,
-            frame.color_range,
-            info.width,
-            info.height,
-            info.pixel_aspect,
-            info.geometry,
-            info.region,
-        )
-        if input_format != self._input_format:
-            self._input_format = self._resize = self._format = None
-            if (spec := self._transform.resize) is not None:
-                self._resize = _CompiledResize(spec_for(spec, frame), frame, planes)
-            self._input_format = input_format
-        return planes
+    def _resize_for(self, run: FrameRun, into: Stack | None) -> "_CompiledResize":
+        key = run.stack.locate()[0], pixel_aspect_of(run.infos.like), into and into.locate()[0]
+        if (compiled := self._resize) is None or compiled.key != key:
+            if (spec := self.transform.resize) is None:
+                raise UsageError("this transform has no resize")
+            compiled = self._resize = _CompiledResize(spec, run, into, key)
+        return compiled
 
 
 class _CompiledResize:
-    """The resize for frames of one input format.
+    """The resize for one input format. It never changes, so threads can share it.
 
     Attributes:
-        call: None if numpy does the work, or if the frames need a conversion too.
-        scratch: Where a frame that is formatted at once is resized to.
+        key: All that the prepared call depends on, since that checks nothing.
     """
 
-    def __init__(self, spec: ResizeSpec, frame: Frame, planes: tuple[Plane, ...]) -> None:
-        self.spec = spec
-        self.step = resize_step(spec, frame)
-        self.layout = layout = _layout_for(spec, frame, moved(frame.info, self.step))
-        self.scratch = FrameBuffer(layout.nbytes)
-        y, uv = layout.planes(self.scratch.memory)
-        self.stored_bytes = layout.nbytes
-        self._has_padding = False
-        self.call: PreparedResize | None = None
-        if not needs_conversion(frame._format):
-            luma, chroma = frame_jobs(spec, frame, y, uv, layout.top)
-            self._has_padding = luma.target.size < y.size
-            self.call = PreparedResize.of(luma, chroma, self.scratch.address)
-        self.strides = [plane.strides[0] for plane in planes]
-        # A buffer that referred to the resize itself would be in a cycle with it.
-        self.token = object()
-
-    def run(self, frame: Frame, planes: tuple[Plane, ...], buffer: FrameBuffer) -> FrameInfo:
-        if buffer.padded_for is not self.token:
-            self.pad(buffer)
-        if self.call is None:
-            y, uv = self.layout.planes(buffer.memory)
-            if needs_conversion(frame._format):
-                resize_frame(self.spec, frame, y, uv)
-            else:
-                resize_planes(frame_jobs(self.spec, frame, y, uv, self.layout.top))
-        else:
-            self.call.add([address(plane) for plane in planes], buffer.address)
-            self.call.run()
-        return moved(frame.info, self.step)
-
-    def pad(self, buffer: FrameBuffer) -> None:
-        """Fill in any letterbox padding among the stored rows. It stays for later frames."""
-        if self._has_padding:
-            layout = self.layout
-            fill_black(*layout.planes(buffer.memory), layout.color_range, layout.format)
-        buffer.padded_for = self.token
-
-
-def _layout_for(spec: ResizeSpec, frame: Frame, resized: FrameInfo) -> ResizedLayout:
-    _, down = place(spec, frame.width, frame.height, pixel_aspect_of(frame.info))
-    top, bottom = max(0, down.offset), down.offset + down.scaled
-    result = resized_format(spec, frame._format)
-    is_plain = result == plain_format(spec)
-    if not is_plain or needs_conversion(frame._format):
+    def __init__(self, spec: ResizeSpec, run: FrameRun, into: Stack | None, key: object) -> None:
+        (frame,) = run[:1].frames()
+        self.key = key
+        self._spec = spec = spec_for(spec, frame)
+        self._step = resize_step(spec, frame)
+        self._format = result = resized_format(spec, frame._format)
+        self._call: PreparedResize | None = None
+        kernel = None if needs_conversion(frame._format) else native("resize")
         top, bottom = 0, spec.height
-    lines: list[tuple[int, int]] = []
-    if result.is_420:  # Two rows that share their chroma are stored together.
-        top, bottom = top - top % 2, bottom + bottom % 2
-        lines = lines_beside_picture(resized)
-    bottom = min(bottom, spec.height)
-    stored = tuple(
-        (axis, line)
-        for axis, line in lines
-        if (line < spec.width if axis else top <= line < bottom)
-    )
-    tags = frame.color_matrix, frame.color_range
-    return _layout(spec.width, spec.height, result, is_plain, top, bottom, *tags, stored)
+        if kernel is not None and into is None and result == plain_format(spec):
+            _, down = place(spec, frame.width, frame.height, pixel_aspect_of(frame.info))
+            top, bottom = max(0, down.offset), down.offset + down.scaled
+            if result.is_420:  # Two rows that share their chroma are stored together.
+                top, bottom = top - top % 2, bottom + bottom % 2
+        self._bars = top, max(0, spec.height - bottom)
+        y, uv = (into or self._allocate(1)).planes
+        self.most_frames = max(1, _RESIZED_BYTES // int(y[0].nbytes + uv[0].nbytes))
+        if kernel is not None:
+            luma, chroma = frame_jobs(spec, frame, y[0], uv[0], top)
+            self._has_padding = luma.target.size < y[0].size
+            self._call = PreparedResize(kernel, luma, chroma, (address(y), address(uv)))
+
+    def apply(self, run: FrameRun, into: Stack | None) -> FrameRun:
+        target = into or self._allocate(run.stack.count)
+        y, uv = target.planes
+        if self._call is None:
+            for frame, luma, chroma in zip(run.frames(), y, uv, strict=True):
+                resize_frame(self._spec, frame, luma, chroma)
+        else:
+            if self._has_padding:
+                fill_black(y, uv, run.color_range, self._format)
+            self._call.run(run.stack.locate()[1], target.locate()[1])
+        return FrameRun(target, run.color_matrix, run.color_range, run.infos.moved(self._step))
+
+    def _allocate(self, count: int) -> Stack:
+        return empty_stack(count, self._spec.width, self._spec.height, self._format, *self._bars)
 
 
 class _CompiledFormat:
-    """The format conversion for frames of one input format, or for what `resize` makes of them."""
+    """The format conversion for one input format and one kind of row. It never changes either.
 
-    def __init__(self, spec: FormatSpec, frame: Frame, resize: _CompiledResize | None) -> None:
-        sized = frame if resize is None else resize.layout
-        self._spec = spec
-        self._resize = resize
-        self._shape, self._dtype = spec.row_shape(sized.width, sized.height), spec.storage
-        self._planar = spec.layout == "nchw"
-        source = frame._format if resize is None else resize.layout.format
-        self._colours = colour_table(spec, frame.color_matrix, frame.color_range, source)
-        self._padding_lines = (
-            lines_beside_picture(frame.info) if resize is None else resize.layout.padding_lines
-        )
-        self._uv: Plane | None = None
-        self._call: PreparedFormat | None = None
-        self._strides: tuple[int, ...] = ()
+    Attributes:
+        call: None if numpy does the work, or if each frame needs a conversion first.
+        lines: See `blacken_padding`.
+    """
 
-    def run(self, planes: tuple[Plane, ...], row: NDArray[Any]) -> None:
-        """Format `planes`, or if there is a resize, what that has left in its scratch buffer."""
-        flags = row.flags
-        check_target(row, self._shape, self._dtype, flags.writeable and flags.aligned)
-        if row.strides != self._strides:
-            self._call = None
-        if (resize := self._resize) is None:
-            self._format_planes(planes, row)
+    def __init__(self, spec: FormatSpec, run: FrameRun, rows: NDArray[Any], key: object) -> None:
+        stack, own = run.stack, run.stack.format
+        if (rows.shape[1:], rows.dtype) != (spec.row_shape(*stack.size), spec.storage):
+            raise _wrong_rows(spec, run, rows)
+        self.key, self.kernel = key, native("format")
+        self.lines = lines_beside_picture(run.infos.like)
+        self.call: PreparedFormat | None = None
+        is_readable = len(stack.planes) == 2 and own.pitch_x == own.pitch_y
+        if self.kernel is None or not is_readable or own.tone_mapping is not None:
             return
-        if self._call is None:
-            self._prepare(resized_job(self._spec, resize.layout, resize.scratch.memory, row))
-        else:
-            self._call.run(row)
-        if self._padding_lines:
-            blacken_resized(self._spec, resize.layout, resize.scratch.memory, row)
+        self._planar = spec.layout == "nchw"
+        self._colours = colour_table(spec, run.color_matrix, run.color_range, own)
+        (y, uv), is_full = stack.stored(0), not own.is_420
+        job = FormatJob([y], [uv], [self._colours], rows[:1], is_full, stack.above, stack.below)
+        self.call = PreparedFormat(job, planar=self._planar)
+        stored = [(axis, line if axis else line - stack.above) for axis, line in self.lines]
+        self.lines = [] if is_full else [(axis, line) for axis, line in stored if line >= 0]
 
-    def _format_planes(self, planes: tuple[Plane, ...], row: NDArray[Any]) -> None:
-        y, uv = planes[0], planes[1]
-        if len(planes) == 3:  # The kernel reads interleaved chroma.
-            if self._uv is None:
-                self._uv = np.empty(chroma_shape(*y.shape), np.uint8)
-            uv = self._uv
-            interleave_chroma(planes[1], planes[2], uv)
-        if self._call is None:
-            self._prepare(FormatJob([y], [uv], [self._colours], row[None]))
-        else:
-            self._call.read_from(y, uv)
-            self._call.run(row)
-        if self._padding_lines:
-            blacken_padding(self._padding_lines, y, self._colours, row, planar=self._planar)
+    def blacken(self, stack: Stack, rows: NDArray[Any]) -> None:
+        stored = slice(stack.above, stack.size[1] - stack.below)
+        for n, row in enumerate(rows[:, :, stored] if self._planar else rows[:, stored]):
+            blacken_padding(self.lines, stack.stored(n)[0], self._colours, row, planar=self._planar)
 
-    def _prepare(self, job: FormatJob) -> None:
-        """Do `job` with all its checks, and keep the call for rows with the same strides."""
-        format_planes(job, planar=self._planar)
-        self._call = PreparedFormat.of(job, planar=self._planar)
-        self._strides = job.target.strides[1:]
+
+def _interleaved(stack: Stack) -> Stack:
+    """The format kernel reads chroma from one plane."""
+    u, v = map(_as_array, stack.planes[1:])
+    uv = np.empty((*u.shape[:2], 2 * u.shape[2]), u.dtype)
+    interleave_chroma(u, v, uv)
+    return Stack((stack.planes[0], uv), stack.format, stack.count)
+
+
+def _as_array(planes: AnyPlane | SeparatePlanes) -> AnyPlane:
+    if not isinstance(planes, SeparatePlanes):
+        return planes
+    shape, strides, dtype = planes.layout
+    views = [np.ndarray(shape, dtype, buffer, 0, strides) for buffer in planes.buffers]
+    return views[0][None] if len(views) == 1 else np.array(views)
+
+
+def _wrong_rows(spec: FormatSpec, run: FrameRun, rows: NDArray[Any]) -> InputError:
+    shape = len(run), *spec.row_shape(*run.stack.size)
+    return InputError(
+        f"the rows must be a writable, contiguous {spec.storage} array of shape {shape}, "
+        f"not {describe(rows)}"
+    )

@@ -1,23 +1,22 @@
 """Turns a `ResizeSpec` and frames into jobs for the resize kernel."""
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from stages.items._color import ColorRange
 from stages.items._frame import Frame
-from stages.items._info import FrameInfo, Geometry, moved
+from stages.items._info import Geometry
 from stages.items._picture import Picture
 from stages.items._pixel_format import YUV420, YUV444, PixelFormat, rgb_format
-from stages.items._resized_frame import ResizedFrame
-from stages.kernels._checks import AnyPlane, Plane
+from stages.kernels._checks import AnyPlane
 from stages.kernels._resize import PlaneJob, resize_planes
 from stages.kernels._taps import Taps, make_taps
 from stages.transform._geometry import Placement, pixel_aspect_of, place, resize_geometry
 from stages.transform._hdr import sdr_bits
 from stages.transform._specs import ResizeSpec
+from streamkit.tensor import align_up
 
 
 class _AxisFilter(NamedTuple):
@@ -42,12 +41,6 @@ def spec_for(spec: ResizeSpec, frame: Frame) -> ResizeSpec:
 def resize_step(spec: ResizeSpec, frame: Frame) -> Geometry:
     """Return what the resize adds to the frame's geometry."""
     return resize_geometry(spec, frame.width, frame.height, pixel_aspect_of(frame.info))
-
-
-def resized_info(spec: ResizeSpec, frame: Frame | ResizedFrame) -> FrameInfo:
-    if isinstance(frame, ResizedFrame):
-        return frame.info
-    return moved(frame.info, resize_step(spec, frame))
 
 
 def plain_format(spec: ResizeSpec) -> PixelFormat:
@@ -131,25 +124,6 @@ def frame_jobs(
     )
 
 
-def prepare_batch(
-    spec: ResizeSpec, frames: Sequence[Frame | ResizedFrame], y: Plane, uv: Plane
-) -> list[PlaneJob]:
-    """Write the padding and the frames that are resized already, and return the remaining jobs.
-
-    The frames are 8-bit 4:2:0, or were resized to the `plain_format`.
-    """
-    jobs: list[PlaneJob] = []
-    for frame, luma, chroma in zip(frames, y, uv, strict=True):
-        if isinstance(frame, ResizedFrame):
-            luma[:], chroma[:] = frame.y, frame.uv
-            continue
-        luma_job, chroma_job = frame_jobs(spec, frame, luma, chroma)
-        if luma_job.target.size < luma.size:
-            fill_black(luma, chroma, frame.color_range)
-        jobs += luma_job, chroma_job
-    return jobs
-
-
 def fill_black(
     y: AnyPlane, uv: AnyPlane, color_range: ColorRange, pixel_format: PixelFormat = YUV420
 ) -> None:
@@ -163,10 +137,37 @@ def _filters(
     across, down = place(spec, width, height, aspect)
     # RGB can be subsampled only once it is YUV.
     pitch = 1 if source.model == "rgb" else resized_format(spec, source).pitch_x
-    return (
+    filters = (
         _axis_filter(spec, across, width, spec.width, (source.pitch_x, pitch)),
         _axis_filter(spec, down, height, spec.height, (source.pitch_y, pitch)),
     )
+    if spec.repeats_chroma is None:
+        return filters
+    axes = filters, (across, down), (source.pitch_x, source.pitch_y), spec.repeats_chroma
+    first, second = map(_as_for_rgb, *axes)
+    return first, second
+
+
+def _as_for_rgb(axis: _AxisFilter, placement: Placement, pitch: int, repeats: bool) -> _AxisFilter:
+    """Give full chroma the taps that it would have had by way of FFmpeg's RGB."""
+    luma, pairs = axis.luma, (placement.size + 1) // 2
+    if pitch == 1:
+        return axis
+    if not repeats:
+        step = pairs / placement.scaled
+        taps = make_taps(pairs, luma.count, step, -placement.offset * step, "bilinear", True)
+        return axis._replace(chroma=taps)
+    # A chroma sample weighs as much as the two luma samples that it lies under.
+    count, width = luma.count, min(luma.taps // 2 + 1, pairs)
+    places = (luma.first + luma.starts[:count, None] + np.arange(luma.taps)) // 2
+    starts = np.minimum(places[:, 0], pairs - width)
+    weights = np.zeros((len(luma.weights), align_up(width, 8)), np.int16)
+    where = np.arange(count)[:, None], places - starts[:, None]
+    np.add.at(weights, where, luma.weights[:count, : luma.taps])
+    first, offsets = int(starts.min()), np.zeros_like(luma.starts)
+    offsets[:count] = starts - first
+    span = int(offsets.max()) + width
+    return axis._replace(chroma=Taps(pairs, count, width, first, span, offsets, weights))
 
 
 def _axis_filter(

@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +46,9 @@ class ResizeSpec:
         crop: Chooses the `window` for each size of picture.
         window: The part of the picture that is resized, as if the rest had been cut off.
         flip_x: Mirror the result from left to right. `flip_y` turns it upside down.
+        scaled: The size that the picture gets before it is cropped, in place of a `fit`.
+        repeats_chroma: Give the result that resizing FFmpeg's RGB would. It says whether that RGB
+            repeats each chroma sample across, and down, or else interpolates them.
     """
 
     width: int
@@ -60,6 +63,8 @@ class ResizeSpec:
     window: Window | None = None
     flip_x: bool = False
     flip_y: bool = False
+    scaled: tuple[int, int] | None = None
+    repeats_chroma: tuple[bool, bool] | None = None
 
     @classmethod
     def checked(
@@ -139,6 +144,13 @@ class ResizeSpec:
     def frame_bytes(self) -> int:
         """The size of one resized frame."""
         return self.width * self.height + math.prod(self.chroma_shape)
+
+
+class ResizeOffer(NamedTuple):
+    """What a `Resize` offers to the decoders before it. They may then emit resized `FrameRun`s."""
+
+    spec: ResizeSpec
+    batch_size: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -270,9 +282,7 @@ class Transform:
     def batch(self, array: NDArray[Any], infos: Sequence[FrameInfo]) -> TensorBatch:
         """Wrap rendered rows, with the infos that `Renderer.render` returned for them."""
         spec = self.require_format()
-        return TensorBatch(
-            array, infos, layout=spec.layout, channels=spec.channels, quant=spec.quant
-        )
+        return TensorBatch._of(array, infos, spec.layout, spec.channels, spec.quant)
 
     def require_format(self) -> FormatSpec:
         if self.format is None:

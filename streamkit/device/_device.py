@@ -199,6 +199,12 @@ class Device:
 
     async def empty(self, *arrays: tuple[Sequence[int], DTypeLike]) -> list[NDArray[Any]]:
         """Allocate an array for each (shape, dtype), in one buffer, by the profile's rules."""
+        if self._driver is None and len(arrays) == 1:  # The host does this for every result.
+            (shape, given), owner = arrays[0], OWNER.get()
+            if (nbytes := math.prod(shape) * np.dtype(given).itemsize) > 0:
+                array = np.ndarray(shape, given, self._pool.allocate(nbytes, owner.number))
+                owner.peak = max(owner.peak, self._pool.held_by(owner.number))
+                return [array]
         profile, plans, parts, end = self._profile, [], [], 0
         gap = 0 if self._memory is None else align_up(self._backend._guard_bytes, profile.alignment)
         for number, (shape, given) in enumerate(arrays):

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections import deque
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,10 @@ Bytes = NDArray[np.uint8]
 
 _ALIGNMENT = 64
 _SPARE_BLOCKS, _SPARE_BLOCKS_WHEN_KEEPING = 16, 1024
+# One launch may fill many small blocks, so more of those are kept.
+_SMALL_SPARE_BLOCKS, _SMALL_BYTES = 64, 1_000_000
+# A weak reference calls back only while something keeps it alive.
+_loans: dict[int, object] = {}
 
 
 class HostPool:
@@ -29,8 +34,7 @@ class HostPool:
 
     def __init__(self, keep: int = 0) -> None:
         self._keep = keep
-        most = _SPARE_BLOCKS_WHEN_KEEPING if keep else _SPARE_BLOCKS
-        self._spare: deque[memoryview] = deque(maxlen=most)
+        self._spare: deque[memoryview] = deque()
         self._lock = threading.Lock()
         self._allocated = self.peak = 0
         self._held: dict[int, int] = {}
@@ -61,15 +65,18 @@ class HostPool:
             start = -raw.ctypes.data % _ALIGNMENT
             block = raw[start : start + nbytes].data
         # numpy makes every view of `root` refer to `root`, because its base is not an array. So the
-        # finalizer below runs only when the last view is gone.
+        # callback below runs only when the last view is gone.
         root = np.frombuffer(block, np.uint8)
         with self._lock:
             self._subtract_released()
             self._allocated += nbytes
             self._held[owner] = self._held.get(owner, 0) + nbytes
             self.peak = max(self.peak, self._allocated)
-        pool = weakref.ref(self._spare)
-        weakref.finalize(root, _release, self._released, owner, pool, block).atexit = False
+        most = _SMALL_SPARE_BLOCKS if nbytes <= _SMALL_BYTES else _SPARE_BLOCKS
+        most = _SPARE_BLOCKS_WHEN_KEEPING if self._keep else most
+        release = partial(_release, self._released, owner, weakref.ref(self._spare), block, most)
+        loan = weakref.ref(root, release)
+        _loans[id(loan)] = loan
         return root
 
     def trim(self) -> None:
@@ -78,7 +85,7 @@ class HostPool:
         If `keep` is zero, the blocks that are still in use will not return to the pool either.
         """
         if not self._keep:
-            self._spare = deque(maxlen=_SPARE_BLOCKS)
+            self._spare = deque()
             return
         excess = sum([block.nbytes for block in self._spare.copy()]) - self._keep
         with contextlib.suppress(IndexError):
@@ -94,12 +101,14 @@ class HostPool:
 
     def _reuse(self, nbytes: int) -> memoryview | None:
         spare = self._spare
-        with contextlib.suppress(IndexError):
-            for _ in range(len(spare)):
+        for _ in range(len(spare)):
+            try:
                 block = spare.pop()
-                if block.nbytes == nbytes:
-                    return block
-                spare.appendleft(block)
+            except IndexError:  # Another thread took the last.
+                break
+            if block.nbytes == nbytes:
+                return block
+            spare.appendleft(block)
         return None
 
 
@@ -108,7 +117,14 @@ def _release(
     owner: int,
     pool: "weakref.ref[deque[memoryview]]",
     block: memoryview,
+    most: int,
+    loan: object,
 ) -> None:
+    del _loans[id(loan)]
     released.append((owner, block.nbytes))
     if (spare := pool()) is not None:
         spare.append(block)
+        if len(spare) > most:
+            with contextlib.suppress(IndexError):
+                for _ in range(len(spare) - most):
+                    spare.popleft()

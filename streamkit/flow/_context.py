@@ -1,7 +1,7 @@
 """What a stage or a source is given for one run."""
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, final
+from typing import Any, Generic, Literal, Self, TypeVar, final
 
 from streamkit._arguments import positive, whole
 from streamkit._errors import ArgumentError, UsageError
@@ -9,14 +9,11 @@ from streamkit.device._device import Device
 from streamkit.device._loop import from_any_thread
 from streamkit.device._queue import DeviceQueue
 from streamkit.flow.engine._iterables import IterableEmitter
-from streamkit.flow.engine._mapping import map_items
+from streamkit.flow.engine._mapping import map_items, map_waiting
 from streamkit.flow.engine._offers import take_offer, why_work_stays
 from streamkit.flow.engine._source_node import SourceNode
 from streamkit.flow.engine._source_workers import SourceWorker, SourceWorkers
 from streamkit.flow.engine._stage_node import StageNode, WorkNode
-
-if TYPE_CHECKING:
-    pass
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -27,7 +24,7 @@ T = TypeVar("T")
 class StageContext(Generic[In, Out]):
     """A stage's input, output, queue and device, for one run.
 
-    Take the input in one way: `map`, `map_batches`, `each` or `async for`. Each returns only
+    Take the input in one way: a `map` method, `each` or `async for`. Each returns only
     when the input has ended without an error. When the run stops or fails, the call that is waiting
     raises a `BaseException` that `work` must let through; `finally` and `with` blocks can still
     await. Only the task that runs `work` may await these methods.
@@ -95,15 +92,19 @@ class StageContext(Generic[In, Out]):
                 links += node.inputs
         return names
 
-    def offer(self, work: object) -> bool:
+    def offer(self, work: object, *, moves: bool = True) -> bool:
         """Let the stages before this one do its work, where that is cheaper. This is fusion.
 
         Call this before the first `await` in `work`. The object says what to do, to stages that
         know its type. Those may then emit items of their own kind, and this stage must take both
         those and the usual ones. Return False if nobody can take the offer: on a card, or
         with a shared queue.
+
+        Args:
+            moves: If false, the earlier stages only need to know of the work, and so the statistics
+                do not say what kept it from them.
         """
-        self._stage.intake.offer = work
+        self._stage.intake.offer, self._stage.intake.offer_moves = work, moves
         return why_work_stays(self._node) is None
 
     def take_offer(self, kind: type[T]) -> T | None:
@@ -153,6 +154,15 @@ class StageContext(Generic[In, Out]):
             positive(self.name, "timeout", timeout, or_zero=True)
         self._stage.intake.gather(whole(self.name, "size", size), timeout, key, prepare)
         await map_items(self._stage, fn, 1, True)
+
+    async def map_waiting(self, fn: Callable[[list[In]], Awaitable[list[Out]]]) -> None:
+        """Emit a result for every item, where one call can serve several for the cost of one.
+
+        `fn` is given the next item and those that wait behind it, and nothing waits for more. It
+        returns the results for as many of the first as it likes, but for one at least. They are all
+        passed on at once, however full the output is. An error is that of the first item.
+        """
+        await map_waiting(self._stage, fn)
 
     async def each(
         self,

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import functools
+import itertools
 import threading
 
 import anyio
@@ -11,9 +12,11 @@ import pytest
 
 from streamkit import (
     ArgumentError,
+    Buffer,
     Device,
     Filter,
     FlatMap,
+    Inlet,
     Map,
     Producer,
     Sink,
@@ -220,3 +223,46 @@ async def test_flat_map_takes_every_kind_of_function_and_reads_lazily():
         assert await (Source([2, 0, 3]) | FlatMap(fn)).collect() == [0, 1, 0, 1, 2]
     for fn in (range, generator, async_generator):
         assert await (Source([10**12]) | FlatMap(fn) | Take(3)).collect() == [0, 1, 2]
+
+
+class InPairs(Stage):
+    """Does up to two items in a call, and fails on a negative first one."""
+
+    def __init__(self, pause=None):
+        self.calls, self.pause = [], pause
+
+    async def work(self, context):
+        async def doubled(items):
+            self.calls.append(items)
+            await (anyio.lowlevel.checkpoint() if self.pause is None else self.pause.wait())
+            if items[0] < 0:
+                raise ValueError(items[0])
+            return [2 * item for item in itertools.takewhile(lambda n: n >= 0, items[:2])]
+
+        await context.map_waiting(doubled)
+
+
+async def test_one_call_serves_the_items_that_wait():
+    stage = InPairs()
+    async with (Source([1, 2, 3, -4, 5]) | stage.configure(on_error="skip")).open() as run:
+        assert [item async for item in run] == [2, 4, 6, 10]
+    assert stage.calls == [[1, 2, 3, -4, 5], [3, -4, 5], [-4, 5], [5]]
+    assert (run.stats()["InPairs"].consumed, run.stats()["InPairs"].failed) == (4, 1)
+
+
+async def test_a_waiting_item_that_was_dropped_during_the_call_gives_no_result():
+    stage = InPairs(pause := anyio.Event())
+    async with (Inlet() | Buffer(2, overflow="drop_oldest") | stage).open() as run:
+        for group in ([1, 2], [3, 4]):
+            for item in group:
+                await run.send(item)
+            await anyio.wait_all_tasks_blocked()
+        pause.set()
+        await run.drain()
+        assert ([item async for item in run], stage.calls[0]) == ([2, 6, 8], [1, 2])
+
+
+async def test_a_stop_discards_the_items_that_a_call_was_shown():
+    async with (Source([1, 2, 3]) | InPairs(anyio.Event())).open() as run:
+        await anyio.wait_all_tasks_blocked()
+    assert run.stats()["InPairs"].discarded == 3

@@ -128,7 +128,7 @@ async def test_a_trace_has_a_track_for_each_queue_and_the_report_keeps_names_as_
     assert {f"Decode({SHOWN}): queue 2", "Resize: queue 1", "Map(napping): queue 2", "Fork"} < {
         *spans
     }
-    assert len(spans["Format: queue 1"]) == 6
+    assert 1 <= len(spans["Format: queue 1"]) <= 6  # Batches that wait share a launch.
     naps = [
         e["dur"] for name, each in spans.items() if name.startswith("Map(napping):") for e in each
     ]

@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import itertools
 import threading
+from collections import deque
 from typing import cast
 
 import av
@@ -88,8 +90,7 @@ class Codec:
     def decode(self, packet: Packet, label: int) -> list[av.VideoFrame] | None:
         """Return the pictures that are ready, or None after an error.
 
-        The packet's own picture, whenever it comes, has `label` as its pts. The decoder is given a
-        copy, so the packet stays as it was stored.
+        The packet's own picture, whenever it comes, has `label` as its pts.
         """
         if packet.is_trusted:  # It holds a pointer to a capture device's picture, and has no copy.
             pts, packet.pts = packet.pts, label
@@ -97,14 +98,21 @@ class Codec:
                 return self._send(packet)
             finally:
                 packet.pts = pts
-        copy: Packet = av.Packet(packet.size)
-        copy.update(packet)  # type: ignore[arg-type, unused-ignore]
-        copy.pts, copy.is_keyframe = label, packet.is_keyframe
-        if packet.is_corrupt:
-            copy.is_corrupt = True
-        for side_data in packet.iter_sidedata():
-            copy.set_sidedata(side_data, True)
-        return self._send(copy)
+        return self._send(labelled(packet, label))
+
+    def decode_into(self, ready: deque[av.VideoFrame], packets: list[Packet]) -> int:
+        """Decode `packets` as they are. Return how many came before one that failed, or else all.
+
+        Decoding a picture drives the interpreter out of the processor's caches, and Python then
+        runs at a third of its speed. So no Python runs between these.
+        """
+        unsent = iter(packets)
+        try:
+            ready += itertools.chain.from_iterable(map(self.context.decode, unsent))
+        except av.FFmpegError as error:
+            self.error = error.with_traceback(None)
+            return len(packets) - len(list(unsent)) - 1
+        return len(packets)
 
     def flush(self) -> list[av.VideoFrame] | None:
         """Return the pictures that the decoder still holds, or None after an error."""
@@ -121,3 +129,15 @@ class Codec:
         except av.FFmpegError as error:  # This includes a lack of memory: dav1d calls damage that.
             self.error = error.with_traceback(None)
             return None
+
+
+def labelled(packet: Packet, label: int) -> Packet:
+    """Return a copy with `label` as its pts. No decoder withholds its picture for an edit list."""
+    copy: Packet = av.Packet(packet.size)
+    copy.update(packet)  # type: ignore[arg-type, unused-ignore]
+    copy.pts, copy.is_keyframe = label, packet.is_keyframe
+    if packet.is_corrupt:
+        copy.is_corrupt = True
+    for side_data in packet.iter_sidedata():
+        copy.set_sidedata(side_data, True)
+    return copy

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stages.media.codec._codec import Codec, CodecTemplate
-from stages.media.codec._frames import FrameMaker, FrameOptions
+from stages.media.codec._frames import FrameOptions, RunMaker
 from stages.media.codec._planned import Decoded, PlannedDecoding
 from stages.media.codec._sequential import SequentialDecoding
 from stages.media.demux._demuxer import Packet
@@ -48,7 +48,7 @@ class Decoder:
         self._coding = coding
         self._stops_at_damage = stops_at_damage
         self._codec = Codec(coding.template)
-        self._maker = FrameMaker(coding.shown, coding.facts, self._codec, options)
+        self._maker = RunMaker(coding.shown, coding.facts, self._codec, options)
         self._has_other_parameters = False
         self._paused: PlannedDecoding | None = None
 
@@ -64,17 +64,19 @@ class Decoder:
         if (decoding := self._paused) is not None and self.can_go_on_with(task):
             self._paused = None
             yield from decoding.frames(wanted)
-        for each in (threads, 1) if threads > 1 else (1,):
-            if wanted:
-                decoding = self._start(task, each, may_go_on)
-                yield from decoding.frames(wanted)
+        if wanted and threads > 1:
+            decoding = self._start(task, threads, may_go_on)
+            yield from decoding.frames(wanted)
+        if wanted:  # Frame threads stop at damage, and the rest is decoded without them.
+            decoding = self._start(task, 1, may_go_on)
+            yield from decoding.frames(wanted)
         self._paused = decoding if may_go_on and decoding and decoding.is_sound else None
 
     def can_go_on_with(self, task: DecodeTask) -> bool:
         """Whether the frames of `task` lie ahead in the GOP that this decoder has paused in."""
         if (paused := self._paused) is None or paused.task.packets is not task.packets:
             return False
-        return task.wanted[0].position > paused.position
+        return task.wanted[0][0] > paused.position
 
     def start_tail(
         self, tail: SequentialTail, packets: Iterator[CodedFrame | None], threads: int
@@ -113,4 +115,4 @@ class Decoder:
             self._codec.close()
         self._has_other_parameters = work.needs_new_decoder
         self._codec.restart(threads, None if work.is_first else self._coding.first_packet)
-        self._maker.note_keyframe(None)
+        self._maker.restart()

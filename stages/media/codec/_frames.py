@@ -1,16 +1,17 @@
-"""Makes `Frame`s, with their infos, of a decoder's pictures."""
+"""Gathers a decoder's pictures into runs of frames, with their infos."""
 
+import operator
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 from av.video.reformatter import ColorPrimaries, ColorTrc
 
-from stages._errors import DecodeError, InputError
-from stages.items._frame import Frame
-from stages.items._info import FrameInfo
-from stages.items._resized_frame import ResizedFrame
+from stages._errors import DecodeError
+from stages.items._frame_run import FrameRun, SeparatePlanes, Stack
+from stages.items._info import FrameInfo, Infos, changed
 from stages.media.codec._codec import Codec
 from stages.media.codec._field_order import FieldOrder
 from stages.media.codec._pictures import (
@@ -22,19 +23,18 @@ from stages.media.codec._pictures import (
 )
 from stages.media.codec._storage import has_alpha
 from stages.media.demux._streams import StreamFacts, ratio
-from stages.transform._fusion import Fusion
-from stages.transform._renderer import Renderer
-from stages.transform._specs import Transform
 
 _TRANSFERS, _PRIMARIES = (
     {tag.value: tag.name.lower() for tag in tags if tag.name != "UNSPECIFIED"}
     for tags in (ColorTrc, ColorPrimaries)
 )
+_FORMAT_OF = operator.attrgetter(
+    "format.name", "width", "height", "colorspace", "color_range", "rotation", "interlaced_frame"
+)
+_PLANES_OF, _STRIDE_OF = operator.attrgetter("planes"), operator.attrgetter("line_size")
 
-# Decoding a picture drives the interpreter out of the processor's caches, and Python then runs at a
-# third of its speed. So small pictures are decoded, described and resized in runs. The bytes of a
-# run are those of its pictures and of their resized frames.
-_RUN_FRAMES, _RUN_BYTES = 8, 4_600_000
+# A run's pictures must still be in the processor's cache when they are rendered.
+_RUN_FRAMES, _RUN_BYTES = 32, 6_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +43,10 @@ class FrameOptions:
 
     Attributes:
         source: The name for `info.source`.
-        arrive: Is given a frame's time, and returns its `info.arrived`. It may wait first.
+        arrive: Is given the time of a run's first frame, and returns the run's `info.arrived`. It
+            may wait first.
         stamp: Is given a live frame's time, after `arrive`, and returns more fields for its info.
         keep_frame: Put each frame into its own `info.frame`.
-        fusion: Make a `ResizedFrame` of each picture at once, while it is still in the cache.
-        in_runs: With `fusion`, a task's small frames come several at a time, as a list.
     """
 
     source: str
@@ -55,23 +54,31 @@ class FrameOptions:
     arrive: Callable[[float], float]
     stamp: Callable[[float], dict[str, Any]] | None = None
     keep_frame: bool = False
-    fusion: Fusion | None = None
-    in_runs: bool = False
 
 
-class FrameMaker:
+class _Kind(NamedTuple):
+    """All that the pictures of a run share. `like` is their info, but for the index and times."""
+
+    spec: PictureSpec
+    like: FrameInfo
+    most_frames: int
+
+
+class RunMaker:
     """Serves one decoder.
 
-    The display matrix and the aspect ratio are slow to read, so they are cached until the next
-    keyframe, or until the pictures' format changes.
+    The display matrix and the aspect ratio are slow to read, so they are read only at a keyframe,
+    or when the pictures' format changes.
 
     Attributes:
-        run_length: How many pictures it pays to decode before any of them is made into a frame.
+        runs: Those that are complete. The caller takes them.
     """
 
-    _spec: PictureSpec
+    _kind: _Kind
 
     def __init__(self, shown: str, facts: StreamFacts, codec: Codec, options: FrameOptions) -> None:
+        self.runs: deque[FrameRun] = deque()
+        self._indices: list[int | None] = []
         self._shown = shown
         self._facts = facts
         self._codec = codec
@@ -80,116 +87,124 @@ class FrameMaker:
         self._planes = PlaneReader()
         self._field_order = FieldOrder()
         self._key_orientation = UPRIGHT
-        self._format: tuple[object, ...] = ()
-        self._kind: object = None
-        self._fields: dict[str, Any] = {}
-        fusion = options.fusion
-        self._renderer: Renderer | None = None
-        if fusion is not None:
-            self._renderer = Renderer(Transform(fusion.resize, None), fusion.pool)
-        self._resized_fields: dict[str, Any] | None = None  # set while pictures are like the last
-        self.run_length = 1
-        if options.in_runs and fusion is not None and not options.keep_frame and facts.pixels:
-            frame_bytes = facts.pixels * 3 // 2 + fusion.resize.frame_bytes
-            self.run_length = max(1, min(_RUN_FRAMES, _RUN_BYTES // frame_bytes))
+        self._format: object = None  # While pictures have this, nothing else need be looked at.
+        self._studied: object = None
+        self._pictures: list[av.VideoFrame] = []
+        self._times: list[float] = []
 
-    def note_keyframe(self, picture: av.VideoFrame | None) -> None:
-        """Call this for every keyframe, wanted or not, and with None when the decoder restarts.
+    @property
+    def room(self) -> int:
+        """How many more pictures the run can take, if they have the codec's latest size."""
+        if self._studied is None:
+            return 1
+        pixels = self._codec.context.width * self._codec.context.height
+        return min(self._kind.most_frames - len(self._times), _RUN_BYTES // max(1, pixels))
+
+    def restart(self) -> None:
+        self._key_orientation, self._format = UPRIGHT, None
+        self._pictures, self._indices, self._times = [], [], []
+        self.runs.clear()
+
+    def note_keyframe(self, picture: av.VideoFrame) -> None:
+        """Call this for every keyframe, wanted or not.
 
         A rotation in the bitstream is attached to the keyframe alone, and holds for its GOP.
         """
-        self._key_orientation = UPRIGHT if picture is None else orientation_of(picture)
-        self._format = ()
+        self._key_orientation, self._format = orientation_of(picture), None
 
-    def make(self, picture: av.VideoFrame, index: int | None, time: float) -> Frame | ResizedFrame:
-        frame = self.begin(picture, index, time)
-        self.finish()
-        return frame
+    def add(self, picture: av.VideoFrame, index: int | None, time: float) -> None:
+        if _FORMAT_OF(picture) != self._format:
+            self.describe(picture)
+        self._pictures.append(picture)
+        self._indices.append(index)
+        self._times.append(time)
+        if len(self._times) >= self._kind.most_frames:
+            self.finish()
 
     def finish(self) -> None:
-        if self._renderer is not None:
-            self._renderer.finish()
+        """End the run that is being gathered, if there is one."""
+        pictures, indices, times = self._pictures, self._indices, self._times
+        if not pictures:
+            return
+        self._pictures, self._indices, self._times = [], [], []
+        if (stack := self._where_they_lie(pictures)) is not None:
+            self._add_run(stack, indices, times)
+            return
+        for picture, index, time in zip(pictures, indices, times, strict=True):
+            try:
+                planes = self._planes.read(picture, spec := self._kind.spec)
+            except av.FFmpegError:
+                raise self._refusal(f"FFmpeg cannot convert {picture.format.name}") from None
+            self._add_run(Stack([plane[None] for plane in planes], spec.format, 1), [index], [time])
 
-    def begin(self, picture: av.VideoFrame, index: int | None, time: float) -> Frame | ResizedFrame:
-        """Like `make`, but the frame may have no pixels until `finish` is called."""
-        fields, renderer = self.describe(picture), self._renderer
-        arrived = self._options.arrive(time)
-        stamps = {} if (stamp := self._options.stamp) is None else stamp(time)
-        if renderer is not None and (resized_fields := self._resized_fields) is not None:
-            info = FrameInfo(time=time, index=index, arrived=arrived, **resized_fields, **stamps)
-            if (resized := renderer.resize_alike(picture.planes, info)) is not None:
-                return resized
-        info = FrameInfo(time=time, index=index, arrived=arrived, **fields, **stamps)
-        frame = self._whole(picture, info)
-        if renderer is None:
-            return frame
-        self._resized_fields = None
-        try:
-            resized = renderer.resize(frame)
-        except (InputError, MemoryError):
-            return frame  # The `Resize` then meets the error itself, under its own policy.
-        is_as_decoded = self._spec.is_as_decoded and not self._options.keep_frame
-        geometry = {"geometry": resized.info.geometry}
-        self._resized_fields = fields | geometry if is_as_decoded else None
-        return resized
-
-    def describe(self, picture: av.VideoFrame) -> dict[str, Any]:
-        """Return the fields of `FrameInfo` that the picture's format decides."""
-        name, pixels = picture.format.name, self._options.pixels
-        may_be_transparent = pixels.background is not None and has_alpha(name)
-        picture_format = (
-            may_be_transparent and not self._planes.is_opaque(picture),
-            name,
-            picture.width,
-            picture.height,
-            picture.colorspace,
-            picture.color_range,
-            picture.rotation,
-            (interlaced := picture.interlaced_frame),
-            interlaced and self._field_order.is_bottom_first(picture),
-        )
-        if picture_format != self._format:
-            before = self._kind
-            self._study(picture, pixels if picture_format[0] else self._as_opaque)
-            self._format, self._kind = picture_format, (picture_format, self._spec, self._fields)
-            if self._kind != before:
-                self._resized_fields = None
-        return self._fields
-
-    def _whole(self, picture: av.VideoFrame, info: FrameInfo) -> Frame:
-        spec = self._spec
-        try:
-            planes = self._planes.read(picture, spec)
-        except av.FFmpegError:
-            raise self._refusal(f"FFmpeg cannot convert {picture.format.name}") from None
-        if self._options.keep_frame:  # It keeps a twin, since a frame in its own info is a cycle.
-            twin = Frame._from_planes(planes, spec.matrix, spec.levels, info, spec.format)
-            info = replace(info, frame=twin)
-        return Frame._from_planes(planes, spec.matrix, spec.levels, info, spec.format)
-
-    def _study(self, picture: av.VideoFrame, pixels: PixelOptions) -> None:
+    def describe(self, picture: av.VideoFrame) -> FrameInfo:
+        """Return the info that the picture's format decides. If that is new, the run ends."""
+        picture_format, pixels = _FORMAT_OF(picture), self._options.pixels
+        may_be_transparent = pixels.background is not None and has_alpha(picture.format.name)
+        if not may_be_transparent or self._planes.is_opaque(picture):
+            pixels = self._as_opaque
         own = orientation_of(picture)
         orientation = self._key_orientation if own == UPRIGHT else own
-        try:
-            spec = PictureSpec.of(picture, pixels, self._facts.crop, orientation)
-        except ValueError as error:
-            raise self._refusal(str(error)) from None
-        coded_aspect = float(ratio(self._codec.context.sample_aspect_ratio))
-        aspect = self._facts.pixel_aspect or coded_aspect or 1.0
+        is_bottom_first = self._field_order.is_bottom_first(picture)
+        coded_aspect = self._codec.context.sample_aspect_ratio
+        tags = picture.color_trc, picture.color_primaries
+        studied = picture_format, pixels, orientation, is_bottom_first, coded_aspect, tags
+        if studied != self._studied:
+            self.finish()
+            try:
+                spec = PictureSpec.of(picture, pixels, self._facts.crop, orientation)
+            except ValueError as error:
+                raise self._refusal(str(error)) from None
+            aspect = self._facts.pixel_aspect or float(ratio(coded_aspect)) or 1.0
+            self._kind = self._kind_of(picture, spec, aspect, is_bottom_first)
+            self._studied = studied
+        # Only a look at each picture tells whether it is opaque, and which field comes first.
+        self._format = None if may_be_transparent or picture.interlaced_frame else picture_format
+        return self._kind.like
+
+    def _kind_of(
+        self, picture: av.VideoFrame, spec: PictureSpec, aspect: float, is_bottom_first: bool
+    ) -> _Kind:
         width, height = spec.upright_size(picture)
-        self._spec = spec
-        self._fields = {
-            "source": self._options.source,
-            "width": width,
-            "height": height,
-            "pixel_aspect": 1 / aspect if spec.transpose else aspect,
-            "interlaced": picture.interlaced_frame,
-            "bottom_field_first": self._field_order.is_bottom_first(picture),
-            "color_transfer": _TRANSFERS.get(picture.color_trc),
-            "color_primaries": _PRIMARIES.get(picture.color_primaries),
-        }
-        if spec.is_tone_mapped:
-            self._fields |= {"color_transfer": "bt709", "color_primaries": "bt709"}
+        is_sdr = spec.is_tone_mapped
+        like = FrameInfo(
+            source=self._options.source,
+            width=width,
+            height=height,
+            pixel_aspect=1 / aspect if spec.transpose else aspect,
+            interlaced=picture.interlaced_frame,
+            bottom_field_first=is_bottom_first,
+            color_transfer="bt709" if is_sdr else _TRANSFERS.get(picture.color_trc),
+            color_primaries="bt709" if is_sdr else _PRIMARIES.get(picture.color_primaries),
+        )
+        nbytes = sum([plane.buffer_size for plane in picture.planes])
+        most = min(_RUN_FRAMES, _RUN_BYTES // nbytes) if spec.is_as_decoded else 1
+        return _Kind(spec, like, most)
+
+    def _where_they_lie(self, pictures: list[av.VideoFrame]) -> Stack | None:
+        """Return the decoder's own planes, unless they need rearranging or differ in stride."""
+        spec, planes = self._kind.spec, list[SeparatePlanes]()
+        if not spec.is_as_decoded:
+            return None
+        by_plane = list(zip(*map(_PLANES_OF, pictures), strict=True))[:3]
+        dtype = spec.format.dtype
+        for buffers in by_plane:
+            first = buffers[0]
+            if (stride := first.line_size) < 0 or set(map(_STRIDE_OF, buffers)) != {stride}:
+                return None
+            shape = first.height, first.width * (2 if planes and len(by_plane) == 2 else 1)
+            planes.append(SeparatePlanes(buffers, (shape, (stride, dtype.itemsize), dtype)))
+        return Stack(planes, spec.format, len(pictures))
+
+    def _add_run(self, stack: Stack, indices: list[int | None], times: list[float]) -> None:
+        (spec, like, _), options = self._kind, self._options
+        arrived = options.arrive(times[0])
+        if options.stamp is not None:
+            like = changed(like, **options.stamp(times[0]))
+        run = FrameRun(stack, spec.matrix, spec.levels, Infos.alike(like, indices, times, arrived))
+        if options.keep_frame:
+            run.keep_frames()
+        self.runs.append(run)
 
     def _refusal(self, reason: str) -> DecodeError:
         return DecodeError(f"cannot decode {self._shown}: {reason}")

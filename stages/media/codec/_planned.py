@@ -1,28 +1,25 @@
 """Decodes a task, whose wanted frames were chosen beforehand."""
 
+import operator
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import cast
+from collections.abc import Iterator
 
 import av
 
 from stages._errors import DecodeError
-from stages.items._frame import Frame
-from stages.items._resized_frame import ResizedFrame
-from stages.media.codec._codec import Codec
+from stages.items._frame_run import FrameRun
+from stages.media.codec._codec import Codec, labelled
 from stages.media.codec._damage import Damage
-from stages.media.codec._frames import FrameMaker
+from stages.media.codec._frames import RunMaker
 from stages.media.demux._gop import NOT_OURS
 from stages.media.plan._tasks import DecodeTask, WantedFrame
 
-Decoded = Frame | ResizedFrame | Damage | None
-"""None comes between the others, at least once a packet, so that the caller can stop anywhere."""
-Run = list[Decoded]
-"""Where `FrameOptions.in_runs` asks for it, the steps of a task may come several at a time."""
+Decoded = FrameRun | Damage | None
+"""None comes for each packet that adds to no run, so that the caller can stop there."""
 
-_Make = Callable[[av.VideoFrame, int | None, float], Frame | ResizedFrame]
-
-NO_PICTURE: tuple[av.VideoFrame | None, ...] = (None,)
+# A run ends once the next wanted frame is this many away, so that it does not wait for that.
+_LONGEST_GAP = 8
+_PTS, _IS_DISCARD = operator.attrgetter("pts"), operator.attrgetter("is_discard")
 
 
 class PlannedDecoding:
@@ -45,7 +42,7 @@ class PlannedDecoding:
         self,
         task: DecodeTask,
         codec: Codec,
-        maker: FrameMaker,
+        maker: RunMaker,
         *,
         reorders: bool,
         threaded: bool,
@@ -65,53 +62,64 @@ class PlannedDecoding:
         self._cut: Damage | None = None
         # Counting the pictures survives timestamps in a wrong order, but not frames left out.
         self._trusts_labels = task.has_true_order and (bool(task.skips) or not reorders)
+        # A picture has the pts of its packet, so each packet needs one of its own.
+        self._packets, stamps = task.packets, list(map(_PTS, task.packets))
+        if None in stamps or len(set(stamps)) < len(stamps) or any(map(_IS_DISCARD, task.packets)):
+            stamps = list(range(len(stamps)))
+            self._packets = list(map(labelled, task.packets, stamps))
+        self._position_of = dict(zip(stamps, task.positions, strict=True))
         self._sent = 0
         self._is_flushed = False
         self._ready: deque[av.VideoFrame] = deque()
 
     def frames(self, wanted: deque[WantedFrame]) -> Iterator[Decoded]:
-        """Give the `wanted` frames, and take each off as it is made or found damaged."""
-        if self._maker.run_length == 1:
-            return self._steps(wanted, self._maker.make)
-        # Only the caller that asks for runs gets them, so the others need not expect a list.
-        return cast(Iterator[Decoded], self._in_runs(self._steps(wanted, self._maker.begin)))
-
-    def _in_runs(self, steps: Iterator[Decoded]) -> Iterator[Run]:
-        """Give the steps as lists, one for each run of pictures that was decoded at a stretch."""
-        run: Run = []
+        """Give the `wanted` frames, and take each off as it is decoded or found damaged."""
+        maker = self._maker
         try:
-            for step in steps:
-                run.append(step)
-                del step
-                if not self._ready:
-                    self._maker.finish()
-                    done, run = [run], []
-                    yield done.pop()
-        except DecodeError:
-            self._maker.finish()
-            yield run
+            for damage in self._steps(wanted):
+                if damage is not None:
+                    maker.finish()
+                elif not maker.runs:
+                    yield None
+                yield from self._finished_runs()
+                if damage is not None:
+                    yield damage
+        except DecodeError:  # The frames before a picture that is refused come first.
+            yield from self._finished_runs()
             raise
-        self._maker.finish()
-        yield run
+        maker.finish()
+        yield from self._finished_runs()
 
-    def _steps(self, wanted: deque[WantedFrame], make: _Make) -> Iterator[Decoded]:
+    def _finished_runs(self) -> Iterator[FrameRun]:
+        while self._maker.runs:
+            yield self._maker.runs.popleft()
+
+    def _steps(self, wanted: deque[WantedFrame]) -> Iterator[Damage | None]:
+        """Give the wanted pictures to the maker. Yield None wherever it may have a run."""
+        maker, position_of = self._maker, self._position_of.get
         for picture in self._pictures(wanted):
             if self._cut is not None:
                 yield self._cut
                 self._cut = None
             if picture is not None and picture.key_frame:
-                self._maker.note_keyframe(picture)
-            if picture is None or (label := picture.pts) is None or label < 0:
+                maker.note_keyframe(picture)
+            if picture is None or (label := position_of(picture.pts, NOT_OURS)) < 0:
                 yield None
                 continue
             self.position = max(self.position + 1, label if self._trusts_labels else 0)
-            if picture.is_corrupt or wanted[0].position < self.position:
+            if picture.is_corrupt or wanted[0][0] < self.position:
                 self.is_sound = False
                 if self._threaded:
                     return
                 yield from self._with_damage(picture, label, wanted)
-            elif wanted[0].position == self.position:
-                yield make(picture, *wanted.popleft()[1:])
+                yield None
+            elif wanted[0][0] == self.position:
+                _, index, time = wanted.popleft()
+                maker.add(picture, index, time)
+                if wanted and wanted[0][0] > self.position + _LONGEST_GAP:
+                    maker.finish()
+                if maker.runs:
+                    yield None
             else:
                 yield None
             if not wanted:
@@ -124,29 +132,32 @@ class PlannedDecoding:
 
     def _with_damage(
         self, picture: av.VideoFrame, label: int, wanted: deque[WantedFrame]
-    ) -> Iterator[Decoded]:
+    ) -> Iterator[Damage]:
         """Deal with a picture that was patched, or that came in place of a wanted one."""
-        while wanted and wanted[0].position < self.position:
+        while wanted and wanted[0][0] < self.position:
             yield self._missed(wanted.popleft())
         if not wanted:
             return
-        own = wanted.popleft() if wanted[0].position == self.position else None
+        position, index, time = wanted[0]
+        if is_wanted := position == self.position:
+            wanted.popleft()
         if picture.is_corrupt and label != self._last:
-            yield Damage("broken", (own or wanted[0]).time, frames=int(own is not None))
-        elif own is not None:
+            yield Damage("broken", time, frames=int(is_wanted))
+        elif is_wanted:
             if picture.is_corrupt:
                 yield Damage("cut")
-            yield self._maker.make(picture, *own[1:])
+            self._maker.add(picture, index, time)
 
     def _missed(self, frame: WantedFrame) -> Damage:
-        return Damage("missing" if self._error is None else "broken", frame.time, self._error, 1)
+        return Damage("missing" if self._error is None else "broken", frame[2], self._error, 1)
 
     def _pictures(self, wanted: deque[WantedFrame]) -> Iterator[av.VideoFrame | None]:
-        task, ready = self.task, self._ready
-        needed = {frame.position for frame in wanted} if task.skips else set()
+        """Give each picture, and None for a packet that gives none."""
+        task, codec, ready, packets = self.task, self._codec, self._ready, self._packets
+        needed = {position for position, _, _ in wanted} if task.skips else set()
         skips_before, end = task.frame_count, len(task.packets)
         if self._may_go_on:
-            skips_before = wanted[-1].position
+            skips_before = wanted[-1][0]
         elif needed:
             end = 1 + max(n for n, position in enumerate(task.positions) if position in needed)
         while True:
@@ -154,42 +165,35 @@ class PlannedDecoding:
                 yield ready.popleft()
             if self._is_flushed:
                 return
-            if self._sent >= end or (self._error is not None and self._stops_at_damage):
+            if (n := self._sent) >= end or (self._error is not None and self._stops_at_damage):
                 # What the decoder holds may be shown before the damage.
                 self._is_flushed = True
-                ready += self._codec.flush() or ()
+                ready += codec.flush() or ()
                 continue
-            length = min(self._maker.run_length, wanted[-1].position - self.position)
-            while True:
-                position = task.positions[self._sent]
-                is_sent = self._send(0 <= position < skips_before and position not in needed)
-                if not is_sent or length <= max(1, len(ready)) or self._sent >= end:
-                    break
-                # The codec tells only the latest aspect ratio, which may change at a keyframe.
-                if task.packets[self._sent].is_keyframe:
-                    break
-            if not is_sent:
+            stop = n + 1
+            if task.skips:
+                is_unwanted = 0 <= (at := task.positions[n]) < skips_before and at not in needed
+                if (skip := task.skips[n] if is_unwanted else "never") == "always":
+                    self._sent = stop
+                    continue
+                codec.context.skip_frame = "DEFAULT" if skip == "never" else "NONREF"
+            elif not packets[n].is_keyframe:
+                # A keyframe goes alone, since it may change the size and the aspect ratio, and the
+                # codec tells only the latest of those.
+                last = min(end, n + min(self._maker.room, wanted[-1][0] - self.position))
+                while stop < last and not packets[stop].is_keyframe:
+                    stop += 1
+            self._sent = n + codec.decode_into(ready, packets[n:stop])
+            if self._sent < stop:
                 while ready:  # These came before the failure.
                     yield ready.popleft()
                 self.is_sound = False
                 if self._threaded:
                     return
-                self._note_failure(position)
+                self._note_failure(task.positions[self._sent])
+                self._sent += 1
             if not ready:
                 yield None
-
-    def _send(self, is_unwanted: bool) -> bool:
-        """Decode or skip the next packet. Return False if it fails."""
-        task, codec, n = self.task, self._codec, self._sent
-        self._sent += 1
-        if task.skips:
-            skip = task.skips[n] if is_unwanted else "never"
-            if skip == "always":
-                return True
-            codec.context.skip_frame = "DEFAULT" if skip == "never" else "NONREF"
-        pictures = codec.decode(task.packets[n], task.positions[n])
-        self._ready += pictures or ()
-        return pictures is not None
 
     def _note_failure(self, position: int) -> None:
         if position == NOT_OURS:

@@ -10,9 +10,9 @@ import av
 
 from stages.media.codec._codec import Codec
 from stages.media.codec._damage import Damage
-from stages.media.codec._frames import FrameMaker
+from stages.media.codec._frames import RunMaker
 from stages.media.codec._in_flight import InFlight
-from stages.media.codec._planned import NO_PICTURE, Decoded
+from stages.media.codec._planned import Decoded
 from stages.media.demux._gop import NOT_OURS, SequentialTail
 from stages.media.demux._inspector import CodedFrame
 from stages.media.demux._streams import StreamFacts
@@ -21,6 +21,7 @@ Chooser = Callable[[int | None, float, bool], bool]
 """Is given each frame's index, time and keyframe flag, and says whether to make the frame."""
 
 _Step = av.VideoFrame | Damage | None
+_NO_PICTURE: tuple[_Step, ...] = (None,)
 
 
 class SequentialDecoding:
@@ -42,7 +43,7 @@ class SequentialDecoding:
         packets: Iterator[CodedFrame | None],
         facts: StreamFacts,
         codec: Codec,
-        maker: FrameMaker,
+        maker: RunMaker,
         *,
         is_camera: bool,
         threaded: bool,
@@ -68,7 +69,7 @@ class SequentialDecoding:
         self._last_damaged, self._counted_to = -1, 0
 
     def frames(self, wants: Chooser) -> Iterator[Decoded]:
-        """Give the frames that are wanted."""
+        """Give the frames that are wanted, each as a run of one."""
         return self._placed(self._pictures(), wants)
 
     def keyframes(self, wants: Chooser, on_skipped: Callable[[], None]) -> Iterator[Decoded]:
@@ -109,7 +110,9 @@ class SequentialDecoding:
                 yield Damage("broken", time, frames=1)
             elif is_wanted:
                 self.may_be_patched |= picture.is_corrupt
-                yield self._maker.make(picture, index, time)
+                self._maker.add(picture, index, time)
+                self._maker.finish()  # The next packet may be long in coming.
+                yield self._maker.runs.popleft()
             else:
                 yield None
         if self._failure is not None:
@@ -131,7 +134,7 @@ class SequentialDecoding:
         codec, in_flight, is_first = self._codec, self._in_flight, not self._tail.borrowed
         for n, borrowed in enumerate(self._tail.borrowed):
             label = NOT_OURS if n else in_flight.add(borrowed)
-            yield from codec.decode(borrowed.packet, label) or NO_PICTURE
+            yield from codec.decode(borrowed.packet, label) or _NO_PICTURE
         while (frame := (yield from self._read())) is not None:
             packet, label = frame.packet, in_flight.add(frame)
             if is_first:
@@ -154,7 +157,7 @@ class SequentialDecoding:
                     if self._first_damaged is None:
                         self._first_damaged = in_flight.next_label - 1
                     yield Damage("broken", self._timeline.time, codec.error)
-            yield from pictures or NO_PICTURE
+            yield from pictures or _NO_PICTURE
         if (pictures := codec.flush()) is None:
             yield Damage("lost", error=codec.error)
             return

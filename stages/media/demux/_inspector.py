@@ -48,6 +48,7 @@ class Inspector:
             keeps such colour tags as they leave out, so it must not be used again after a seek.
         needs_first_packet: A decoder may learn parameters, or the encoder's quirks, only there.
         hides_frames: A packet has been seen that is hidden by its headers, not by an edit list.
+        least_size: A shorter packet may only repeat a frame, as in MPEG-4. Decoders differ on that.
         nal: The syntax of the packets, in H.264 and HEVC.
     """
 
@@ -60,6 +61,7 @@ class Inspector:
         self.predictable = codec in ("h264", "hevc", *_READERS, *_INTRA_ONLY) and not by_fields
         self.needs_first_packet = codec in ("h264", "hevc", "mpeg4")
         self.parameters_changed = self.hides_frames = False
+        self.least_size = 9 if codec == "mpeg4" else 0
         self._first_parameters: list[bytes] | None = None
         self._after_sequence_end = False
         self._latest_key_has_parameters = True
@@ -71,8 +73,11 @@ class Inspector:
         entry: Entry | None = None
         hidden = False
         try:
-            if self.nal is not None:
-                entry, hidden = self._read_units(self.nal, memoryview(packet), is_key)
+            if (nal := self.nal) is not None:
+                data = memoryview(packet)
+                # Most packets are one slice, so this saves a third of a scan's time.
+                if is_key or self._after_sequence_end or not nal.is_one_slice(data):
+                    entry, hidden = self._read_units(nal, data, is_key)
             elif (read := _READERS.get(self._codec)) is not None:
                 entry, hidden = read(memoryview(packet))
             elif self._codec in _INTRA_ONLY:
@@ -110,15 +115,9 @@ class Inspector:
             return False
         return _picture_type(bytes(memoryview(packet)[:1024]), self._codec == "mpeg4") in ("I", "P")
 
-    def may_be_empty(self, packet: Packet) -> bool:
-        """MPEG-4 has short packets that only repeat a frame, and decoders differ on them."""
-        return self._codec == "mpeg4" and packet.size < 9
-
     def _read_units(
         self, nal: NalSyntax, data: memoryview, is_key: bool
     ) -> tuple[Entry | None, bool]:
-        if nal.is_one_slice(data) and not (is_key or self._after_sequence_end):
-            return None, False  # Most packets are, so this saves a third of a scan's time.
         parameters, recovers, kind = [], False, -1
         is_h264, is_spliced = self._codec == "h264", self._after_sequence_end
         for kind, unit in nal.head(data):

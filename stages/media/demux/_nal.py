@@ -30,9 +30,9 @@ class NalSyntax:
 
     def is_one_slice(self, data: memoryview) -> bool:
         """Whether the packet is a single slice of an ordinary picture, after its length."""
-        prefix = self.prefix
-        is_one_unit = prefix and int.from_bytes(data[:prefix]) + prefix == len(data)
-        return bool(is_one_unit) and self.type_of(data[prefix]) in self._ordinary
+        if not (prefix := self.prefix) or int.from_bytes(data[:prefix]) + prefix != len(data):
+            return False
+        return data[prefix] >> self._shift & self._mask in self._ordinary
 
     def type_of(self, first_byte: int) -> int:
         return first_byte >> self._shift & self._mask

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import operator
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -59,6 +60,8 @@ class Scanner:
         self._leading = 0  # how many of the packets after that one are its leading frames
         self._pts_reorder = False  # Timestamps have stepped back, so they give the display order.
         self._is_first = True
+        self._declared = demuxer.facts.duration / demuxer.facts.period or math.inf
+        self._timestamp = operator.attrgetter("pts" if demuxer.quirks.stores_pts else "dts")
         self._may_have_holes = demuxer.quirks.is_playlist or demuxer.quirks.video_may_move
 
     @property
@@ -74,10 +77,7 @@ class Scanner:
     @property
     def packets_left(self) -> float:
         """About how many packets are yet to be scanned."""
-        facts = self.demuxer.facts
-        if self.done or not facts.duration:
-            return 0 if self.done else math.inf
-        return max(0.0, facts.duration / facts.period - self.demuxer.position) + len(self._held)
+        return 0 if self.done else max(0, self._declared - self.demuxer.position) + len(self._held)
 
     def find_start(self, count_pictures: Callable[[list[Packet]], int]) -> None:
         """Go to the first entry point. Without this call, the whole stream is one tail.
@@ -177,7 +177,7 @@ class Scanner:
         self._is_first = False
 
     def inspect(self, packet: Packet) -> CodedFrame:
-        return self.inspector.inspect(packet, self.demuxer.timestamp(packet))
+        return self.inspector.inspect(packet, self._timestamp(packet))
 
     def _restart(self, entry: CodedFrame) -> None:
         self._held[:] = [entry]
@@ -251,8 +251,8 @@ class Scanner:
                     return at, 0
             if pts is not None and (before := held[at - 1].pts) is not None and pts < before:
                 self._pts_reorder = reorders
-            at, nbytes = at + 1, nbytes + packet.size
-            if at > _MOST_PACKETS or nbytes > _MOST_BYTES or inspector.may_be_empty(packet):
+            at, nbytes = at + 1, nbytes + (size := packet.size)
+            if at > _MOST_PACKETS or nbytes > _MOST_BYTES or size < inspector.least_size:
                 return None
             if self.may_read_ahead is not None and not self.may_read_ahead():
                 return None
@@ -278,9 +278,10 @@ class Scanner:
         if len(stamps) < len(places):
             return None if stamps or self._pts_reorder else places
         if not self._pts_reorder:
-            return places if all(a <= b for a, b in itertools.pairwise(stamps)) else None
+            return places if stamps == sorted(stamps) else None
         order = sorted(range(len(stamps)), key=stamps.__getitem__)
-        if len(set(stamps)) < len(stamps) or any(n - r > REORDERING for r, n in enumerate(order)):
+        furthest = max(map(operator.sub, order, itertools.count()), default=0)
+        if len(set(stamps)) < len(stamps) or furthest > REORDERING:
             return None
         return [places[n] for n in order]
 
@@ -321,4 +322,4 @@ class Scanner:
         packet = self.demuxer.read()
         if self._may_have_holes and self.demuxer.has_holes:
             self.timeline.lost_count = True
-        return None if packet is None else self.inspect(packet)
+        return None if packet is None else self.inspector.inspect(packet, self._timestamp(packet))

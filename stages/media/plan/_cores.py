@@ -1,7 +1,7 @@
 """How cores and memory are divided among decoders.
 
 Independent decoders keep cores busier than one decoder's frame threads do. Their price is the
-memory for the frames that wait their turn, so frame threads take over where that is too high.
+memory for the frames that wait for earlier ones, so frame threads take over where that is too high.
 """
 
 from typing import NamedTuple
@@ -9,18 +9,20 @@ from typing import NamedTuple
 # FFmpeg advises against more frame threads than this.
 _MOST_FRAME_THREADS = 16
 MOST_DECODERS = 16
-# Frames that wait their turn may take this much for each core. Where the tasks in hand need less,
-# they get only that, though never less than the second figure.
+# Frames that wait for earlier ones may take this much for each core. Where the tasks in hand need
+# less, they get only that, though never less than the second figure.
 _MOST_BYTES_A_CORE, _LEAST_BYTES_A_CORE = 32_000_000, 4_000_000
 # Starting a decoder afresh pays for this many packets. Frame threads run dry at the end of each
 # task, so they are given longer ones.
 _LEAST_PACKETS, _LEAST_THREADED_PACKETS = 40, 240
 # Pictures larger than this pay for it sooner, and short tasks let the decoders end together.
 _SMALL_PIXELS = 500_000
-# Open GOPs are joined up to this many packets, and this many bytes of frames.
-_OPEN_PACKETS, _OPEN_BYTES = 100, 12_000_000
+# Each task also wakes the event loop, so it is up to twice as long if its frames fit in this.
+_TASK_BYTES = 6_500_000
 _PACKETS_WORTH_THREADS = 8
-_MOST_HEAD_START = 4
+# Python has most of the work on a smaller picture, so threads would only wait for its lock. Such
+# a video gets one decoder, which reads far ahead so as to meet the event loop seldom.
+_PIXELS_WORTH_THREADS = 48 * 48
 # At the end of a file, a shorter task than this is not worth the memory of frame threads.
 _SHORT_LAST_TASK = 2 * _LEAST_PACKETS
 # Frame threads delay each frame, so a live source gets them only if one core may not keep up.
@@ -35,7 +37,7 @@ class Division(NamedTuple):
     Attributes:
         decoders: How many may run at once.
         cores: How many the task in hand may keep busy.
-        spare_bytes: The memory for frames that wait their turn.
+        spare_bytes: The memory for frames that wait for earlier ones.
     """
 
     decoders: int
@@ -44,22 +46,24 @@ class Division(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """A decoder gives up its place in the thread budget after each turn of `seconds`."""
+    """A decoder gives up its place in the thread budget after each time slice of `seconds`."""
 
     seconds: float
     frames_ahead: int
 
 
-def share_of(budget: int, sources: int) -> int:
-    """Return the cores that each of `sources` may keep busy."""
-    return max(1, budget // max(1, sources))
+def share_of(budget: int, sources: int, pixels: int = 0) -> int:
+    """Return the cores that each of `sources` may keep busy with pictures of this size."""
+    return 1 if 0 < pixels < _PIXELS_WORTH_THREADS else max(1, budget // max(1, sources))
 
 
-def pace_for(budget: int, sources: int) -> Pace:
-    """Where sources outnumber cores, each turn starts with a cold cache, so turns are longer."""
-    return (
-        Pace(0.1, 4 * _READ_AHEAD_FRAMES) if sources > budget else Pace(0.016, _READ_AHEAD_FRAMES)
+def pace_for(budget: int, sources: int, pixels: int) -> Pace:
+    """Where sources outnumber cores, each slice starts with a cold cache, so slices are longer."""
+    is_crowded = sources > budget
+    frames = _READ_AHEAD_FRAMES * (
+        16 if 0 < pixels < _PIXELS_WORTH_THREADS else 4 if is_crowded else 1
     )
+    return Pace(0.1 if is_crowded else 0.05, frames)
 
 
 def frame_threads(cores: int) -> int:
@@ -67,20 +71,15 @@ def frame_threads(cores: int) -> int:
     return min(cores + 1, _MOST_FRAME_THREADS) if cores > 1 else 1
 
 
-def least_packets(cores: int, pixels: int) -> int:
-    """Return the length up to which short GOPs are joined for a decoder with these cores."""
+def least_packets(cores: int, pixels: int, frame_bytes: float, packets_left: float) -> float:
+    """Return the length up to which short GOPs are joined for a decoder with these cores.
+
+    Tasks shrink towards the end of the video, so that the decoders end together.
+    """
     if cores > 1:
         return _LEAST_THREADED_PACKETS
-    return _LEAST_PACKETS * _SMALL_PIXELS // max(pixels, _SMALL_PIXELS)
-
-
-def open_packets(decoders: int, packets_left: float, frame_bytes: int) -> int:
-    """Return the length up to which open GOPs are joined.
-
-    A task that ends in one has to decode the next task's keyframe too, so longer tasks waste less.
-    They shrink towards the end of the video, so that the decoders end together.
-    """
-    return int(min(_OPEN_PACKETS, _OPEN_BYTES / frame_bytes, packets_left / (2 * decoders)))
+    least = max(_LEAST_PACKETS, min(2 * _LEAST_PACKETS, _TASK_BYTES / frame_bytes))
+    return min(least * _SMALL_PIXELS // max(pixels, _SMALL_PIXELS), packets_left / 4)
 
 
 def cores_for(packets: int, cores: int) -> int:
@@ -90,14 +89,6 @@ def cores_for(packets: int, cores: int) -> int:
 
 def live_cores(budget: int, pixels: int) -> int:
     return min(budget, -(-pixels // _LIVE_PIXELS_FOR_ONE_CORE))
-
-
-def head_start(cores: int, pixels: int, first_batch: int) -> int:
-    """Return how many of `cores` it pays to put on the first batch, before other tasks begin.
-
-    Frame threads cannot share a keyframe, which is much of the work in a batch of small pictures.
-    """
-    return max(1, min(cores, first_batch // 2, _MOST_HEAD_START)) if pixels > _SMALL_PIXELS else 1
 
 
 def divide(cores: int, packets: int, nbytes: int, other_packets: float, existing: int) -> Division:
@@ -127,12 +118,7 @@ def read_ahead_room(pace: Pace, frames: int, nbytes: int, frame_bytes: int, leve
 def is_behind(pace: Pace, frames: int, nbytes: int, level: float) -> bool:
     """Whether the consumer is too slow, by the frames that are next in line.
 
-    Those of a GOP that waited its turn come all at once, so it takes more if they are small.
+    Those of a GOP that had to wait come all at once, so it takes more if they are small.
     """
     read_aheads = 1 if nbytes >= _READ_AHEAD_BYTES * level else 3
     return frames >= read_aheads * pace.frames_ahead * level
-
-
-def is_large(frame_bytes: int) -> bool:
-    """Whether the limit in bytes is reached before the limit in frames."""
-    return frame_bytes > _READ_AHEAD_BYTES / _READ_AHEAD_FRAMES

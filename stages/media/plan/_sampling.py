@@ -1,9 +1,11 @@
 """Picks the frames that were asked for."""
 
 import bisect
+import functools
+import itertools
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -69,7 +71,7 @@ class Sampling:
         """Whether the last wanted frame may be known to be so before the source ends."""
         return self.end < math.inf or self.times is not None or self.indices is not None
 
-    @property
+    @functools.cached_property
     def takes_all(self) -> bool:
         """Whether it takes every frame between `start` and `end`."""
         return self == Sampling(start=self.start, end=self.end, part_start=self.part_start)
@@ -122,6 +124,23 @@ class Sampler:
     def takes(self, index: int | None, time: float, is_key: bool) -> bool:
         time += self.slack
         return self._chooses(index, time, is_key) and time >= self.sampling.part_start
+
+    def choose(
+        self, indices: Sequence[int | None], times: Sequence[float], keyframes: Sequence[bool]
+    ) -> Sequence[int]:
+        """Return the places of the frames that `takes` would take of these, whose times rise."""
+        sampling, slack = self.sampling, self.slack
+        first = max(self._due, sampling.part_start)
+        if (
+            sampling.takes_all
+            and times
+            and first <= times[0] + slack <= times[-1] + slack < sampling.end
+        ):
+            self.seen += len(times)
+            return range(len(times))
+        return list(
+            itertools.compress(itertools.count(), map(self.takes, indices, times, keyframes))
+        )
 
     def goal(self, next_index: int | None, latest_time: float) -> Goal:
         """Say how far a seek may go from here."""

@@ -3,20 +3,14 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from stages.media.demux._demuxer import Packet
 from stages.media.demux._gop import Gop
 from stages.media.demux._skipping import Skip, ways_to_skip
 from stages.media.demux._streams import StreamFacts
 
-
-class WantedFrame(NamedTuple):
-    """A frame to decode. `position` counts the frames of its task in display order."""
-
-    position: int
-    frame_index: int | None
-    time: float
+WantedFrame = tuple[int, int | None, float]
+"""A frame to decode: its place among its task's frames in display order, its index and its time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +46,7 @@ def plan(gop: Gop, positions: Sequence[int], facts: StreamFacts) -> DecodeTask:
         positions=gop.positions,
         borrowed=gop.borrowed,
         frame_count=len(gop.times),
-        wanted=[WantedFrame(at, gop.indices[at], gop.times[at]) for at in positions],
+        wanted=[(at, gop.indices[at], gop.times[at]) for at in positions],
         skips=ways_to_skip(facts, gop.packets) if may_skip else [],
         has_true_order=gop.has_true_order,
         is_first=gop.is_first,
@@ -69,7 +63,7 @@ def joined(first: DecodeTask, second: DecodeTask) -> DecodeTask:
     positions = first.positions + later[shared:]
     if shared:  # The entry point between them shows a frame of the second.
         positions[len(first.positions) - shared] = later[0]
-    moved = [WantedFrame(at + offset, index, time) for at, index, time in second.wanted]
+    moved = [(at + offset, index, time) for at, index, time in second.wanted]
     return DecodeTask(
         packets=first.packets + second.packets[shared:],
         positions=positions,

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import anyio
 
-from streamkit.flow.engine._items import infos_of
+from streamkit.flow.engine._items import infos_of, is_run
 from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._parcel import Entry, Mark, Parcel
 
@@ -23,7 +23,7 @@ class Intake:
         deadline: When the batch that is being gathered goes out, even if it is short.
         cut: Cut batches so that each piece has one "source", or one "frame".
         batch_size: How many items to gather into each batch, or zero not to gather.
-        offer: What the stage has offered to those before it.
+        offer: What the stage has offered to those before it. See `StageContext.offer`.
     """
 
     def __init__(self, link: Link) -> None:
@@ -33,11 +33,13 @@ class Intake:
         self.cut: Literal["source", "frame"] | None = None
         self.batch_size = 0
         self.offer: object = None
+        self.offer_moves = True
         self._timeout = math.inf
         self._key: Callable[[Any], object] | None = None
         self._prepare: Prepare | None = None
         self._prepared = 0
         self._gathered: list[Parcel] = []
+        self._count = 0  # of the items in those
         self._mark_after_batch: Mark | None = None
 
     @property
@@ -103,8 +105,8 @@ class Intake:
 
     def _poll_batch(self) -> Entry | None:
         gathered = self._gathered
-        while len(gathered) < self.batch_size:
-            entry = self.link.pop()
+        while self._count < self.batch_size:
+            entry = self.link.pop(self.batch_size - self._count)
             if entry is None:
                 timed_out = self.deadline < math.inf and anyio.current_time() >= self.deadline
                 if gathered and (self.link.ended or timed_out):
@@ -120,25 +122,22 @@ class Intake:
                 continue
             # A probe can be dropped, because the item after it tells the join as much.
             self._mark_after_batch = None
+            count = entry.frames if entry.frames > 1 and is_run(entry.item) else 1
             if gathered and (key := self._key) and key(entry.item) != key(gathered[0].item):
                 batch = self._release()
-                self._gathered, self.deadline = [entry], entry.queued + self._timeout
+                self._gathered, self._count = [entry], count
+                self.deadline = entry.queued + self._timeout
                 return batch
             if not gathered:
                 self.deadline = entry.queued + self._timeout
             gathered.append(entry)
+            self._count += count
         return self._release()
 
     def _release(self) -> Parcel:
         gathered, self._gathered, self.deadline = self._gathered, [], math.inf
-        self._prepared = 0
+        self._prepared = self._count = 0
         if self._mark_after_batch is not None:
             self.ready.append(self._mark_after_batch)
             self._mark_after_batch = None
-        batch = Parcel.gather(gathered)
-        if any(len(parcel.origins) > 1 for parcel in gathered):
-            # In a batch of batches the frames are still counted, but rows no longer match origins.
-            origins = tuple(origin for parcel in gathered for origin in parcel.origins)
-            batch = Parcel(batch.item, origins, False)
-            batch.frames = sum(parcel.frames for parcel in gathered)
-        return batch
+        return Parcel.gather(gathered)

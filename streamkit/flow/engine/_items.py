@@ -1,6 +1,7 @@
 """All that the runtime knows about items: their size, and whether they are batches.
 
 A batch has a length, takes slices and has `infos`. A tuple of equally long batches is one too.
+A batch whose `is_run` is true is only a cheap way to pass on its rows, each of which is an item.
 """
 
 from collections.abc import Mapping
@@ -33,6 +34,10 @@ def infos_of(item: Any) -> Any:
         others = map(infos_of, item[1:])
         return first if all(i is not None and len(i) == len(first) for i in others) else None
     return item.infos if hasattr(item, "infos") and hasattr(item, "__len__") else None
+
+
+def is_run(item: Any) -> bool:
+    return getattr(item, "is_run", False) is True
 
 
 def frame_count(item: Any) -> int:

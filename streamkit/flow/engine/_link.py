@@ -1,10 +1,12 @@
 """The bounded link between two nodes."""
 
+import sys
 from collections import deque
 from typing import TYPE_CHECKING
 
 import anyio
 
+from streamkit.flow.engine._items import is_run
 from streamkit.flow.engine._parcel import Entry, Mark, Parcel
 
 if TYPE_CHECKING:
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 # 1080p frame or one batch of tensors. So a stalled pipeline holds little more than a moving one.
 LINK_FRAMES = 16
 LINK_BYTES = 3_000_000
+# Runs come in bursts, which should cost each stage one step of the event loop.
+BURST_FRAMES = 64
 
 
 class Link:
@@ -46,6 +50,7 @@ class Link:
         self.stamps_arrivals = False
         self.live = False
         self._batch_size = 1
+        self._taken_from_run = 0  # of the oldest entry's rows
         self.ended = self.broken = False
         self.closed = self.unneeded = False
 
@@ -67,6 +72,8 @@ class Link:
             parcel.queued = anyio.current_time()
         if ledger.entered >= ledger.latencies.due:
             ledger.time_arrival()
+        if frames > 1 and self.max_frames == LINK_FRAMES and is_run(parcel.item):
+            self.lengthen()
         self._append(parcel)
         self.depth += frames
         if self.depth > ledger.peak_queue_depth:
@@ -81,14 +88,20 @@ class Link:
         """Return how many items are ahead of a new one, if `beyond` are past this link."""
         return beyond + (self.full and self.depth > 0)
 
-    def pop(self) -> Entry | None:
+    def pop(self, most: int = 1) -> Entry | None:
+        """Take the oldest entry. Of a run, take only as many items as `most`."""
         if not self.entries:
             return None
-        entry = self.entries.popleft()
+        entry = whole = self.entries[0]
         if type(entry) is Parcel:
+            if entry.frames > 1 and is_run(entry.item):
+                start = self._taken_from_run
+                entry = entry.rows(start, start + most)
+                self._taken_from_run = (start + entry.frames) % whole.frames
             self.depth -= entry.frames
         self.frames -= entry.frames
-        self.nbytes -= entry.nbytes
+        if not self._taken_from_run:
+            self.nbytes -= self.entries.popleft().nbytes
         if self.full:
             self._check_room()
         return entry
@@ -97,12 +110,17 @@ class Link:
         self.max_frames, self.max_bytes = max_frames, max_bytes
         self._check_room()
 
+    def lengthen(self) -> None:
+        """Let small frames pass in bursts, unless the link has a bound of its own."""
+        if (self.max_frames, self.max_bytes) == (LINK_FRAMES, LINK_BYTES) and not self.live:
+            self.resize(BURST_FRAMES, LINK_BYTES)
+
     def shrink_for_live_source(self) -> None:
         """Hold only one item or batch on this link and all later ones, as live frames go stale."""
         if self.live:
             return
         self.live = True
-        if (self.max_frames, self.max_bytes) == (LINK_FRAMES, LINK_BYTES):
+        if self.max_frames in (LINK_FRAMES, BURST_FRAMES) and self.max_bytes == LINK_BYTES:
             self.max_frames = min(self._batch_size, LINK_FRAMES)
         for later in self.downstream.live_outputs():
             later.shrink_for_live_source()
@@ -126,7 +144,7 @@ class Link:
         self.upstream.output_closed(self)
 
     def _discard(self) -> None:
-        while (entry := self.pop()) is not None:
+        while (entry := self.pop(sys.maxsize)) is not None:
             if isinstance(entry, Parcel):
                 self.downstream.record_outcome(entry, "discarded")
 

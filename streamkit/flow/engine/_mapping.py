@@ -65,6 +65,37 @@ async def _one_by_one(node: StageNode, fn: Callable[[Any], Awaitable[Any]]) -> N
             await node.wait_for_room()
 
 
+async def map_waiting(node: StageNode, fn: Callable[[list[Any]], Awaitable[list[Any]]]) -> None:
+    """The later items stay on the link during the call, so a stop or a failure finds them there."""
+    link = node.inputs[0]
+    link.lengthen()
+
+    async def serve(first: Parcel) -> None:
+        later = []
+        for entry in () if node.intake.ready or node.uploads else link.entries:
+            if not isinstance(entry, Parcel):
+                break
+            later.append(entry)
+        results = await fn([first.item, *[parcel.item for parcel in later]])
+        if node.timeout is not None:
+            await node.pause_timer()
+        _deliver(node, first, results[0])
+        node.current = None
+        for parcel, result in zip(later, results[1:], strict=False):
+            if link.entries and link.entries[0] is parcel:  # A `Buffer` may have dropped it.
+                link.pop()
+                _deliver(node, parcel, result)
+
+    async def loop() -> None:
+        while (first := await node.receive()) is not None:
+            await serve(first)
+            del first
+            await node.wait_for_room()
+
+    with node.interruptible():
+        await node.run_under_policy(loop)
+
+
 def _deliver(node: StageNode, parcel: Parcel, result: Any) -> int:
     """Pass a result on, record the outcome of its input, and return the result's size."""
     nbytes = 0

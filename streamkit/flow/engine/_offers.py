@@ -28,14 +28,15 @@ def take_offer(taker: Node, kind: type[T]) -> T | None:
         if node in seen:
             continue
         seen.add(node)
-        is_stage = isinstance(node, StageNode) and node.inputs
-        if is_stage and isinstance(offer := node.intake.offer, kind):  # type: ignore[attr-defined]
+        intake = node.intake if isinstance(node, StageNode) and node.inputs else None
+        if intake is not None and isinstance(offer := intake.offer, kind):
             reason = why_work_stays(node)
             if reason is None and obstacle is None:
                 return offer
             if reason is None and obstacle is not None:
                 reason = f"{obstacle.name!r} comes before it"
-            node.ledger.why_not_fused = reason
+            if intake.offer_moves:
+                node.ledger.why_not_fused = reason
             continue
         if obstacle is None and not (node.is_pass_through and len(node.outputs) == 1):
             obstacle = node

@@ -1,11 +1,12 @@
 """What travels on a link: items with their origins, and marks."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from streamkit._errors import ClosedError, NoResultError
 from streamkit.device._loop import Signal
-from streamkit.flow.engine._items import SCALARS, byte_size, infos_of, row_count, slice_rows
+from streamkit.flow.engine._items import SCALARS, byte_size, infos_of, is_run, row_count, slice_rows
 from streamkit.observe._ledger import Outcome
 
 
@@ -114,15 +115,22 @@ class Parcel:
     def first(item: Any, source: SourceState, index: int, caller: Caller | None = None) -> "Parcel":
         """Wrap an item that a source has just made."""
         if type(item) not in SCALARS and (infos := infos_of(item)) is not None and len(infos):
-            rows = range(index, index + len(infos))
-            return Parcel(item, tuple(Origin(source, row, caller) for row in rows), True)
+            rows, repeat = range(index, index + len(infos)), itertools.repeat
+            return Parcel(item, tuple(map(Origin, repeat(source), rows, repeat(caller))), True)
         return Parcel(item, (Origin(source, index, caller),), False)
 
     @staticmethod
     def gather(parcels: Sequence["Parcel"]) -> "Parcel":
-        """Make one batch, a list, of single items."""
-        batch = Parcel(None, tuple([p.origins[0] for p in parcels]), True)
-        batch.item, batch.nbytes = [p.item for p in parcels], sum([p.nbytes for p in parcels])
+        """Make one batch, a list, of the parcels' items."""
+        items, origins, frames, nbytes, has_batches = [], list[Origin](), 0, 0, False
+        for parcel in parcels:
+            items.append(parcel.item)
+            origins += parcel.origins
+            frames, nbytes = frames + parcel.frames, nbytes + parcel.nbytes
+            has_batches = has_batches or (len(parcel.origins) > 1 and not is_run(parcel.item))
+        # In a batch of batches the frames are still counted, but rows no longer match origins.
+        batch = Parcel(None, tuple(origins), not has_batches)
+        batch.item, batch.frames, batch.nbytes = items, frames, nbytes
         return batch
 
     def derive(self, item: Any) -> "Parcel":
@@ -146,9 +154,14 @@ class Parcel:
     def rows(self, start: int, stop: int) -> "Parcel":
         if start == 0 and stop >= len(self.origins):
             return self
-        return Parcel(slice_rows(self.item, start, stop), self.origins[start:stop], True)
+        part = Parcel(slice_rows(self.item, start, stop), self.origins[start:stop], True)
+        part.queued = self.queued
+        return part
 
     def singles(self) -> list["Parcel"]:
+        if type(self.item) is list and len(self.item) < len(self.origins):  # It gathered runs.
+            cut = [[r[n : n + 1] for n in range(len(r))] if is_run(r) else [r] for r in self.item]
+            return Parcel(list(itertools.chain(*cut)), self.origins, True).singles()
         return [self.rows(row, row + 1) for row in range(len(self.origins))]
 
     def callers(self) -> list[Caller]:

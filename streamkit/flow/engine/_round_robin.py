@@ -3,7 +3,7 @@
 from operator import attrgetter
 
 from streamkit.flow.engine._graph import Graph
-from streamkit.flow.engine._link import Link
+from streamkit.flow.engine._link import BURST_FRAMES, Link
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._options import Options
 from streamkit.flow.engine._parcel import Mark, Parcel
@@ -54,7 +54,8 @@ class RoundRobinNode(Node):
                 if self.is_held_back(link):
                     self._ready.remove(link)
                     continue
-                entry = link.pop()
+                # A whole run would hold up a camera's frames.
+                entry = link.pop(1 if output is None or output.live else BURST_FRAMES)
                 if not (link.entries or link.ended):
                     self._ready.remove(link)
                 if isinstance(entry, Parcel):

@@ -10,6 +10,7 @@ from streamkit._errors import ArgumentError, UsageError
 from streamkit.device._event import take_result
 from streamkit.device._loop import from_any_thread
 from streamkit.device._queue import DeviceQueue
+from streamkit.flow.engine._items import is_run
 from streamkit.flow.engine._merge_node import MergeNode
 from streamkit.flow.engine._node import GRACE, Node
 from streamkit.flow.engine._parcel import Mark, Origin, Parcel, SourceState
@@ -182,7 +183,8 @@ class SourceWorkers:
             result = lane.worker.take()
             self._settle(lane)
             if result is not None:
-                output.push(Parcel(result, (lane.origin,), False))
+                rows = len(result) if is_run(result) else 0
+                output.push(Parcel(result, (lane.origin,) * max(1, rows), bool(rows)))
                 self._ready[source] = None
                 return
             if not is_done:

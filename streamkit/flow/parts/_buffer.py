@@ -80,7 +80,7 @@ class _BufferLink(Link):
         if self.items > self._most_items:
             self._most_items, self.downstream.ledger.peak_queue_depth = self.items, self.depth
 
-    def pop(self) -> Entry | None:
+    def pop(self, most: int = 1) -> Entry | None:
         if not self.entries:
             return None
         entry = self.entries.popleft()
@@ -156,7 +156,7 @@ class _DroppingLink(_BufferLink):
             self._waiting[parcel.origins[0].source] += 1
         super().push(parcel)
 
-    def pop(self) -> Entry | None:
+    def pop(self, most: int = 1) -> Entry | None:
         if isinstance(entry := super().pop(), Parcel):
             source = entry.origins[0].source
             passed = self._passed[source] = self._passed_on(source) + 1

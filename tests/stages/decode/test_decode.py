@@ -188,16 +188,20 @@ async def test_keep_frame_and_no_frame_needs_the_garbage_collector(clip):
 async def test_arrival_times_share_the_devices_clock(clip):
     device = Device(clock=itertools.count(1000).__next__)
     frames = await Merge(Decode(clip), Decode(clip)).collect(device)
-    assert len({frame.info.arrived for frame in frames if frame.info.arrived > 1000}) == 60
-    assert {frame.info.source for frame in frames} == {str(clip), f"{clip}#2"}
+    first, second = (
+        [frame.info.arrived for frame in frames if frame.info.source == name]
+        for name in (str(clip), f"{clip}#2")
+    )
+    assert (first, second, len(first + second)) == (sorted(first), sorted(second), 60)
+    assert (min(first + second) > 1000, set(first) & set(second)) == (True, set())
 
 
 async def test_a_stalled_consumer_stops_the_decoder_and_break_leaves_nothing(tmp_path):
-    path = write_clip(tmp_path / "long.mp4", frames=600)
+    path = write_clip(tmp_path / "long.mp4", frames=2000)
     async with (Decode(path, name="long") | Resize(8, 8, batch_size=4)).open() as run:
         await anext(run)
         await until(lambda: run.stats()["Decode(long)"].blocked > 0.05)
-    assert run.stats()["Decode(long)"].entered < 200
+    assert run.stats()["Decode(long)"].entered < 600
     assert_balanced(run.stats(), "Decode")
 
 

@@ -4,13 +4,13 @@ import contextlib
 import threading
 
 import anyio
+import numpy as np
 import pytest
 
-from stages import Decode, Resize, kernels
+from stages import Decode, Frame, Resize, kernels
 from stages.decode._background import background
 from stages.media._forward import ForwardRead
-from stages.media.codec._frames import FrameMaker
-from stages.transform._pool import FramePool
+from stages.media.codec._frames import RunMaker
 from stages.transform._renderer import Renderer
 from streamkit import Device, Fork, Map, Merge, Producer, UsageError
 from tests.support.clips import Unseekable, digest, read_plainly, write_moving
@@ -24,16 +24,14 @@ KINDS = ["path", "bytes", "file", "stream", "upload", "url"]
 def clip(tmp_path_factory):
     path = tmp_path_factory.mktemp("clips") / "h264.mp4"
     options = {"x264-params": "keyint=200:scenecut=0"}
-    return write_moving(path, frames=1200, size=(32, 32), options=options, movflags="faststart")
+    return write_moving(path, frames=1200, size=(48, 48), options=options, movflags="faststart")
 
 
 @pytest.fixture
 def made(monkeypatch):
     """Has an entry for each frame that a decoder has resized."""
-    made, lend = [], FramePool.lend
-    monkeypatch.setattr(
-        FramePool, "lend", lambda pool, buffer: made.append(1) or lend(pool, buffer)
-    )
+    made, resize = [], Renderer.resize
+    monkeypatch.setattr(Renderer, "resize", lambda s, run: made.extend(run.infos) or resize(s, run))
     return made
 
 
@@ -73,7 +71,7 @@ async def test_a_drain_passes_on_every_decoded_frame_with_no_gap(clip, kind, thr
 
 async def test_a_drain_decodes_the_frames_between_those_of_two_decoders(clip, monkeypatch):
     """The first decoder is slow, so the second is far into its GOP when the drain comes."""
-    make, drained, seen = FrameMaker.make, threading.Event(), set()
+    make, drained, seen = RunMaker.add, threading.Event(), set()
 
     def slow(maker, picture, index, time):
         seen.add(index)
@@ -81,15 +79,17 @@ async def test_a_drain_decodes_the_frames_between_those_of_two_decoders(clip, mo
             drained.wait(0.05)
         return make(maker, picture, index, time)
 
-    monkeypatch.setattr(FrameMaker, "make", slow)
+    monkeypatch.setattr(RunMaker, "add", slow)
     async with Decode(clip, name="a").open(Device(threads=2)) as run:
-        await until(lambda: 210 in seen)
+        await until(lambda: 240 in seen)
         assert 199 not in seen
         with anyio.move_on_after(0):
             await run.drain()  # The draining goes on.
         drained.set()
         indices = [frame.info.index async for frame in run]
-    assert indices == list(range(max(seen) + 1))
+    # The pictures of a run that was not complete have not been resized or counted.
+    assert indices == list(range(len(indices)))
+    assert len(indices) > max(seen) - 32 > 200
 
 
 async def test_a_cancel_counts_the_decoded_frames_as_discarded(clip, made):
@@ -164,7 +164,7 @@ async def test_a_fork_rearranges_no_pixels_on_the_event_loop(clip):
     frames = await (Decode(clip, end=0.2) | fork).collect()
     assert {frame._uv is None for pair in frames for frame in pair} == {True}
     batches = await (Decode(clip, end=0.2) | Resize(8, 8, batch_size=2) | fork).collect()
-    assert all(batch._resized for pair in batches for batch in pair)
+    assert all(np.shares_memory(one.y, other.y) for one, other in batches)
     assert not any(item.y.flags.writeable for item in (*frames[0], *batches[0]))
 
 
@@ -181,10 +181,10 @@ async def test_timeouts_of_any_length(clip):
 
 
 async def test_only_the_first_picture_of_a_format_is_made_into_a_frame(clip, monkeypatch):
-    whole, resize = [], Renderer.resize
-    monkeypatch.setattr(Renderer, "resize", lambda s, frame: whole.append(1) or resize(s, frame))
+    whole, make = [], Frame._from_planes
+    monkeypatch.setattr(Frame, "_from_planes", lambda *parts: whole.append(1) or make(*parts))
     await (Decode(clip, end=20) | Resize(8, 8, batch_size=16)).run(Device(threads=1))
-    assert len(whole) == (500 if [*kernels.available()] == ["numpy"] else 1)
+    assert len(whole) == (501 if [*kernels.available()] == ["numpy"] else 1)
 
 
 async def test_a_task_that_is_started_as_the_block_ends_does_not_outlive_it():

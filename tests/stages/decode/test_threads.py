@@ -12,10 +12,10 @@ from stages.decode._session import Session
 from stages.media._forward import ForwardRead
 from stages.media.codec._codec import CodecTemplate
 from stages.media.codec._decoder import Decoder
-from stages.media.codec._frames import FrameMaker
+from stages.media.codec._frames import RunMaker
 from streamkit import Device, Merge, Source, Stage
 from tests.support.clips import digest, read_plainly, write_moving
-from tests.support.media import number_of, write_clip
+from tests.support.media import write_clip
 from tests.support.parts import until
 from tests.support.reference import psnr
 
@@ -40,10 +40,8 @@ def test_gops_go_to_decoders_of_their_own_and_one_gop_to_frame_threads(tmp_path,
         assert decoders == expected
 
 
-@pytest.mark.parametrize(("name", "is_open"), [("hevc-open.mkv", True), ("hevc.mp4", False)])
-def test_open_gops_are_joined_so_that_few_keyframes_are_decoded_twice(
-    tmp_path, monkeypatch, name, is_open
-):
+@pytest.mark.parametrize("name", ["hevc-open.mkv", "hevc.mp4"])
+def test_short_gops_are_joined_and_less_so_near_the_end(tmp_path, monkeypatch, name):
     path = write_moving(tmp_path / name, frames=800)
     lengths, decode = [], ForwardRead.decode
 
@@ -54,7 +52,7 @@ def test_open_gops_are_joined_so_that_few_keyframes_are_decoded_twice(
     monkeypatch.setattr(ForwardRead, "decode", counting)
     frames = anyio.run(Decode(path).collect, Device(threads=2))
     assert [digest(frame) for frame in frames] == [f.digest for f in read_plainly(path)]
-    assert (max(lengths) > 80) == is_open
+    assert max(lengths) >= 80
     assert max(lengths[0], lengths[-1]) < 60
 
 
@@ -65,7 +63,7 @@ def test_sources_share_the_budget(tmp_path, decoders):
 
 
 @pytest.mark.parametrize("resized", [False, True])
-async def test_frames_that_wait_their_turn_stay_within_the_byte_budget(tmp_path, resized):
+async def test_frames_that_wait_stay_within_the_byte_budget(tmp_path, resized):
     path = write_clip(tmp_path / "a.mp4", 150, (1280, 720), g="24", preset="ultrafast", bf="0")
     source = Decode(path, name="a")
     async with (source | Resize(1280, 720) if resized else source).open(Device(threads=2)) as run:
@@ -88,21 +86,6 @@ async def test_a_short_last_gop_gets_no_frame_threads_beside_idle_decoders(tmp_p
             if frame.info.index % 70 == 0:
                 await anyio.sleep(0.05)  # for both decoders to come to rest
     assert set(decoders) == {1}
-
-
-@pytest.mark.parametrize(
-    ("size", "batch_size", "first"),
-    [((1280, 720), 8, 3), ((1280, 720), 1, 1), ((1280, 720), 32, 1), ((320, 240), 8, 1)],
-)
-async def test_a_first_batch_of_large_pictures_has_all_the_cores(
-    tmp_path, decoders, size, batch_size, first
-):
-    path = write_clip(tmp_path / "a.mp4", 96, size, g="24", sc_threshold="0", preset="ultrafast")
-    pipeline = Decode(path) | Resize(16, 16, batch_size=batch_size)
-    batches = await pipeline.collect(Device(threads=2))
-    assert [number_of(frame) for batch in batches for frame in batch] == [n % 50 for n in range(96)]
-    assert decoders[0] == first
-    assert set(decoders[1:]) == {1}
 
 
 def test_no_deblocking_is_close_and_not_exact(tmp_path):
@@ -222,16 +205,17 @@ async def test_a_decoder_that_waits_for_a_core_counts_as_blocked(tmp_path):
 
 
 async def test_a_decoder_that_reads_ahead_of_a_full_link_counts_as_busy(tmp_path, monkeypatch):
-    make, is_there, go_on = FrameMaker.make, threading.Event(), threading.Event()
+    make, is_there, go_on = RunMaker.add, threading.Event(), threading.Event()
 
     def pausing(maker, picture, index, seconds):
         if index == 20 and not go_on.is_set():
             is_there.set()
             go_on.wait()
-        time.sleep(0.02)  # Each frame ends a turn, and so is emitted.
-        return make(maker, picture, index, seconds)
+        time.sleep(0.06)  # Each frame ends a time slice, and so is emitted.
+        make(maker, picture, index, seconds)
+        maker.finish()
 
-    monkeypatch.setattr(FrameMaker, "make", pausing)
+    monkeypatch.setattr(RunMaker, "add", pausing)
     source = Decode(write_clip(tmp_path / "a.mp4", 24), name="a")
     async with source.open(Device(threads=1)) as run:
         try:

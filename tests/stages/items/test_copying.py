@@ -5,6 +5,7 @@ import io
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import anyio
 import numpy as np
@@ -22,8 +23,7 @@ from stages import (
     Synthetic,
     TensorBatch,
 )
-from stages.transform._renderer import Renderer
-from stages.transform._specs import ResizeSpec, Transform
+from stages.items._info import Infos
 from streamkit import Device, DeviceCheckError, Fork, Map, Source
 from streamkit.tensor import Quant
 from tests.support import ROOT
@@ -71,7 +71,7 @@ def make_items(clip):
         "crop": kept.crop((10, 10, 31, 20)),
         "kept frame": kept,
         "info": kept.info,
-        "resized frame": Renderer(Transform(ResizeSpec(9, 9), None)).resize(kept),
+        "batch of two runs": first(Decode(clip) | Resize(33, 21, batch_size=50, fit="letterbox")),
         "fused batch": first(Decode(clip) | resize),
         "slice of a fused batch": first(Decode(clip) | resize)[1:3],
         "empty batch": first(Decode(clip) | resize)[:0],
@@ -88,7 +88,7 @@ def facts(value):
     """Return all that the public attributes tell, with each array's bytes and writability."""
     if isinstance(value, np.ndarray):
         return value.shape, str(value.dtype), value.tobytes(), value.flags.writeable
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | Infos):
         return [facts(member) for member in value]
     if isinstance(value, dict):
         return {key: facts(member) for key, member in value.items()}
@@ -102,10 +102,10 @@ def facts(value):
 def test_every_item_survives(clip, way):
     items = make_items(clip)
     twins = {name: WAYS[way](item) for name, item in items.items()}
-    assert {Frame, FrameBatch, FrameInfo, Result, ResultBatch, TensorBatch} < {
+    assert {Frame, FrameBatch, FrameInfo, Result, ResultBatch, TensorBatch} == {
         type(twin) for twin in twins.values()
     }
-    # Format goes first, since reading `y` or `uv` changes how an item holds its planes.
+    # Format goes first, since reading `y` or `uv` may copy the planes.
     for name, item in items.items():
         if isinstance(item, Frame) or (isinstance(item, FrameBatch) and len(item)):
             ours, theirs = (first(Source([each]) | Format()) for each in (twins[name], item))
@@ -217,3 +217,28 @@ def test_map_arrays_leaves_nothing_stale(clip):
     assert batch.map_arrays(lambda array: 2 * array).fpga_scale.tolist() == [[2, 0.5]]
     assert [batch.map_arrays(lambda a, n=n: a[..., :n]).channels for n in (4, 3, 1)] == [3, 3, 1]
     assert batch.map_arrays(np.ravel).array.shape == (16,)
+
+
+def test_the_pickles_of_format_version_2_still_open():
+    """That release also stored what it made of each item: its `y`, and its tensors."""
+    with (Path(__file__).parent / "stored" / "version-2.pickle").open("rb") as file:
+        cases, results = pickle.load(file)
+    for name, (item, y, is_writable, expected) in cases.items():
+        actual = first(Source([item]) | Format())
+        assert (actual.tobytes(), actual.infos) == (expected.tobytes(), expected.infos), name
+        assert (item.y.tobytes(), item.y.flags.writeable) == (y.tobytes(), is_writable), name
+    assert len(cases) == 6
+    assert [(each.info.index, each.outputs["score"]) for each in results[1:]] == [(1, 1), (2, 2)]
+    assert results.infos[2].frame.width == 16
+
+
+def test_infos_act_as_a_tuple_and_are_built_once(clip):
+    batch = first(Decode(clip) | Resize(8, 8, batch_size=40) | Format())
+    infos = batch.infos
+    assert batch[30:35].infos[4] is infos[34] is infos[-6]
+    plain = tuple(infos)
+    assert [(info.index, info.time) for info in plain] == [(n, n / 25) for n in range(40)]
+    assert (infos, hash(infos), repr(infos)) == (plain, hash(plain), repr(plain))
+    assert infos[:2] + infos[2:] == plain[:2] + infos[2:] == plain != infos[::-1]
+    assert (infos[:1] * 2, infos.index(plain[7])) == (plain[:1] * 2, 7)
+    assert type(pickle.loads(pickle.dumps(infos))) is tuple

@@ -8,6 +8,7 @@ from stages import kernels
 from stages.kernels._format import GENERAL_COLUMNS, FormatJob, format_planes
 from stages.kernels._interleave import interleave_chroma
 from stages.kernels._resize import PlaneJob, PreparedResize, resize_planes
+from stages.kernels._table import native
 from stages.kernels._taps import make_taps
 from streamkit import InputError
 from tests.support.reference import largest_error
@@ -110,12 +111,12 @@ def test_a_prepared_deep_resize_serves_other_memory():
         return luma, chroma, memory
 
     *first, memory = jobs(0)
-    call = PreparedResize.of(*first, memory.ctypes.data)
+    call = PreparedResize(native("resize"), *first, [memory.ctypes.data] * 2)
     luma, chroma, expected = jobs(7)
     resize_planes([luma, chroma])
     actual = np.zeros_like(expected)
-    call.add([plane.ctypes.data for plane in (*luma.sources, *chroma.sources)], actual.ctypes.data)
-    call.run()
+    sources = [[plane.ctypes.data] for plane in (*luma.sources, *chroma.sources)]
+    call.run(sources, [[actual.ctypes.data]] * 2)
     assert expected.any()
     assert np.array_equal(actual, expected)
 

@@ -5,23 +5,24 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from stages import Frame, FrameBatch, FrameInfo, kernels
 from stages.items._color import MATRICES
+from stages.items._info import moved
 from stages.items._pixel_format import PixelFormat, rgb_format
 from stages.kernels._checks import chroma_shape
 from stages.kernels._concat import concat_channels
-from stages.kernels._resize import resize_planes
 from stages.opencl._grid import SLOTS, kernel_source
 from stages.opencl._jobs import concat_grids, format_grids, resize_grids
 from stages.opencl._program import Program
-from stages.resize._any_format import resize_each
+from stages.resize._operator import resize_batch
+from stages.tensors._format import format_batch
 from stages.transform._cropping import Window
-from stages.transform._formatting import format_frames
-from stages.transform._resizing import prepare_batch, resized_format, resized_info
+from stages.transform._resizing import resize_step, resized_format
 from stages.transform._specs import FormatSpec, ResizeSpec, Transform
 from streamkit.tensor import Quant
 from tests.support.media import noise_frame, tensors
@@ -126,8 +127,8 @@ def random_resize(chance):
 
 def resized_on_host(spec, frames):
     y, uv = (np.empty((len(frames), *s), np.uint8) for s in (spec.luma_shape, spec.chroma_shape))
-    resize_planes(prepare_batch(spec, frames, y, uv))
-    infos = [resized_info(spec, frame) for frame in frames]
+    resize_batch(spec, frames, y, uv)
+    infos = [moved(frame.info, resize_step(spec, frame)) for frame in frames]
     tags = [f.color_matrix for f in frames], [f.color_range for f in frames]
     return FrameBatch(y, uv, infos, *tags, subsampling=spec.subsampling)
 
@@ -145,7 +146,7 @@ def check_format(run, spec, frames):
     is_batch = isinstance(frames, FrameBatch)
     sized, infos = (frames, frames.infos) if is_batch else (frames[0], [f.info for f in frames])
     expected = np.empty((len(infos), *spec.row_shape(sized.width, sized.height)), spec.storage)
-    format_frames(spec, frames, expected)
+    format_batch(spec, frames, SimpleNamespace(array=expected))
     out = Transform(None, spec).batch(blank(expected.shape, expected.dtype), infos)
     assert run(format_grids, spec, frames, out) == 1
     assert same(out.array, expected), spec
@@ -172,11 +173,13 @@ def test_frames_of_any_depth_and_subsampling_are_resized_in_one_launch_and_forma
         y = [blank(spec.luma_shape, each.dtype) for each in results]
         uv = [blank(chroma_shape(*spec.luma_shape, not e.is_420), e.dtype) for e in results]
         expected = [[np.empty(plane.shape, plane.dtype) for plane in each] for each in (y, uv)]
-        resize_each(spec, frames, *expected)
+        resize_batch(spec, frames, *expected)
         assert run(resize_grids, spec, frames, y, uv) == 1
         assert all(map(same, y + uv, expected[0] + expected[1])), (spec, owns)
         resized = [
-            Frame._from_planes(planes, f.color_matrix, f.color_range, resized_info(spec, f), own)
+            Frame._from_planes(
+                planes, f.color_matrix, f.color_range, moved(f.info, resize_step(spec, f)), own
+            )
             for f, own, *planes in zip(frames, results, *expected, strict=True)
         ]
         check_format(run, FormatSpec(mean=MEAN, std=STD), resized)

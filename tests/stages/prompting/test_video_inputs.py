@@ -225,8 +225,8 @@ async def test_a_stream_that_fails_or_stalls_is_closed():
 async def test_cancelling_stops_the_decoding_and_the_loop_is_free_meanwhile(videos, monkeypatch):
     written, started, cancelled = [], threading.Event(), threading.Event()
 
-    def write(self, index, frame):
-        written.append(index)
+    def write(self, indices, run):
+        written.append(indices[0])
         started.set()
         assert cancelled.wait(30)
 

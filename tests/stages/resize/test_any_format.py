@@ -95,8 +95,8 @@ async def test_10_bit_420_is_fused_and_never_converted_at_full_size(
     for name in [
         "stages.media.codec._pictures.PlaneReader._convert",
         "stages.items._picture._mix",
-        "stages.resize._resizing.resize_any_formats",
-        "stages.transform._formatting.format_picture",
+        "stages.resize._operator.ResizeOperator.run",
+        "stages.transform._renderer.format_picture",
     ]:
         monkeypatch.setattr(name, None)
     made, make = [], Frame._from_planes
@@ -104,8 +104,7 @@ async def test_10_bit_420_is_fused_and_never_converted_at_full_size(
     async with (source | prepare).open(Device(threads=1)) as run:
         fused = [batch async for batch in run]
     assert [batch.tobytes() for batch in fused] == [batch.tobytes() for batch in apart]
-    stats = run.stats()
-    assert (stats["Resize"].fused, stats["Format"].fused >= 4) == (160, True)
+    assert run.stats()["Resize"].fused == 160
     if not tone_map and kernels.implementations()["resize"] != "numpy":
         assert len(made) <= 4  # The prepared kernel call reads the others where they were decoded.
 

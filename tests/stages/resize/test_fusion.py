@@ -1,4 +1,4 @@
-"""A decoder does the work of the Resize and Format after it. The values must not tell."""
+"""A decoder does the work of the Resize after it, on runs of frames. The values must not tell."""
 
 import itertools
 import sys
@@ -9,13 +9,9 @@ import anyio
 import numpy as np
 import pytest
 
-from stages import Decode, Format, Frame, FrameBatch, Resize, kernels
-from stages.tensors import _fused_format
-from stages.transform import _pool
-from stages.transform._fusion import Fusion, finished_tensors
-from stages.transform._renderer import Renderer
-from stages.transform._specs import ResizeSpec, Transform
-from streamkit import Buffer, Device, Faults, Filter, Fork, Map, Merge, Source
+from stages import Decode, Format, Frame, FrameBatch, Resize, VideoReader, kernels
+from stages.kernels._library import Native
+from streamkit import Buffer, Device, Faults, Filter, Fork, InputError, Map, Merge, Source
 from streamkit.tensor import Quant
 from tests.stages.decode.test_driver import source_of
 from tests.support.clips import write_moving
@@ -60,24 +56,16 @@ def facts(batches):
     ]
 
 
-@pytest.fixture
-def buffers(monkeypatch):
-    made, make = [], _pool.FrameBuffer
-    monkeypatch.setattr(_pool, "FrameBuffer", lambda spec: made.append(spec) or make(spec))
-    return made
-
-
 @pytest.mark.parametrize("fit", ["stretch", "letterbox", "crop"])
 @pytest.mark.parametrize("full_chroma", [False, True])
 @pytest.mark.sweep
-def test_the_values_are_the_same(implementation, changing, fit, full_chroma, buffers):
+def test_the_values_are_the_same(implementation, changing, fit, full_chroma):
     resize = Resize(45, 51, batch_size=7, fit=fit, full_chroma=full_chroma)
     apart = anyio.run((Decode(changing) | resize).collect, unfused())
-    assert not buffers
     for threads in (1, 3):
         with (Decode(changing) | resize).open_blocking(Device(threads=threads)) as run:
-            assert facts(run) == facts(apart)  # these are let go, so their memory is used again
-    assert buffers
+            assert facts(run) == facts(apart)
+        assert run.stats()["Resize"].fused == 150
     assert facts(anyio.run((Decode(changing) | Map(same) | resize).collect)) == facts(apart)
 
 
@@ -127,49 +115,116 @@ async def test_every_source_takes_the_fast_path(long_clip, kind, batch_size):
     assert [info.index for info in infos] == list(range(400))
     assert (infos[-1].frame is not None) == (kind == "kept")
     stats = run.stats()
-    assert (stats["Resize"].fused, stats["Format"].fused >= batch_size) == (400, True)
+    assert stats["Resize"].fused == 400
     assert "not fused" not in str(stats)
 
 
 async def test_a_live_source_takes_the_fast_path(clip):
     pipeline = Decode(clip, live=True, loop=True) | Resize(16, 16) | Format()
     async with pipeline.open() as run:
-        async for _ in run:
-            if run.stats()["Format"].fused:
-                break
+        await anext(run)
     assert run.stats()["Resize"].fused == run.stats()["Resize"].consumed > 0
 
 
-@pytest.mark.parametrize("batch_size", [1, 8])
-def test_the_python_for_each_frame_stays_small(long_clip, batch_size):
-    """A launch for each frame, or a `Frame` made of each picture, would exceed these counts."""
-    calls = itertools.count()
+def in_batches(size):
+    pipeline = Resize(16, 16, batch_size=size) | Format()
+    return lambda clip: anyio.run((Decode(clip) | pipeline).run)
+
+
+def as_a_slice(clip):
+    with VideoReader(clip, transform=Resize(16, 16)) as video:
+        return video[:]
+
+
+@pytest.mark.skipif(kernels.implementations()["resize"] == "numpy", reason="needs the C kernels")
+@pytest.mark.parametrize(
+    ("read", "most"),
+    [(in_batches(8), 46), (in_batches(1), 140), (as_a_slice, 26)],
+    ids=["batches of 8", "batches of 1", "a slice"],
+)
+def test_the_python_for_each_frame_stays_small(tmp_path, read, most):
+    """A launch for each frame, or a `Frame` or an info for each picture, exceeds these counts."""
+    clip, calls = tmp_path / "tiny.mp4", itertools.count()
+    ffmpeg("-f", "lavfi", "-i", "testsrc2=s=32x32", "-frames:v", 3000, "-g", 60, clip)
 
     def count(frame, event, argument):
         if event == "call":
             next(calls)
 
-    prepare = Resize(16, 16, batch_size=batch_size) | Format()
-    anyio.run((Decode(long_clip, end=1) | prepare).run)
+    read(clip)
     threading.setprofile(count)
     sys.setprofile(count)
     try:
-        anyio.run((Decode(long_clip) | prepare).run, Device(threads=1))
+        read(clip)
     finally:
         sys.setprofile(None)
         threading.setprofile(None)
-    if kernels.implementations()["resize"] != "numpy":
-        assert next(calls) / 400 < {1: 260, 8: 135}[batch_size]
+    assert next(calls) / 3000 < most
 
 
-async def test_small_batches_that_waited_share_a_launch(long_clip, monkeypatch):
-    launches, original = [], _fused_format.format_resized
-    monkeypatch.setattr(Fusion, "add", lambda *_: None)
-    monkeypatch.setattr(
-        _fused_format, "format_resized", lambda s, work: launches.append(1) or original(s, work)
-    )
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """The structures in each call of a C kernel, by the operation."""
+    if kernels.implementations()["resize"] == "numpy":
+        pytest.skip("needs the C kernels")
+    calls, run = {"resize": [], "format": []}, Native.run
+
+    def counted(kernel, table, rows):
+        calls[kernel._symbol.split("_")[1]].append(rows)
+        run(kernel, table, rows)
+
+    monkeypatch.setattr(Native, "run", counted)
+    return calls
+
+
+async def test_small_pictures_share_their_calls_of_the_kernels(long_clip, kernel_calls):
     await (Decode(long_clip) | Resize(16, 16) | Format()).run(Device(threads=1))
-    assert 0 < len(launches) < 200
+    assert (sum(kernel_calls["resize"]), sum(kernel_calls["format"])) == (2 * 400, 400)
+    assert max(map(len, kernel_calls.values())) < 400 / 8
+
+
+async def test_a_bad_batch_that_shares_a_launch_fails_in_its_own_place():
+    good = await (Source([noise_frame(16, 16, n) for n in range(5)]) | Resize(8, 8)).collect()
+    bad, failures = good[2].map_arrays(lambda plane: plane.astype(np.float32)), []
+    source = Source([*good[:2], bad, *good[3:]])
+    kept = await (source | Format().configure(on_error=failures.append)).collect()
+    assert [failure.item for failure in failures] == [bad]
+    expected = await (Source(good[:2] + good[3:]) | Format()).collect(unfused())
+    assert np.array_equal(np.concatenate(kept), np.concatenate(expected))
+
+
+async def test_a_failed_batch_of_runs_is_tried_again_frame_by_frame(clip, monkeypatch):
+    def refusing(runs, subsampling):
+        if any(info.index == 13 for run in runs for info in run.infos):
+            raise InputError("unlucky")
+        return of_runs(runs, subsampling)
+
+    of_runs = FrameBatch._of_runs
+    monkeypatch.setattr(FrameBatch, "_of_runs", refusing)
+    async with (Decode(clip) | Resize(8, 8, batch_size=8).configure(on_error="skip")).open() as run:
+        indices = [info.index async for batch in run for info in batch.infos]
+    assert (indices, run.stats()["Resize"].failed) == ([n for n in range(90) if n != 13], 1)
+
+
+async def test_a_buffer_holds_and_drops_single_frames_of_a_run(long_clip):
+    pipeline = Decode(long_clip, name="a") | Buffer(3, overflow="drop_oldest") | Resize(8, 8)
+    async with pipeline.open() as run:
+        await until(lambda: run.stats()["Buffer"].entered == 400)
+        await anyio.wait_all_tasks_blocked()
+        assert run.stats()["Buffer"].in_flight == 3
+        indices = [batch.infos[0].index async for batch in run]
+    assert (indices[-3:], run.stats()["Resize"].fused) == ([397, 398, 399], len(indices))
+    assert run.stats()["Buffer"].dropped == 400 - len(indices) > 300
+
+
+async def test_a_run_does_not_hold_up_a_camera_that_it_is_merged_with(long_clip, clip):
+    sources = Merge(Decode(clip, live=True, loop=True), Decode(long_clip))
+    async with (sources | Resize(8, 8)).open() as run:
+        while run.stats()["Resize"].entered < 100 or not run.stats()[f"Decode({clip})"].emitted:
+            await anext(run)
+        for _ in range(100):
+            await anext(run)
+        assert run.stats()["Resize"].queue_depth <= 1
 
 
 async def test_the_statistics_say_what_stood_in_the_way(clip):
@@ -180,8 +235,6 @@ async def test_the_statistics_say_what_stood_in_the_way(clip):
             (source | Fork(resize, resize), None, "Resize"),
             (source | resize.configure(queue=queue), queue.device, "Resize (it shares a queue)"),
             (source | resize, Device("mlu"), "Resize (the device is simulated)"),
-            (source | resize | Map(same) | Format(), None, "Format ('Map(same)' comes before it)"),
-            (source | Resize(640, 640, batch_size=2) | Format(), None, "Format (its batches are"),
         ]
         for pipeline, device, expected in cases:
             stats = await pipeline.run(device)
@@ -189,8 +242,7 @@ async def test_the_statistics_say_what_stood_in_the_way(clip):
             assert stats[expected.split()[0]].fused == 0
 
 
-async def test_a_wrong_guess_of_the_batches_changes_no_value(long_clip):
-    """Each decoder takes its batches for runs of its own frames, and the merge mixes them."""
+async def test_batches_of_the_runs_of_two_sources_have_the_same_values(long_clip):
     prepare = Resize(16, 16, batch_size=7) | Format()
     sources = Decode(long_clip, name="a"), Decode(long_clip, name="b", start=0.1)
 
@@ -199,15 +251,6 @@ async def test_a_wrong_guess_of_the_batches_changes_no_value(long_clip):
         return {(r.infos[0].source, r.infos[0].index): r.tobytes() for b in batches for r in b}
 
     assert await rows(None) == await rows(unfused())
-
-
-def test_a_batch_of_other_frames_is_not_given_the_finished_tensors():
-    renderer = Renderer(Transform(ResizeSpec(8, 8), None))
-    first, other, last = (renderer.resize(noise_frame(16, 16, seed)) for seed in range(3))
-    last.tensors = [first.info, last.info], np.empty((2, 8, 8, 3), np.float32)
-    assert finished_tensors(FrameBatch._of_resized([first, last])) is last.tensors[1]
-    for frames in ([other, last], [last], [first, other, last]):
-        assert finished_tensors(FrameBatch._of_resized(frames)) is None
 
 
 async def test_without_fusion_frames_are_resized_while_their_batch_fills():
@@ -226,13 +269,13 @@ async def test_without_fusion_frames_are_resized_while_their_batch_fills():
     batch.y[:] = 0  # The result is its holder's, as it is without fusion.
 
 
-async def test_a_stalled_consumer_is_given_few_blank_arrays(long_clip):
+async def test_a_stalled_consumer_is_given_few_tensors(long_clip):
     async with (Decode(long_clip) | Resize(224, 224) | Format()).open() as run:
         for _ in range(100):
             await anext(run)
         await until(lambda: run.stats()["Format"].blocked > 0.1)
-    # The link holds 16 tensors and the consumer one. Nine are blanks, and nine share a launch.
-    assert run.stats()["Format"].peak_memory <= 35 * (224 * 224 * 3 * 4)
+    # The link holds five tensors and the consumer one, and sixteen share a launch.
+    assert run.stats()["Format"].peak_memory <= 22 * (224 * 224 * 3 * 4)
 
 
 async def test_the_main_job_launches_no_resize_and_copies_no_plane(clip, monkeypatch):
@@ -241,7 +284,7 @@ async def test_the_main_job_launches_no_resize_and_copies_no_plane(clip, monkeyp
         ("stages.items._picture", "interleave_chroma"),
     ]:
         monkeypatch.setattr(f"{owner}.{name}", None)
-    monkeypatch.setattr(FrameBatch, "_stacked", None)
+    monkeypatch.setattr(FrameBatch, "_narrow", None)
     monkeypatch.setattr(Frame, "map_arrays", None)
     batches = await (Decode(clip) | Resize(32, 32, batch_size=8) | Format()).collect()
     assert sum(map(len, batches)) == 90
@@ -249,16 +292,16 @@ async def test_the_main_job_launches_no_resize_and_copies_no_plane(clip, monkeyp
         await (Decode(clip) | Map(same) | Resize(32, 32)).run()
 
 
-async def test_memory_is_used_again_only_when_no_view_of_it_is_left(tmp_path, buffers):
-    source = Decode(write_moving(tmp_path / "h264.mp4", frames=1200, size=(32, 32)))
+async def test_a_kept_frame_keeps_its_pixels_and_little_memory(tmp_path):
+    source = Decode(write_moving(tmp_path / "h264.mp4", frames=600, size=(48, 48)))
     kept = []
-    async with (source | Resize(8, 8)).open(Device(threads=2)) as run:
+    async with (source | Resize(400, 400)).open(Device(threads=2)) as run:
         async for batch in run:
             if batch.infos[0].index % 100 == 0:
                 (frame,) = batch
                 kept.append((frame.uv[1:], frame.uv[1:].copy()))
     assert all(np.array_equal(view, copy) for view, copy in kept)
-    assert len(buffers) < 400
+    assert max(view.base.nbytes for view, _ in kept) < 1_000_000
 
 
 async def test_a_batch_may_mix_such_frames_with_others_and_be_cut_and_forked(clip):
@@ -272,22 +315,11 @@ async def test_a_batch_may_mix_such_frames_with_others_and_be_cut_and_forked(cli
         Merge(Decode(clip), other) | Buffer(4) | resize | Fork(Buffer(1), Format())
     ).open() as run:
         batches = [batch async for batch, _ in run]
-    pieces = [piece for batch in batches for piece in (batch[:2], batch[2:], batch[:0])]
-    assert expected == {
-        (info.source, info.index): y.tobytes() + uv.tobytes()
+    cuts = slice(2), slice(2, None), slice(0), slice(None, None, -3), slice(1, 60, 7)
+    pieces = [batch[cut] for batch in batches for cut in cuts]
+    assert set(expected.items()) == {
+        ((info.source, info.index), y.tobytes() + uv.tobytes())
         for piece in pieces
         for info, y, uv in zip(piece.infos, piece.y, piece.uv, strict=True)
     }
     assert_balanced(run.stats(), ("Decode", "Source"))
-
-
-async def test_small_pictures_are_resized_several_in_a_call(long_clip, monkeypatch):
-    calls, finish = [], Renderer.finish
-
-    def counted(renderer):
-        calls.append(len(renderer._unfinished))
-        finish(renderer)
-
-    monkeypatch.setattr(Renderer, "finish", counted)
-    await (Decode(long_clip) | Resize(16, 16)).run(Device(threads=1))
-    assert max(calls) >= (0 if kernels.implementations()["resize"] == "numpy" else 8)

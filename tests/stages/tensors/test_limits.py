@@ -50,7 +50,7 @@ async def test_a_huge_tensor_is_refused_with_nothing_allocated(item, stages, own
 
 async def test_a_decoder_does_not_start_on_a_size_that_is_refused(tmp_path, monkeypatch):
     buffers = []
-    monkeypatch.setattr("stages.transform._pool.FrameBuffer", buffers.append)
+    monkeypatch.setattr("stages.transform._renderer.empty_stack", lambda *a: buffers.append(a))
     with pytest.raises(ArgumentError, match=ONE_TENSOR):
         await (Decode(write_clip(tmp_path / "a.mp4")) | Resize(32768, 32768) | Format()).run()
     assert not buffers

@@ -18,6 +18,7 @@ from stages import (
     Resize,
     VideoReader,
 )
+from stages.items._frame_run import FrameRun
 from stages.kernels._taps import make_taps
 from stages.transform._cropping import Window
 from stages.transform._from_stages import transform_of
@@ -132,7 +133,7 @@ def test_flips_are_as_likely_as_asked_and_independent(p):
 
 
 def resized(spec, frame):
-    return Renderer(Transform(spec, None)).resize(frame)
+    return Renderer(Transform(spec, None)).resize(FrameRun.of(frame)).frames()[0]
 
 
 def some_cases(count):
@@ -186,7 +187,7 @@ def test_luma_and_chroma_come_from_where_the_geometry_says(size, window, flips, 
         centres = (np.stack(np.indices(shape)[::-1], axis=2) + 0.5) * pitch
         return 6 * result.info.geometry.to_source(centres)[2:-2, 2:-2]
 
-    pairs = result.uv.reshape(len(result.uv), -1, 2)
+    pairs = result._planes[1].reshape(len(result._planes[1]), -1, 2)
     expected = positions(pairs.shape[:2], 1 if full_chroma else 2)
     assert reference.largest_error(pairs[2:-2, 2:-2], expected) < 0.6
     assert reference.largest_error(result.y[2:-2, 2:-2], positions(size[::-1], 1)[..., 0]) < 0.6
@@ -207,7 +208,7 @@ def test_points_and_boxes_map_back_to_the_source(flip_x, flip_y):
 def rendered(stages, frame):
     transform = transform_of("test", stages).drawn(random.Random(0))
     row = np.empty(transform.row_shape(frame.width, frame.height), transform.dtype)
-    Renderer(transform).render(frame, row)
+    Renderer(transform).render(FrameRun.of(frame), row[None])
     return row
 
 

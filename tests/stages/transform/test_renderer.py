@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 
 from stages import Format, Frame, FrameInfo, Resize, kernels
+from stages.items._frame_run import FrameRun, Stack
+from stages.items._info import Infos
 from stages.kernels import _format, _resize
 from stages.kernels._taps import make_taps
 from stages.transform import _formatting, _resizing
 from stages.transform._from_stages import transform_of
 from stages.transform._renderer import Renderer
 from stages.transform._specs import FormatSpec, ResizeSpec, Transform
-from streamkit import InputError, Source, UsageError
+from streamkit import Device, Faults, InputError, Source, UsageError
 from streamkit.tensor import Quant
 from tests.support import reference
 from tests.support.media import noise_frame
@@ -70,6 +72,10 @@ def changing_frames():
     return [make(seed) for make in makers for seed in range(3)]
 
 
+def render(renderer, frame, row):
+    return renderer.render(FrameRun.of(frame), row[None])
+
+
 def first(pipeline):
     return next(iter(anyio.run(pipeline.collect)[0]))
 
@@ -83,54 +89,54 @@ def frames():
 @pytest.mark.parametrize("resize_name", RESIZES)
 @pytest.mark.sweep
 def test_rows_equal_those_of_the_stages(implementation, frames, resize_name, format_name):
+    """On such a device, the stages compile anew for each frame."""
     resize, format_stage = RESIZES[resize_name], FORMATS[format_name]
     stages = format_stage if resize is None else resize | format_stage
     transform = transform_of("test", stages)
     renderer = Renderer(transform)
-    # Format interleaves the planes of the frames that it is given, so it is given copies.
-    expected = anyio.run((Source(list(map(copy.copy, frames))) | stages).collect)
+    expected = anyio.run((Source(frames) | stages).collect, Device(faults=Faults()))
     for frame, batch in zip(frames, expected, strict=True):
         array = np.full((3, *transform.row_shape(frame.width, frame.height)), 7, transform.dtype)
-        actual = transform.batch(array[1:2], [renderer.render(frame, array[1])])
+        actual = transform.batch(array[1:2], render(renderer, frame, array[1]))
         assert actual.array.tobytes() == batch.array.tobytes()
         assert (array[::2] == 7).all()
         for name in ("shape", "infos", "layout", "channels", "quant"):
             assert getattr(actual, name) == getattr(batch, name)
 
 
-@pytest.mark.parametrize("keep", [False, True])
-@pytest.mark.parametrize("resize_name", [name for name in RESIZES if name != "none"])
-def test_resized_frames_equal_those_of_the_stage(implementation, frames, resize_name, keep):
-    renderer, kept = Renderer(transform_of("test", RESIZES[resize_name])), []
-    expected = anyio.run((Source(frames) | RESIZES[resize_name]).collect)
-    for frame, batch in zip(frames, expected, strict=True):
-        kept.append((renderer.resize(frame), batch))
-        for resized, batch in kept[-4:]:
-            assert np.array_equal(resized.y, batch.y[0])
-            assert np.array_equal(resized.uv, batch.uv[0])
-            assert (resized.info, resized.nbytes <= batch.nbytes) == (batch.infos[0], True)
-            assert resized.y.flags.writeable is resized.uv.flags.writeable is False
-        if not keep:
-            del kept[:], resized
+@pytest.mark.parametrize("resize_name", RESIZES)
+def test_a_run_gives_the_rows_of_its_frames(implementation, frames, resize_name):
+    resize = RESIZES[resize_name]
+    transform = transform_of("test", Format() if resize is None else resize | Format())
+    for start in range(0, len(frames), 3):
+        three = frames[start : start + 3]
+        planes = [np.stack(each) for each in zip(*(f._planes for f in three), strict=True)]
+        like, infos = three[0], Infos.alike(three[0].info, [4, 5, 6], [0.1, 0.2, 0.3], 9.0)
+        run = FrameRun(Stack(planes, like._format, 3), like.color_matrix, like.color_range, infos)
+        rows = np.empty((2, 3, *transform.row_shape(like.width, like.height)), np.float32)
+        infos = Renderer(transform).render(run, rows[0])
+        for n, frame in enumerate(three):
+            (info,) = render(Renderer(transform), frame, rows[1, n])
+            assert infos[n] == replace(info, index=4 + n, time=(n + 1) / 10, arrived=9.0)
+        assert np.array_equal(*rows)
+
+
+def test_a_run_is_cut_where_one_of_its_frames_would_keep_too_much_alive():
+    planes = np.zeros((9, 8, 8), np.uint8), np.zeros((9, 4, 8), np.uint8)
+    like = noise_frame(8, 8)
+    run = FrameRun(Stack(planes, like._format, 9), "bt601", "full", Infos((like.info,) * 9))
+    for side, lengths in {64: [9], 560: [4, 4, 1], 2000: [1] * 9}.items():
+        renderer = Renderer(Transform(ResizeSpec(side, side), None))
+        assert list(map(len, renderer.pieces(run))) == lengths
 
 
 def test_rows_match_the_float64_reference(implementation):
     renderer = Renderer(transform_of("test", Resize(32, 24)))
     for seed in range(3):
         frame, row = noise_frame(75, 43, seed), np.empty((24, 32, 3), np.uint8)
-        renderer.render(planar(frame), row)
+        render(renderer, planar(frame), row)
         expected = reference.to_rgb(*reference.resize(frame.y, frame.uv, 32, 24))
         assert reference.largest_error(row, expected) < 2.5
-
-
-def test_memory_is_used_again_once_the_last_view_is_gone():
-    renderer, frame = Renderer(Transform(ResizeSpec(8, 8), None)), noise_frame(16, 16)
-    view = renderer.resize(frame).uv[1:]
-    address = view.ctypes.data
-    held = renderer.resize(frame)
-    assert held.uv[1:].ctypes.data != address
-    del view
-    assert renderer.resize(frame).uv[1:].ctypes.data == address
 
 
 @pytest.mark.skipif(kernels.implementations()["resize"] == "numpy", reason="needs the C kernels")
@@ -145,9 +151,9 @@ def test_arguments_are_checked_once_for_each_input_format(monkeypatch, stages):
         counts = []
         for seed in range(4):
             frame = planar(noise_frame(width, 20, seed))
-            renderer.render(frame, np.empty(transform.row_shape(width, 20), transform.dtype))
+            render(renderer, frame, np.empty(transform.row_shape(width, 20), transform.dtype))
             if transform.resize is not None:
-                renderer.resize(frame)
+                renderer.resize(FrameRun.of(frame))
             counts.append(len(checks))
             checks.clear()
         assert counts[0] > 0
@@ -157,14 +163,14 @@ def test_arguments_are_checked_once_for_each_input_format(monkeypatch, stages):
 def test_a_renderer_outlives_the_caches_and_can_be_copied():
     renderer, frame = Renderer(transform_of("test", Resize(32, 24))), noise_frame(75, 43)
     rows = np.zeros((4, 24, 32, 3), np.uint8)
-    renderer.render(frame, rows[0])
+    render(renderer, frame, rows[0])
     for cached in (make_taps, _resizing._filters, _formatting.colour_table):
         cached.cache_clear()
     gc.collect()
     litter = [np.full(size, 255, np.uint8) for size in range(1, 1000)]
     twins = renderer, copy.deepcopy(renderer), pickle.loads(pickle.dumps(renderer))
     for twin, row in zip(twins, rows[1:], strict=True):
-        twin.render(frame, row)
+        render(twin, frame, row)
     del litter
     assert (rows == rows[0]).all()
 
@@ -176,22 +182,22 @@ def test_bad_rows_and_planes_never_reach_c(stages):
     read_only = good.copy()
     read_only.flags.writeable = False
     for row in (good[:4], good.astype(np.float32), good[::-1], good.swapaxes(0, 1), read_only):
-        renderer.render(frame, good)
-        with pytest.raises(InputError, match=r"the (row|target) must be .*contiguous"):
-            renderer.render(frame, row)
+        render(renderer, frame, good)
+        with pytest.raises(InputError, match=r"the (rows|target) must be .*contiguous"):
+            render(renderer, frame, row)
     for change in (
         np.asfortranarray,
         lambda plane: plane.view(np.int8),
         lambda plane: plane[:, ::-1],
     ):
-        renderer.render(frame, good)
+        render(renderer, frame, good)
         for _ in range(2):
             with pytest.raises(InputError, match="plane must"):
-                renderer.render(frame.map_arrays(change), good)
+                render(renderer, frame.map_arrays(change), good)
 
 
 def test_a_missing_step_is_named():
     with pytest.raises(UsageError, match="no resize"):
-        Renderer(Transform(None, FormatSpec())).resize(noise_frame(4, 4))
+        Renderer(Transform(None, FormatSpec())).resize(FrameRun.of(noise_frame(4, 4)))
     with pytest.raises(UsageError, match="no format"):
-        Renderer(Transform(ResizeSpec(4, 4), None)).render(noise_frame(4, 4), np.empty(1))
+        render(Renderer(Transform(ResizeSpec(4, 4), None)), noise_frame(4, 4), np.empty(1))

@@ -7,7 +7,7 @@ import pytest
 from stages.media.plan import _cores
 from stages.media.plan._cores import Division, divide
 
-MB = 1_000_000
+MB, VGA = 1_000_000, 640 * 480
 
 
 @pytest.mark.parametrize(
@@ -28,16 +28,19 @@ def test_dividing_cores(cores, packets, nbytes, others, existing, expected):
     assert divide(cores, packets, nbytes, others, existing) == expected
 
 
-def test_sources_share_the_budget_and_take_longer_turns_when_crowded():
-    assert [_cores.share_of(8, sources) for sources in (0, 1, 3, 20)] == [8, 8, 2, 1]
-    assert _cores.pace_for(4, 4) == (0.016, 32)
-    assert _cores.pace_for(4, 5) == (0.1, 128)
+def test_sources_share_the_budget_and_take_longer_slices_when_crowded():
+    assert [_cores.share_of(8, sources, VGA) for sources in (0, 1, 3, 20)] == [8, 8, 2, 1]
+    assert _cores.pace_for(4, 4, VGA) == (0.05, 32)
+    assert _cores.pace_for(4, 5, VGA) == (0.1, 128)
+
+
+def test_tiny_pictures_get_one_decoder_that_reads_far_ahead():
+    assert [_cores.share_of(8, 1, pixels) for pixels in (32 * 32, 64 * 48, 0)] == [1, 8, 8]
+    assert _cores.pace_for(8, 1, 32 * 32).frames_ahead == 512
 
 
 def test_frame_threads():
     assert [_cores.frame_threads(cores) for cores in (1, 2, 64)] == [1, 3, 16]
-    assert [_cores.least_packets(cores, 768 * 432) for cores in (1, 2)] == [40, 240]
-    assert [_cores.least_packets(cores, 1920 * 1080) for cores in (1, 2)] == [9, 240]
     assert [_cores.live_cores(3, pixels) for pixels in (1920 * 1080, 2560 * 1440, 10**8)] == [
         1,
         2,
@@ -45,13 +48,22 @@ def test_frame_threads():
     ]
 
 
-def test_open_gops_are_joined_less_near_the_end_and_for_large_frames():
-    assert [_cores.open_packets(2, left, 75_000) for left in (math.inf, 200, 0)] == [100, 50, 0]
-    assert _cores.open_packets(2, math.inf, 3 * MB) == 4
+@pytest.mark.parametrize(
+    ("cores", "pixels", "frame_bytes", "left", "expected"),
+    [
+        (1, VGA, MB, math.inf, 40),
+        (1, VGA, 75_000, math.inf, 80),  # Small frames take little memory while they wait.
+        (1, 1920 * 1080, 3 * MB, math.inf, 9),
+        (1, VGA, 75_000, 100, 25),  # Near the end, the decoders should finish together.
+        (2, 1920 * 1080, 3 * MB, 100, 240),
+    ],
+)
+def test_the_length_of_a_task(cores, pixels, frame_bytes, left, expected):
+    assert _cores.least_packets(cores, pixels, frame_bytes, left) == expected
 
 
 def test_reading_ahead_is_bounded_in_frames_and_in_bytes():
-    pace = _cores.pace_for(1, 1)
+    pace = _cores.pace_for(1, 1, VGA)
     assert _cores.read_ahead_room(pace, 10, 10_000, 1000, 1.0) == 22
     assert _cores.read_ahead_room(pace, 10, 10_000, 1000, 0.5) == 6
     assert _cores.read_ahead_room(pace, 3, 9 * MB, 3 * MB, 1.0) == 1
