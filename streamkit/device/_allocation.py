@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from streamkit.device._errors import DeviceCheckError
 from streamkit.device._op import Op
-from streamkit.device._owner import attributed, check_failed
+from streamkit.device._owner import OWNER, Owner, attributed, check_failed
 
 if TYPE_CHECKING:
     from streamkit.device.backends._protocol import Backend
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _AWAIT = "Await that operation's event first"
 _FREE_LATER = "Free the buffer after its last use, or drop it and let it free itself"
 _FLUSH = "Call the buffer's flush() after writing"
+_MOST_EMITTED = 256
 
 
 class Allocation:
@@ -49,6 +51,8 @@ class Allocation:
         # The latest write by the device that the host's cache has not seen yet.
         self._stale: Op | None = None
         self._uses: list[tuple[Op, NDArray[Any], bool]] = []
+        # The latest parts that were passed on: by which stage's number, and where.
+        self._emitted: deque[tuple[int, NDArray[Any], str]] = deque(maxlen=_MOST_EMITTED)
         self.memory = backend.allocate(len(self.shadow))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Allocation":
@@ -58,7 +62,7 @@ class Allocation:
         twin.shadow = self.shadow.copy()
         twin.address = twin.shadow.ctypes.data
         twin.release = twin.disown = lambda: None
-        twin._uses = []
+        twin._uses, twin._emitted = [], deque(maxlen=_MOST_EMITTED)
         return twin
 
     def bytes_view(self, start: int, end: int) -> Any:
@@ -101,7 +105,7 @@ class Allocation:
             raise self.error("host access", action, f"cannot reach what {self.origin} made", fix)
         self._check_order(action, view, writes, None)
         if writes:
-            self._unflushed = action
+            self._unflushed, OWNER.get().uses_device_memory = action, True
         elif self._stale is not None:
             fix = "Call the buffer's invalidate() before reading"
             raise self.error("missing invalidate", action, f"follows {self._stale.label}", fix)
@@ -118,6 +122,9 @@ class Allocation:
         if writes:
             self._stale = op
 
+    def note_emitted(self, owner: Owner, view: NDArray[Any]) -> None:
+        self._emitted.append((owner.number, view, attributed("the emit")))
+
     def error(self, check: str, action: str, rest: str, fix: str) -> DeviceCheckError:
         return check_failed(check, f"on {self.name}, {action} {rest}. {fix}.")
 
@@ -125,6 +132,11 @@ class Allocation:
         return self.error("alignment", action, f"uses what {self.origin} made with {rule}", fix)
 
     def _check_order(self, action: str, view: NDArray[Any], writes: bool, by: Op | None) -> None:
+        # The later stages may read a result at any time, whether or not they have begun to.
+        for owner, other, emit in self._emitted if writes else ():
+            if owner == OWNER.get().number and np.shares_memory(view, other):
+                fix = "A result belongs to whoever holds it, so allocate a new array for each"
+                raise self.error("race", action, f"writes what {emit} has passed on", fix)
         self._uses = [use for use in self._uses if not use[0].awaited]
         before = by.history() if by is not None and self._uses else set()
         for op, other, wrote in self._uses:

@@ -9,7 +9,7 @@ _PASSED = frozenset({"streamkit", "numpy", "contextlib"})
 _SCHEDULERS = frozenset({"asyncio", "trio", "anyio", "outcome", "threading", "uvloop"})
 
 
-def calling_frame() -> FrameType | None:
+def _calling_frame() -> FrameType | None:
     """Return the program's innermost frame, or None if the run is acting by itself."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -26,7 +26,7 @@ def call_site(fn: object = None) -> str:
     Args:
         fn: The function whose first line is given if the run is acting by itself.
     """
-    if (frame := calling_frame()) is not None:
+    if (frame := _calling_frame()) is not None:
         return f" at {frame.f_code.co_filename}:{frame.f_lineno}"
     code = getattr(fn, "__code__", None)
     return "" if code is None else f" at {code.co_filename}:{code.co_firstlineno}"

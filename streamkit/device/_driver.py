@@ -111,8 +111,10 @@ class Driver:
     ) -> Work:
         """Check a copy of each (target, source) pair, and return the work that does it."""
         arrays = [use for target, source in pairs for use in ((target, True), (source, False))]
+        pairs = list(pairs)
         work = Work(
             call=partial(stream.call, self._run_copy, stream, pairs),
+            pairs=pairs,
             op=Op(attributed(f"the copy on queue {queue!r}"), earlier),
             is_copy=True,
             name=OWNER.get().name,
@@ -121,8 +123,9 @@ class Driver:
             nbytes=sum(source.nbytes for _, source in pairs),
             channel=channel,
         )
-        kind = "_to_".join("device" if on_device(array) else "host" for array in pairs[0][::-1])
-        counts = {"copied_bytes": work.nbytes} | ({kind: 1} if work.uses else {})
+        counts = {"copied_bytes": work.nbytes}
+        if work.uses:
+            counts[_copy_direction(*pairs[0])] = 1
         self._accept(work, is_awaited_at_once, **counts)
         return work
 
@@ -144,6 +147,7 @@ class Driver:
             checks.watch(op, watched)
         for array, writes in work.uses:
             array.allocation.record_use(op, array.shadow, writes)
+        OWNER.get().uses_device_memory |= bool(work.uses)
         with self._lock:
             self.counts.update(counts)
 
@@ -180,3 +184,9 @@ class Driver:
         if key not in self._warned:
             self._warned.add(key)
             _log.warning("%s", message)
+
+
+def _copy_direction(target: object, source: object) -> str:
+    if not on_device(source):
+        return "host_to_device"
+    return "device_to_device" if on_device(target) else "device_to_host"

@@ -1,24 +1,54 @@
-"""Checks that the host leaves the arrays of a `queue.copy` alone until it has awaited the copy."""
+"""Checks that the host leaves the arrays of a `queue.copy` alone until it has awaited the copy.
 
+numpy cannot report the use of a plain array. So a write is found by a checksum, and a download's
+target holds poison until then, which makes an early read wrong every time.
+"""
+
+import threading
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamkit.device._arrays import arrays_in
-from streamkit.device._call_site import call_site, calling_frame
+from streamkit.device._call_site import call_site
 from streamkit.device._device_array import on_device
 from streamkit.device._errors import DeviceCheckError
-from streamkit.device._look_ahead import find_early_use
 from streamkit.device._op import Op
 from streamkit.device._owner import OWNER, attributed, check_failed
 from streamkit.device._work import Work
 
 _FIX = "Await the copy's event first, as in `await (await queue.copy(target, source))`"
+
+
+class Download:
+    """Takes a copy's values in place of its target, and hands them on once both sides are ready."""
+
+    def __init__(self, target: NDArray[Any]) -> None:
+        self.values = np.empty_like(target)
+        self._target = target
+        self._waits_for = {"device", "host"}
+        self._lock = threading.Lock()
+
+    def poison(self) -> None:
+        target = self._target
+        pattern = np.frombuffer(b"\xa5" * target.itemsize, target.dtype)[0]
+        target[...] = np.nan if target.dtype.kind in "fc" else pattern
+
+    def after(self, copy: Callable[[], object]) -> None:
+        copy()
+        self.ready("device")
+
+    def ready(self, side: Literal["device", "host"]) -> None:
+        with self._lock:
+            if self._waits_for == {side}:
+                np.copyto(self._target, self.values)
+            self._waits_for.discard(side)
 
 
 @dataclass(eq=False)
@@ -28,8 +58,8 @@ class PendingArray:
     Attributes:
         label: The operation, as messages name it.
         of_copy: The operation is a `queue.copy`, and not a launch.
-        checksum: That of a copy's source, while only the host could change them.
-        likely_write: Where the program's text shows a write of the source, as " at file:line".
+        checksum: That of a copy's array, while only the host could change it.
+        download: Set while the array is a copy's target, and holds poison.
     """
 
     label: str
@@ -37,13 +67,17 @@ class PendingArray:
     is_written: bool
     of_copy: bool
     checksum: int | None = None
-    likely_write: str = ""
+    download: Download | None = None
 
     def check_unchanged(self) -> None:
-        if self.checksum is not None and self.checksum != zlib.crc32(self.array.tobytes()):
+        """Call this whenever the array is needed: by the host, or by a later operation."""
+        is_changed = self.checksum is not None and self.checksum != zlib.crc32(self.array.tobytes())
+        if (download := self.download) is not None:
+            self.download = self.checksum = None
+            download.ready("host")
+        if is_changed:
             self.checksum = None
-            where = self.likely_write or f" before the call{call_site()}"
-            raise self.race(f"the host's write{where} did not wait for", _FIX)
+            raise self.race(f"the host's write before the call{call_site()} did not wait for", _FIX)
 
     def race(self, action: str, fix: str) -> DeviceCheckError:
         name = f"the host's {self.array.dtype} {self.array.shape} array"
@@ -63,15 +97,22 @@ class HostArrayChecks:
         for array, writes in work.host_uses:
             use = PendingArray(work.op.label, array, writes, is_plain_copy)
             # A launch can write a host array without saying so.
-            may_change = self._check_order(work.op, use, may_write=writes or not work.is_copy)
-            if is_plain_copy:
-                _look_ahead(use)
-                if not (writes or may_change or work.op.follows_host_call):
+            others = self._check_order(work.op, use, may_write=writes or not work.is_copy)
+            if is_plain_copy and not work.op.follows_host_call:
+                if not (writes or any(other.is_written or not other.of_copy for other in others)):
                     use.checksum = zlib.crc32(array.tobytes())
+                elif writes and work.uses and not others and array.flags.writeable:
+                    use.download = download = Download(array)
+                    work.pairs[0] = download.values, work.pairs[0][1]
+                    work.call = partial(download.after, work.call)
             watched.append(use)
         return [] if is_awaited_at_once else watched
 
     def watch(self, op: Op, arrays: list[PendingArray]) -> None:
+        for use in arrays:
+            if use.download is not None:
+                use.download.poison()
+                use.checksum = zlib.crc32(use.array.tobytes())
         if arrays:
             op.host_arrays = arrays
             ops, key = self._ops, id(op)
@@ -79,9 +120,9 @@ class HostArrayChecks:
             if any(use.of_copy and use.is_written for use in arrays):
                 OWNER.get().note_download(op)
 
-    def _check_order(self, op: Op, use: PendingArray, may_write: bool) -> bool:
-        """Fail if `use` races with another operation. Return whether one may still write it."""
-        may_change, before = False, op.history()
+    def _check_order(self, op: Op, use: PendingArray, may_write: bool) -> list[PendingArray]:
+        """Fail if `use` races with another operation. Return the uses that it overlaps."""
+        others, before = [], op.history()
         for earlier in (reference() for reference in self._ops.copy().values()):
             for other in () if earlier is None else earlier.host_arrays:
                 if not np.shares_memory(use.array, other.array):
@@ -93,18 +134,8 @@ class HostArrayChecks:
                 other.check_unchanged()
                 if may_write:
                     other.checksum = None
-                may_change |= other.is_written or not other.of_copy
-        return may_change
-
-
-def _look_ahead(use: PendingArray) -> None:
-    frame = calling_frame()
-    if frame is None or not (found := find_early_use(frame, use.array, reads_too=use.is_written)):
-        return
-    if found.is_certain:
-        kind = "write" if found.writes else "read"
-        raise use.race(f"the host's {kind} at {found.place} does not wait for", _FIX)
-    use.likely_write = f" at {found.place}"
+                others.append(other)
+        return others
 
 
 def hand_over(earlier: Iterable[Op | None]) -> None:

@@ -5,6 +5,7 @@ So they fail on every run, whatever the timing.
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -54,5 +55,6 @@ def release_host_arrays(ops: Iterable[Op]) -> None:
     for op in ops:
         released += op.host_arrays
         op.host_arrays = ()
-    for use in released:
-        use.check_unchanged()
+    with ExitStack() as checks:  # Each download is handed over, even if another array fails.
+        for use in reversed(released):
+            checks.callback(use.check_unchanged)

@@ -25,6 +25,7 @@ class Owner:
         background_threads: Those of the background calls that the stage is waiting for.
         spans: Where the calls on the stage's queues are recorded, if the run is traced.
         downloads: The stage's copies to host arrays, of which some may not have been awaited.
+        uses_device_memory: The stage has used a device's own memory, so its results are checked.
     """
 
     def __init__(self, name: str, run: object) -> None:
@@ -36,11 +37,13 @@ class Owner:
         self.background_threads = 0
         self.spans: deque[Any] | None = None
         self.downloads: list[Op] = []
+        self.uses_device_memory = False
 
     def note_download(self, op: Op) -> None:
         """Remember a copy to a host array, so that the stage cannot pass that on too early."""
         if self.run is not None:
             self.downloads = [*(each for each in self.downloads if each.host_arrays), op]
+            self.uses_device_memory = True
 
     def set_waiting(self, waiting: bool) -> None:
         """Called with True and then False around each wait for memory."""

@@ -25,6 +25,7 @@ class Work:
         uses: Its arrays in device memory.
         host_uses: Its other arrays.
         nbytes: The size of a launch's arrays, or of a copy's sources.
+        pairs: Each target of a copy with its source, as `call` will find them.
         needs: The resources that the work holds while it runs.
         seconds: The time that the work takes in a plan.
     """
@@ -36,6 +37,7 @@ class Work:
     uses: list[Use]
     host_uses: list[HostUse]
     nbytes: int
+    pairs: list[tuple[Any, Any]] = field(default_factory=list)
     cores: int = 1
     channel: int | None = None
     needs: list[tuple[Resource, int]] = field(default_factory=list)

@@ -48,40 +48,6 @@ def named_lines(message):
     return {int(line) for line in re.findall(r"test_host_arrays\.py:(\d+)", message)}
 
 
-async def reads_before_the_wait(queue, array, host):
-    event = await queue.copy(host, array)  # named
-    total = host.sum()  # named
-    await event
-    return total
-
-
-async def never_waits(queue, array, host):
-    await queue.copy(host, array)  # named
-    await anyio.sleep(0.001)
-    return np.array(host)  # named
-
-
-async def reads_an_element_after_a_loop(queue, array, host):
-    for n in range(2):
-        await queue.copy(host[2 * n : 2 * n + 2], array[:2])  # named
-    return host[3]  # named
-
-
-async def computes_with_an_attribute(queue, array, host):
-    state = types.SimpleNamespace(buffers=[host])
-    await queue.copy(host, array)  # named
-    return state.buffers[0] * 2  # named
-
-
-def mean_of(values):
-    return values.mean()  # named
-
-
-async def reads_in_a_function(queue, array, host):
-    await queue.copy(host, array)  # named
-    return mean_of(host)
-
-
 async def passes_the_target_on(queue, array, host):
     await queue.copy(host, array)  # named
     return {"values": host[1:]}
@@ -90,13 +56,26 @@ async def passes_the_target_on(queue, array, host):
 async def refills_before_the_wait(queue, array, host):
     event = await queue.copy(array, host)  # named
     await queue.launch(np.sum, array)
-    host[:] = 2  # named
-    await event
+    host[:] = 2
+    await event  # named
+
+
+async def refills_and_awaits_a_later_launch(queue, array, host):
+    await queue.copy(array, host)  # named
+    if host.size:
+        host[:] = 2
+    await queue.run(np.sum, array)  # named
+
+
+async def writes_the_target(queue, array, host):
+    event = await queue.copy(host, array)  # named
+    host[0] = 2
+    await event  # named
 
 
 async def refills_in_the_next_round(queue, array, host):
     for n in range(3):
-        host.fill(n)  # named
+        host.fill(n)
         await queue.copy(array, host)  # named
     await queue.synchronize()
 
@@ -123,13 +102,10 @@ async def uploads_the_target_elsewhere(queue, array, host):
 @pytest.mark.parametrize(
     ("body", "action"),
     [
-        (reads_before_the_wait, "read"),
-        (never_waits, "read"),
-        (reads_an_element_after_a_loop, "read"),
-        (computes_with_an_attribute, "read"),
-        (reads_in_a_function, "read"),
         (passes_the_target_on, "emit"),
         (refills_before_the_wait, "write"),
+        (refills_and_awaits_a_later_launch, "write"),
+        (writes_the_target, "write"),
         (refills_in_the_next_round, "write"),
         (refills_out_of_sight, "write"),
         (refills_and_never_waits, "write"),
@@ -140,8 +116,59 @@ async def test_a_host_array_that_is_used_too_early_is_caught(body, action, profi
     message = rf"^race: on the host's float64 .*{action}.* the copy .* by 'Copying' .*\. Await "
     with pytest.raises(DeviceCheckError, match=message) as caught:
         await pipeline(body).run(Device(profile))
-    helpers = {reads_in_a_function: [mean_of], passes_the_target_on: [Copying]}.get(body, [])
+    helpers = [Copying] if body is passes_the_target_on else []
     assert named_lines(str(caught.value)) == marked_lines(body, *helpers)
+
+
+@pytest.mark.parametrize(("dtype", "poison"), [("f4", np.nan), ("u1", 0xA5), ("u2", 0xA5A5)])
+async def test_a_target_holds_poison_until_its_copy_is_awaited(dtype, poison):
+    device, host = Device("mlu"), np.zeros(4, dtype)
+    async with device.queue() as queue:
+        event = await queue.copy(host, await queue.upload(np.ones(4, dtype)))
+        await until(lambda: event._job.done)
+        np.testing.assert_array_equal(host, poison)
+        await event
+    assert host.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("how", ["launch", "copy", "host"])
+async def test_a_result_that_is_written_again_is_caught_though_it_has_been_read(how):
+    class Reusing(Stage):
+        input_memory = "device"
+
+        async def work(self, context):
+            queue, buffer = context.queue, await context.device.allocate(64)
+            out = buffer.view((4,), "f8")
+            async for item in context:
+                if how == "host":
+                    out[:] = 1
+                    buffer.flush()
+                elif how == "copy":
+                    await (await queue.copy(out, item))
+                else:
+                    await queue.run(np.copyto, out, item, writes=out)
+                await context.emit(out[1:])
+                await was_read.wait()
+
+    was_read = anyio.Event()
+    with pytest.raises(DeviceCheckError, match=r"race: .* writes what the emit by 'Reusing' at"):  # noqa: PT012
+        async with (Source([np.ones(4)] * 2) | Reusing()).open(Device("fpga")) as run:
+            async for _ in run:
+                was_read.set()
+
+
+async def test_a_stage_may_go_on_writing_the_parts_that_it_has_not_passed_on():
+    class Filling(Stage):
+        input_memory = "device"
+
+        async def work(self, context):
+            rows = iter((await context.device.empty(((3, 8), "f8")))[0])
+            async for item in context:
+                await context.queue.run(np.copyto, row := next(rows), item, writes=row)
+                await context.emit(row)
+
+    rows = await (Source([np.full(8, n) for n in range(3)]) | Filling()).collect(Device("mlu"))
+    assert [row[0] for row in rows] == [0, 1, 2]
 
 
 async def test_a_target_is_not_passed_on_in_any_way():
@@ -259,7 +286,7 @@ async def test_a_target_may_be_passed_on_with_its_event():
     assert host.shape == (4,)
 
 
-async def test_looking_ahead_holds_on_to_no_memory():
+async def test_an_awaited_copy_holds_on_to_no_memory():
     device, host = Device("mlu"), np.zeros(4)
     async with device.queue() as queue:
         array = await queue.upload(host)

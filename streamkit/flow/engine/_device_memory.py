@@ -34,7 +34,12 @@ class NodeAsOwner(Owner):
         self._allocations_waiting = 0
 
     def check_result(self, item: Any) -> None:
-        """Fail if the stage is passing on the target of a copy that it has not awaited."""
+        """Fail if the stage is passing on the target of a copy that it has not awaited.
+
+        Its device arrays are noted, since the stage must not write those again.
+        """
+        for array in filter(on_device, arrays_in(item)):
+            array.allocation.note_emitted(self, array.shadow)
         self.downloads = [op for op in self.downloads if op.host_arrays]
         if self.downloads:
             check_passed_on(item, self.downloads, DeviceEvent)

@@ -100,7 +100,7 @@ def _deliver(node: StageNode, parcel: Parcel, result: Any) -> int:
     """Pass a result on, record the outcome of its input, and return the result's size."""
     nbytes = 0
     if result is not FILTERED and node.outputs:
-        if node.owner.downloads:
+        if node.owner.uses_device_memory:
             node.owner.check_result(result)
         made = parcel.derive(result)
         node.outputs[0].push(made)

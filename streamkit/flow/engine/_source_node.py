@@ -101,7 +101,7 @@ class SourceNode(WorkNode):
         self.source = self.state = SourceState(self.state.name)
 
     def push(self, item: Any) -> None:
-        if self.owner.downloads:
+        if self.owner.uses_device_memory:
             self.owner.check_result(item)
         parcel = Parcel.first(item, self.state, self._index)
         self._index += parcel.frames

@@ -153,7 +153,7 @@ class StageNode(WorkNode):
     async def emit(self, item: Any) -> None:
         if not self.outputs:
             raise UsageError(f"{self.name!r} is a sink, so it cannot emit")
-        if self.owner.downloads:
+        if self.owner.uses_device_memory:
             self.owner.check_result(item)
         await self.send((self.current or self._placeholder()).derive(item))
 
