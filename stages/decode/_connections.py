@@ -15,7 +15,7 @@ from stages._errors import DecodeError
 from stages.decode._budget import run_in_turn
 from stages.decode._settings import LiveOptions
 from stages.media.demux._clocks import WallClock
-from stages.media.demux._demuxer import Demuxer, Interrupted
+from stages.media.demux._demuxer import Interrupted, PacketSource
 from stages.media.demux._timeline import Timeline
 from stages.media.io._access import Access
 from streamkit import StageContext
@@ -29,7 +29,8 @@ _MOST_LAG = 0.25
 
 
 class OpenSource(Protocol):
-    demuxer: Demuxer
+    @property
+    def demuxer(self) -> PacketSource: ...
 
     @property
     def timeline(self) -> Timeline: ...
@@ -57,7 +58,7 @@ class Connections(Generic[Read]):
         access: Access,
         options: LiveOptions,
         context: StageContext[Never, Any],
-        open: Callable[[Callable[[Demuxer], Timeline]], Read],
+        open: Callable[[Callable[[PacketSource], Timeline]], Read],
     ) -> None:
         self.halt = threading.Event()
         self.number = 0
@@ -114,7 +115,7 @@ class Connections(Generic[Read]):
                 read = read or self._open(self._next_timeline)
                 yield from self._play(read, items_of)
                 demuxer = read.demuxer
-                failure = f"{demuxer.shown} has ended" if demuxer.input.is_camera else None
+                failure = f"{demuxer.shown} has ended" if demuxer.is_camera else None
             except Interrupted:
                 return
             except DecodeError as error:
@@ -143,9 +144,9 @@ class Connections(Generic[Read]):
         demuxer = read.demuxer
         with contextlib.ExitStack() as stack:
             stack.callback(self._close, read)
-            if self._was_camera and not demuxer.input.is_camera:
+            if self._was_camera and not demuxer.is_camera:
                 return  # The broadcast is over, and what is left is its recording.
-            self._was_camera = demuxer.input.is_camera
+            self._was_camera = demuxer.is_camera
             if demuxer.is_remote:
                 self._context.report("connected", demuxer.shown)
             if not self._was_camera:
@@ -168,9 +169,9 @@ class Connections(Generic[Read]):
         wanted = self._last_time is not None if reconnect is None else reconnect
         return wanted and self._access.is_remote
 
-    def _next_timeline(self, demuxer: Demuxer) -> Timeline:
+    def _next_timeline(self, demuxer: PacketSource) -> Timeline:
         """A file goes on one frame after its last. A camera's time has run on meanwhile."""
         start = 0.0 if self._last_time is None else self._last_time + float(demuxer.facts.period)
-        if demuxer.input.is_camera and (now := self._last_clock.now()) is not None:
+        if demuxer.is_camera and (now := self._last_clock.now()) is not None:
             start = max(start, now)
         return Timeline(demuxer.facts, start, self._next_index)

@@ -4,18 +4,20 @@ import math
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Literal, Never, final
 
 from stages._arguments import integer, one_of, positive
 from stages._errors import DecodeError
 from stages.decode._connections import Connections
-from stages.decode._gop_backlog import GopBacklog, IdleSources
+from stages.decode._idle import IdleSources
 from stages.decode._opening import reaching
 from stages.decode._settings import LiveOptions
+from stages.items._backlog import Backlog
 from stages.items._packet import Packet
 from stages.media._packet_read import PacketRead
 from stages.media.codec._damage import DamagePolicy
-from stages.media.demux._demuxer import Demuxer, Interrupted
+from stages.media.demux._demuxer import Interrupted, PacketSource
 from stages.media.demux._timeline import Timeline
 from stages.media.io._access import Access
 from stages.media.io._options import OpenOptions
@@ -133,8 +135,8 @@ class _Run:
     async def _emit_live(self, packets: Iterator[Packet]) -> None:
         """The stage's own queue reads. Another waits for it, so the loop never holds it up."""
         context = self._context
-        backlog = GopBacklog(
-            self._stage._backlog_seconds, lambda gop: context.count("dropped", len(gop))
+        backlog = Backlog[Packet](
+            partial(context.count, "dropped"), seconds=self._stage._backlog_seconds
         )
         if (idle := context.take_offer(IdleSources)) is None:
             idle = IdleSources()
@@ -181,11 +183,11 @@ class _Run:
             self._access.shown,
             lambda packets: context.count("failed", packets),
             lambda message: context.report("damaged", message),
-            raises=self._access.options.raises_at_damage(is_camera=read.demuxer.input.is_camera),
+            raises=self._access.options.raises_at_damage(is_camera=read.demuxer.is_camera),
         )
         read.check_end(policy)
 
-    def _open(self, timeline_for: Callable[[Demuxer], Timeline]) -> PacketRead:
+    def _open(self, timeline_for: Callable[[PacketSource], Timeline]) -> PacketRead:
         context = self._context
         self._read = PacketRead(
             self._access,

@@ -46,7 +46,6 @@ class DecodeDriver:
         self._policy = session.policy
         self._read = read
         self._prefetcher = Prefetcher(read)
-        session.fuse()
         self._schedule = Schedule(session, read, self._prefetcher)
         self._cleanup = AsyncExitStack()
         self._queues: dict[DecoderState, DeviceQueue] = {}

@@ -21,6 +21,14 @@ from stages.motion._detector import MotionDetector
 _MOST_PACKETS, _MOST_BYTES = 1024, 32_000_000
 
 
+class IdleSources(set[str]):
+    """The names of the sources whose decoders need no packet until the next keyframe.
+
+    `DecodePackets` offers this to `Demux`, since waking a thread or the event loop for each packet
+    costs more than all else that is done with an idle camera's.
+    """
+
+
 class IdleDecoding:
     """Gives frames that the detector has marked, with the times and indices of a full decoding.
 
@@ -97,13 +105,14 @@ class IdleDecoding:
             before_key = copy.copy(timeline)
             for pts in stamps:
                 before_key.place(pts)
-            frame = self._decode_alone(ahead[at], copy.copy(before_key))
+            frame = self._decode_alone(ahead[at], before_key)
             has_changed = frame is None or self._detector.is_moving or self._detector.differs(frame)
             if has_changed and at:
                 break
             # The frames before this keyframe will never be decoded.
             self._on_unwanted(len(passed) - self._is_first_shown)
-            vars(timeline).update(vars(before_key))
+            for pts in stamps:
+                timeline.place(pts)
             for _ in range(at):
                 ahead.popleft()
             for n, each in enumerate(leading, 1):

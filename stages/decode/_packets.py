@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Literal, final
 
 from stages._arguments import integer, one_of
-from stages.decode._gop_backlog import IdleSources
-from stages.decode._source_decoder import PacketSettings, SourceDecoder
+from stages.decode._idle import IdleSources
+from stages.decode._settings import FrameSettings
+from stages.decode._source_decoder import SourceDecoder
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
 from stages.items._packet import Packet
@@ -13,8 +14,6 @@ from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._transparency import WHITE, Background
 from stages.media.plan._sampling import Sampling
 from stages.motion._stage import Motion
-from stages.transform._renderer import Renderer
-from stages.transform._specs import ResizeOffer, Transform
 from streamkit import ArgumentError, Stage, StageContext
 
 
@@ -63,7 +62,7 @@ class DecodePackets(Stage[Packet, Frame]):
         except ArgumentError as error:
             raise ArgumentError(owner + str(error).removeprefix("Decode")) from None
         self._motion = motion
-        self._settings = PacketSettings(
+        self._settings = FrameSettings(
             sampling=sampling,
             pixels=PixelOptions.checked(
                 owner, color_matrix, color_range, deblock, tone_map, background
@@ -79,11 +78,7 @@ class DecodePackets(Stage[Packet, Frame]):
             context.offer(idle)
 
         def start(source: str, wake: Callable[[], None]) -> SourceDecoder:
-            detector = renderer = None
-            if self._motion is not None:  # It needs whole frames, so nothing is fused.
-                detector = self._motion._new_detector(source)
-            elif (offer := context.take_offer(ResizeOffer)) is not None:
-                renderer = Renderer(Transform(offer.spec, None))
-            return SourceDecoder(self._settings, detector, idle, renderer, context, wake)
+            detector = None if self._motion is None else self._motion._new_detector(source)
+            return SourceDecoder(self._settings, detector, idle, context, wake)
 
         await context.map_sources(start)

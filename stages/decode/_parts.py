@@ -54,6 +54,6 @@ def parts_of(video: Decode, cuts: list[float]) -> list[Decode]:
 def _has_entry_within(read: ForwardRead, seconds: float) -> bool:
     """Whether a decoder can start again within the first `seconds`. This decodes nothing."""
     scanner = read.scanner
-    if not read.demuxer.input.can_seek or scanner.next_gop() is None:
+    if not read.demuxer.can_seek or scanner.next_gop() is None:
         return False
     return not scanner.done and (scanner.timeline.time or 0) <= seconds

@@ -40,9 +40,9 @@ class Prefetcher:
         self._tail: SequentialTail | None = None
         self._packets: deque[CodedFrame | Exception | None] = deque()
         self._bytes_in = self._bytes_out = 0
-        self.is_local = read.demuxer.input.is_local
+        self.is_local = read.demuxer.is_local
         # A read past the last wanted frame of a pipe might never return.
-        self._is_on_demand = not read.demuxer.input.can_seek and read.sampler.sampling.may_end_early
+        self._is_on_demand = not read.demuxer.can_seek and read.sampler.sampling.may_end_early
 
     @property
     def has_work(self) -> bool:

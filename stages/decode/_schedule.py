@@ -11,9 +11,8 @@ from collections import deque
 from collections.abc import Iterator
 
 from stages.decode._budget import sources_on
-from stages.decode._fusion import Item, frames_in, items_of
 from stages.decode._prefetch import Prefetcher
-from stages.decode._session import Session
+from stages.decode._session import Item, Session, Step, frames_in
 from stages.media._forward import ForwardRead, Work
 from stages.media.codec._damage import Damage
 from stages.media.codec._decoder import Decoder
@@ -57,7 +56,7 @@ class DecoderState:
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
         self.output: Output | None = None
-        self.steps: Iterator[Item | Damage | None] = iter(())
+        self.steps: Iterator[Step] = iter(())
         self.is_on_tail = False
         self.cores = 1
 
@@ -110,8 +109,7 @@ class Schedule:
         return bool(self._prefetcher.work) or not self._prefetcher.planned_all
 
     def add_decoder(self) -> DecoderState:
-        now = self._context.device.now
-        self._decoders.append(DecoderState(self._session.new_decoder(self._read, lambda _: now())))
+        self._decoders.append(DecoderState(self._session.new_decoder(self._read)))
         return self._decoders[-1]
 
     def has_work(self, state: DecoderState, *, below: float) -> bool:
@@ -205,7 +203,7 @@ class Schedule:
                 state.cores, state.is_on_tail = division.cores, not isinstance(work, DecodeTask)
                 threads = _cores.frame_threads(state.cores)
                 steps = self._read.decode(state.decoder, work, threads, prefetcher.packets())
-                state.steps, state.output = items_of(steps, self._session.renderer), output
+                state.steps, state.output = self._session.items_of(steps), output
             self.outputs.append(output)
             prefetcher.work.popleft()
 

@@ -1,84 +1,163 @@
-"""Joins the media core to a stage's context, for one run of `Decode`."""
+"""Joins the media core to a stage, for one source of `Decode` or `DecodePackets`."""
 
-from collections.abc import Callable
-from typing import Any, Never
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any, Literal
 
-from stages.decode._settings import Settings
+from stages.decode._settings import FrameSettings
 from stages.items._frame import Frame
+from stages.items._frame_run import FrameRun
 from stages.media._forward import ForwardRead, ReadSetup
-from stages.media.codec._damage import DamagePolicy
+from stages.media._packet_feed import PacketFeed
+from stages.media.codec._damage import Damage, DamagePolicy
 from stages.media.codec._decoder import Decoder
 from stages.media.codec._frames import FrameOptions
-from stages.media.demux._demuxer import Demuxer
+from stages.media.codec._planned import Decoded
+from stages.media.demux._demuxer import Interrupted, PacketSource
 from stages.media.demux._timeline import Timeline
 from stages.media.io._access import Access
 from stages.media.plan._sampling import Sampler
 from stages.transform._renderer import Renderer
 from stages.transform._specs import ResizeOffer, Transform
-from streamkit import StageContext
+from streamkit import InputError, StageContext
+
+Item = Frame | FrameRun
+"""What a decoder emits: a frame, or a run that it has resized for the `Resize` that comes next."""
+Step = Item | Damage | None
 
 
 class Session:
     """Opens the source, and opens it again after a reconnection. Its methods block.
 
+    Args:
+        count: Is told what has become of frames that are not emitted. Any thread may call it.
+        stopping: If this says yes, reading raises `Interrupted`.
+
     Attributes:
         read: The latest opening, which may have been closed.
         policy: What to do about the damage in that opening.
-        offer: That of the `Resize` whose work the decoders do, with `renderer`.
+        offer: That of the `Resize` whose work the decoders do.
     """
 
     policy: DamagePolicy
 
     def __init__(
-        self, access: Access, settings: Settings, context: StageContext[Never, Frame]
+        self,
+        settings: FrameSettings,
+        context: StageContext[Any, Frame],
+        count: Callable[[Literal["filtered", "failed"], int], None],
+        stopping: Callable[[], bool],
     ) -> None:
-        self.access = access
         self.settings = settings
         self.context = context
         self.sampler = Sampler(settings.sampling)
         self.read: ForwardRead | None = None
         self.offer: ResizeOffer | None = None
-        self.renderer: Renderer | None = None
+        self._count = count
+        self._stopping = stopping
+        self._renderer: Renderer | None = None
 
-    def open(self, timeline_for: Callable[[Demuxer], Timeline] | None = None) -> ForwardRead:
-        settings, context = self.settings, self.context
+    def open(
+        self,
+        source: str,
+        access: Access | PacketFeed,
+        stream: int | None,
+        timeline_for: Callable[[PacketSource], Timeline],
+    ) -> ForwardRead:
+        """`source` is the name for the frames' infos."""
+        self._source = source
         setup = ReadSetup(
-            access=self.access,
-            stream=settings.stream,
-            pixels=settings.pixels,
-            stopping=lambda: context.stopping,
-            on_unwanted=lambda frames: context.count("filtered", frames),
+            access=access,
+            stream=stream,
+            pixels=self.settings.pixels,
+            stopping=self._stopping,
+            on_unwanted=partial(self._count, "filtered"),
         )
         read = self.read = ForwardRead(setup, self.sampler, timeline_for)
+        on_damage = self.settings.on_damage or ("skip" if read.coding.is_camera else "raise")
         self.policy = DamagePolicy(
-            self.access.shown,
-            lambda frames: context.count("failed", frames),
-            lambda message: context.report("damaged", message),
-            raises=settings.opening.raises_at_damage(is_camera=read.coding.is_camera),
+            access.shown,
+            partial(self._count, "failed"),
+            partial(self.context.report, "damaged"),
+            raises=on_damage == "raise",
         )
         self.policy.apply(read.lost_at_start)
         return read
 
     def fuse(self) -> None:
-        """Take over the work that the next stages offer. Call this on the event loop."""
+        """Take over the work that the next stage offers. Call this on the event loop."""
         if (offer := self.context.take_offer(ResizeOffer)) is not None:
-            self.offer, self.renderer = offer, Renderer(Transform(offer.spec, None))
+            self.offer, self._renderer = offer, Renderer(Transform(offer.spec, None))
 
     def new_decoder(
-        self,
-        read: ForwardRead,
-        arrive: Callable[[float], float],
-        stamp: Callable[[float], dict[str, Any]] | None = None,
+        self, read: ForwardRead, stamp: Callable[[float], dict[str, Any]] | None = None
     ) -> Decoder:
         options = FrameOptions(
-            source=self.context.source,
+            source=self._source,
             pixels=self.settings.pixels,
-            arrive=arrive,
+            clock=self.context.device.now,
             stamp=stamp,
             keep_frame=self.settings.keep_frame,
         )
         return Decoder(read.coding, options, stops_at_damage=self.policy.raises)
 
+    def decode_in_order(
+        self,
+        read: ForwardRead,
+        stamp: Callable[[float], dict[str, Any]] | None,
+        cores: int,
+        steps_of: Callable[[Decoder], Iterable[Step]] | None = None,
+    ) -> Generator[Item, None, None]:
+        """Decode a whole opening on the caller's thread. Live sources and packets come this way.
+
+        Args:
+            steps_of: Decodes in its own way, in place of taking the work as it comes.
+        """
+        with closing(self.new_decoder(read, stamp)) as decoder:
+            steps = (
+                steps_of(decoder) if steps_of else self.items_of(read.decode_all(decoder, cores))
+            )
+            for step in steps:
+                if isinstance(step, Damage):
+                    self.policy.apply(step)
+                elif step is not None:
+                    yield step
+                if self._stopping():
+                    raise Interrupted
+                del step
+            read.check_end(self.policy)
+
+    def items_of(self, steps: Iterable[Decoded]) -> Iterator[Step]:
+        """Resize each run while it is still in the cache, or else take it apart into frames."""
+        renderer = self._renderer
+        runs, items = (
+            deque[FrameRun](),
+            deque[Item](),
+        )  # Only these keep a picture while this waits.
+        for step in steps:
+            if not isinstance(step, FrameRun):
+                yield step
+                continue
+            runs += [step] if renderer is None else renderer.pieces(step)
+            del step
+            while runs:
+                items += _rendered(runs.popleft(), renderer)
+                while items:
+                    yield items.popleft()
+
     def close(self) -> None:
         if self.read is not None:
             self.read.close()
+
+
+def _rendered(run: FrameRun, renderer: Renderer | None) -> Iterable[Item]:
+    try:
+        return run.frames() if renderer is None else [renderer.resize(run)]
+    except (InputError, MemoryError):
+        return run.frames()  # The `Resize` then meets the error itself, under its own policy.
+
+
+def frames_in(item: Item) -> int:
+    return item.stack.count if isinstance(item, FrameRun) else 1

@@ -28,11 +28,18 @@ class LiveOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    opening: OpenOptions
-    stream: int | None
+class FrameSettings:
+    """What `Decode` and `DecodePackets` have in common."""
+
     sampling: Sampling
     pixels: PixelOptions
-    live: LiveOptions
-    backlog: int
     keep_frame: bool
+    on_damage: str | None
+    backlog: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(FrameSettings):
+    opening: OpenOptions
+    stream: int | None
+    live: LiveOptions

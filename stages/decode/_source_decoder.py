@@ -2,32 +2,27 @@
 
 import math
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 from stages.decode._budget import decoding_on, sources_on
-from stages.decode._frame_backlog import FrameBacklog
-from stages.decode._fusion import Item, frames_in, items_of
-from stages.decode._gop_backlog import GopBacklog, IdleSources
-from stages.decode._idle import IdleDecoding
+from stages.decode._idle import IdleDecoding, IdleSources
+from stages.decode._session import Item, Session, Step, frames_in
+from stages.decode._settings import FrameSettings
+from stages.items._backlog import Backlog
 from stages.items._frame import Frame
 from stages.items._packet import Packet
-from stages.media._forward import ForwardRead, ReadSetup
+from stages.media._forward import ForwardRead
 from stages.media._packet_feed import PacketFeed
-from stages.media.codec._damage import Damage, DamagePolicy
 from stages.media.codec._decoder import Decoder
-from stages.media.codec._frames import FrameOptions
-from stages.media.codec._pictures import PixelOptions
 from stages.media.demux._demuxer import Interrupted
 from stages.media.demux._timeline import Timeline
 from stages.media.plan._cores import frame_threads, live_cores, share_of
-from stages.media.plan._sampling import Sampler, Sampling
 from stages.motion._detector import MotionDetector
-from stages.transform._renderer import Renderer
 from streamkit import InputError, StageContext
 
 Outcome = Literal["consumed", "filtered", "dropped", "failed", "discarded"]
@@ -40,17 +35,11 @@ _LONGEST_SILENCE = 3.0
 _MOST_PACKETS, _MOST_BYTES = 64, 4_000_000
 # A live decoder holds no more packets than this. Any others without an outcome showed no frame.
 _MOST_HELD = 2048
-
-
-@dataclass(frozen=True, kw_only=True)
-class PacketSettings:
-    """The arguments of `DecodePackets`, once they are checked."""
-
-    sampling: Sampling
-    pixels: PixelOptions
-    keep_frame: bool
-    on_damage: str | None
-    backlog: int
+# A stored video is decoded this far ahead of the pipeline, in frames or runs.
+_AHEAD_ITEMS, _AHEAD_BYTES = 16, 12_000_000
+# While it catches up, a camera waits for the pipeline only as long as it stays this much faster
+# than real time.
+_CATCH_UP = 2.0
 
 
 class SourceDecoder:
@@ -58,24 +47,26 @@ class SourceDecoder:
 
     def __init__(
         self,
-        settings: PacketSettings,
+        settings: FrameSettings,
         detector: MotionDetector | None,
         idle: IdleSources,
-        renderer: Renderer | None,
         context: StageContext[Packet, Frame],
         wake: Callable[[], None],
     ) -> None:
         self.is_live = self.is_busy = False
         self._settings = settings
+        self._source = ""
         self._detector = detector
         self._idle = idle
-        self._source = ""
-        self._renderer = renderer
         self._context = context
         self._wake = wake
-        self._sampler = Sampler(settings.sampling)
-        self._packets = GopBacklog(_MOST_LAG, lambda gop: self._count("dropped", len(gop)))
-        self._frames = FrameBacklog(settings.backlog, self._note_waiting)
+        self._session = Session(settings, context, self._count, lambda: self._is_halted)
+        if detector is None:  # That needs whole frames.
+            self._session.fuse()
+        dropped = partial(self._count, "dropped")
+        self._packets = Backlog[Packet](dropped, seconds=_MOST_LAG)
+        self._frames = Backlog[Item](dropped, items=settings.backlog, nbytes=math.inf)
+        self._catching_up: tuple[float, float | None] | None = None  # since when, and what time
         self._outcomes: Counter[Outcome] = Counter()
         self._unsettled = 0
         self._counting = threading.Lock()
@@ -100,12 +91,12 @@ class SourceDecoder:
         if packet.kind != "video":
             self._count("consumed", 1)
             return
-        is_idle = self.is_live and packet.source in self._idle
+        is_idle = self.is_live and self._source in self._idle
         packets.put(packet, may_drop=self.is_live, quietly=is_idle)
         self.is_busy |= packet.is_keyframe or not is_idle
 
-    def take(self) -> Frame | None:
-        frame: Frame | None = self._frames.take()
+    def take(self) -> Any:
+        frame = self._frames.take()
         if frame is not None:
             self._count("consumed", frames_in(frame))
         return frame
@@ -122,6 +113,8 @@ class SourceDecoder:
         self._is_halted = True
         self._packets.close()
         self._frames.close()
+        while self._frames.take() is not None:  # The runtime counts these as discarded.
+            pass
 
     # The rest runs on the decoder's thread.
 
@@ -130,7 +123,7 @@ class SourceDecoder:
         try:
             with decoding_on(self._context.device):
                 packet = self._next_packet()
-                while packet is not None and not self._sampler.is_done:
+                while packet is not None and not self._session.sampler.is_done:
                     if packet.number and not packet.is_keyframe:  # Its keyframe was dropped.
                         self._count("dropped", 1)
                         packet = self._next_packet()
@@ -138,7 +131,7 @@ class SourceDecoder:
                     feed = PacketFeed(packet, self._next_packet)
                     self._decode(feed, latest)
                     latest = feed.latest
-                    if not self._sampler.is_done:
+                    if not self._session.sampler.is_done:
                         packet = feed.following or self._next_packet()
         except Interrupted:
             pass
@@ -146,45 +139,23 @@ class SourceDecoder:
             self.is_busy = False
 
     def _decode(self, feed: PacketFeed, before: Packet | None) -> None:
-        """Decode one unbroken run of packets. `before` is the last packet of the run before."""
-        settings, context, opening = self._settings, self._context, feed.opening
+        """Decode one unbroken stretch of packets. `before` is the last of the stretch before."""
+        session, device, is_live = self._session, self._context.device, feed.opening.is_live
         timeline = self._timeline_for(feed, before)
-        setup = ReadSetup(
-            access=feed,
-            stream=None,
-            pixels=settings.pixels,
-            on_unwanted=partial(self._count, "filtered"),
-        )
         feed.is_paced |= self._detector is not None
-        on_damage = settings.on_damage or ("skip" if opening.is_camera else "raise")
-        policy = DamagePolicy(
-            opening.shown,
-            partial(self._count, "failed"),
-            lambda message: context.report("damaged", message),
-            raises=on_damage == "raise",
-        )
-        options = FrameOptions(
-            source=feed.latest.source,
-            pixels=settings.pixels,
-            arrive=lambda _: context.device.now(),
-            stamp=partial(self._stamp, feed) if opening.is_live else None,
-            keep_frame=settings.keep_frame,
-        )
-        with (
-            closing(ForwardRead(setup, self._sampler, lambda _: timeline)) as read,
-            closing(Decoder(read.coding, options, stops_at_damage=policy.raises)) as decoder,
-        ):
-            policy.apply(read.lost_at_start)
-            for step in self._steps(read, decoder, feed.latest):
-                if isinstance(step, Damage):
-                    policy.apply(step)
-                elif step is not None:
-                    self._pass_on(step, opening.is_live)
-                if self._is_halted:
-                    raise Interrupted
-                del step
-            if feed.latest._ending == "whole":
-                read.check_end(policy)
+        with closing(session.open(feed.latest.source, feed, None, lambda _: timeline)) as read:
+            cores = share_of(device.threads, sources_on(device))
+            if feed.is_paced:
+                cores = live_cores(device.threads, read.coding.facts.pixels)
+            stamp = partial(self._stamp, feed) if is_live else None
+            by_motion = None
+            if self._detector is not None:
+                by_motion = partial(self._by_motion, self._detector, read, cores)
+            with closing(session.decode_in_order(read, stamp, cores, by_motion)) as items:
+                for item in items:
+                    (self._pass_on_live if is_live else self._pass_on_stored)(item)
+                    self._wake()
+                    del item
         self._next_index = timeline.index
 
     def _timeline_for(self, feed: PacketFeed, before: Packet | None) -> Timeline:
@@ -205,42 +176,53 @@ class SourceDecoder:
         feed.join_late(skip)
         return timeline
 
-    def _steps(
-        self, read: ForwardRead, decoder: Decoder, first: Packet
-    ) -> Iterator[Item | Damage | None]:
-        device, idle = self._context.device, self._idle
-        cores = share_of(device.threads, sources_on(device))
-        if first._opening.is_live or self._detector is not None:
-            cores = live_cores(device.threads, read.coding.facts.pixels)
-        if self._detector is None:
-            return items_of(read.decode_all(decoder, cores), self._renderer)
+    def _by_motion(
+        self, detector: MotionDetector, read: ForwardRead, cores: int, decoder: Decoder
+    ) -> Iterator[Step]:
+        idle = self._idle
+
+        def catch_up() -> None:
+            self._catching_up = time.monotonic(), None
+
         return IdleDecoding(
             read,
             decoder,
             frame_threads(cores),
-            self._detector,
+            detector,
             on_unwanted=partial(self._count, "filtered"),
-            on_idle=lambda is_idle: (idle.add if is_idle else idle.discard)(first.source),
-            on_wake=partial(self._frames.catch_up, True),
+            on_idle=lambda is_idle: (idle.add if is_idle else idle.discard)(self._source),
+            on_wake=catch_up,
         ).frames()
 
-    def _pass_on(self, frame: Any, is_live: bool) -> None:
-        if is_live:
-            was_moving = self._was_moving
-            self._was_moving = self._detector is not None and self._detector.is_moving
-            starts_event = self._was_moving and not was_moving
-            self._count("dropped", self._frames.put_live(frame, starts_event=starts_event))
-        else:
-            self._frames.put(frame)
-        self._wake()
+    def _pass_on_stored(self, item: Item) -> None:
+        if len(self._frames) >= (most := max(2, min(_AHEAD_ITEMS, _AHEAD_BYTES // item.nbytes))):
+            self._wait_for_fewer_than(most // 2 + 1, None)
+        self._frames.put(item, may_drop=False)
 
-    def _stamp(self, feed: PacketFeed, time: float) -> dict[str, Any]:
+    def _pass_on_live(self, item: Item) -> None:
+        """The oldest frames make room for the new one, but never an event's first frame."""
+        if self._catching_up is not None and isinstance(item, Frame):
+            since, first = self._catching_up
+            self._catching_up = since, (first := item.info.time if first is None else first)
+            left = since + (item.info.time - first) / _CATCH_UP - time.monotonic()
+            if left > 0 and len(self._frames) >= self._settings.backlog:
+                self._wait_for_fewer_than(self._settings.backlog, left)
+        was_moving = self._was_moving
+        self._was_moving = self._detector is not None and self._detector.is_moving
+        self._frames.put(item, spare=self._was_moving and not was_moving)
+
+    def _wait_for_fewer_than(self, count: int, timeout: float | None) -> None:
+        self._note_waiting(True)
+        self._frames.wait_for_fewer_than(count, timeout)
+        self._note_waiting(False)
+
+    def _stamp(self, feed: PacketFeed, shown_at: float) -> dict[str, Any]:
         packet = feed.latest
-        self._wall_time = max(self._wall_time, packet.wall_time + (time - packet.time))
+        self._wall_time = max(self._wall_time, packet.wall_time + (shown_at - packet.time))
         sent = packet.sender_time
         return {
             "wall_time": self._wall_time,
-            "sender_time": None if sent is None else sent + (time - packet.time),
+            "sender_time": None if sent is None else sent + (shown_at - packet.time),
             "connection": packet.connection,
         }
 
@@ -248,7 +230,7 @@ class SourceDecoder:
         """An idle source's silence is a `TimeoutError`, for `IdleDecoding` to catch."""
         packets = self._packets
         if not len(packets):
-            self._frames.catch_up(False)
+            self._catching_up = None
             self._note_waiting(True)
             try:
                 is_idle = self.is_live and self._source in self._idle

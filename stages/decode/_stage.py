@@ -1,24 +1,26 @@
 """The decoder as a source."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Literal, Never, final
+from typing import Any, Literal, Never, final
 
 from stages._arguments import integer
 from stages.decode._budget import decoding_on
 from stages.decode._connections import Connections
 from stages.decode._driver import DecodeDriver
-from stages.decode._live import live_frames
 from stages.decode._opening import reaching
 from stages.decode._session import Session
 from stages.decode._settings import LiveOptions, Settings
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
+from stages.media._forward import ForwardRead
 from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._transparency import WHITE, Background
+from stages.media.demux._clocks import sender_time
 from stages.media.io._options import OpenOptions
 from stages.media.io._source import Source, VideoSource
+from stages.media.plan._cores import live_cores
 from stages.media.plan._sampling import Sampling
 from streamkit import ArgumentError, Producer, StageContext
 
@@ -117,6 +119,7 @@ class Decode(Producer[Frame]):
         self._settings = Settings(
             sampling=sampling,
             keep_frame=keep_frame,
+            on_damage=on_damage,
             pixels=PixelOptions.checked(
                 "Decode", color_matrix, color_range, deblock, tone_map, background
             ),
@@ -144,25 +147,42 @@ class Decode(Producer[Frame]):
         return self._source.name
 
     async def work(self, context: StageContext[Never, Frame]) -> None:
-        async with reaching(self._source, self._settings.opening, context) as access:
-            session = Session(access, self._settings, context)
-            context.queue.defer(session.close)
-            await self._read(session, context)
-
-    async def _read(self, session: Session, context: StageContext[Never, Frame]) -> None:
         settings, is_live = self._settings, self._settings.opening.live
-        connections = Connections(session.access, settings.live, context, session.open)
-        with decoding_on(context.device):
-            read, failure = await connections.open_first()
-            if context.stopping:
-                return
-            if read is not None and not (read.coding.is_camera if is_live is None else is_live):
-                await DecodeDriver(session, read).run()
-                return
-        session.fuse()
-        frames_of = partial(live_frames, session, connections)
-        frames = connections.play(read, failure, frames_of, lambda: session.sampler.is_done)
-        try:
-            await context.emit_from(frames, backlog=settings.backlog)
-        finally:
-            connections.halt.set()
+        async with reaching(self._source, settings.opening, context) as access:
+            stopping = partial(getattr, context, "stopping")
+            session = Session(settings, context, context.count, stopping)
+            context.queue.defer(session.close)
+            opener = partial(session.open, context.source, access, settings.stream)
+            connections = Connections(access, settings.live, context, opener)
+            with decoding_on(context.device):
+                read, failure = await connections.open_first()
+                if context.stopping:
+                    return
+                session.fuse()
+                if read is not None and not (read.coding.is_camera if is_live is None else is_live):
+                    await DecodeDriver(session, read).run()
+                    return
+            frames_of = partial(_live_frames, session, connections)
+            frames = connections.play(read, failure, frames_of, lambda: session.sampler.is_done)
+            try:
+                await context.emit_from(frames, backlog=settings.backlog)
+            finally:
+                connections.halt.set()
+
+
+def _live_frames(
+    session: Session, connections: Connections[ForwardRead], read: ForwardRead
+) -> Iterator[Any]:
+    """Give the frames of one connection, on the thread that reads it."""
+
+    def stamp(frame_time: float) -> dict[str, Any]:
+        connections.arrive(frame_time)
+        return {
+            "wall_time": connections.clock.wall_time(frame_time),
+            "sender_time": sender_time(read.demuxer, read.timeline, frame_time),
+            "connection": connections.number,
+        }
+
+    return session.decode_in_order(
+        read, stamp, live_cores(session.context.device.threads, read.coding.facts.pixels)
+    )

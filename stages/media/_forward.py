@@ -3,22 +3,22 @@
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import cast
 
 import av
 
 from stages._errors import DecodeError, TruncatedError
+from stages.media._open_video import OpenVideo
 from stages.media._packet_feed import PacketFeed
-from stages.media.codec._codec import CodecTemplate
 from stages.media.codec._damage import Damage, DamagePolicy, no_frame_error
-from stages.media.codec._decoder import Coding, Decoder
+from stages.media.codec._decoder import Decoder
 from stages.media.codec._frames import FrameOptions
 from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._planned import Decoded
-from stages.media.codec._transparency import alpha_decoder
-from stages.media.demux._demuxer import Demuxer
+from stages.media.demux._demuxer import Demuxer, PacketSource
 from stages.media.demux._gop import SequentialTail
 from stages.media.demux._inspector import CodedFrame
 from stages.media.demux._scanner import Scanner
@@ -69,46 +69,34 @@ class ForwardRead:
         self,
         setup: ReadSetup,
         sampler: Sampler,
-        timeline_for: Callable[[Demuxer], Timeline] | None = None,
+        timeline_for: Callable[[PacketSource], Timeline] | None = None,
     ) -> None:
         self.sampler = sampler
         self._setup = setup
         self._lock = threading.Lock()  # Closing would free what a stuck read is still using.
         self._known_cut: TruncatedError | None = None
-        with ExitStack() as stack:
-            demuxer: Demuxer
-            pixels = setup.pixels
-            if isinstance(setup.access, PacketFeed):
-                demuxer = setup.access
-                decoder = alpha_decoder(demuxer.shown, demuxer.facts, pixels.background)
-                template = demuxer.new_template(deblock=pixels.deblock, decoder=decoder)
-            else:
-                demuxer = Demuxer(setup.access, setup.stream, setup.stopping)
-                stack.callback(demuxer.close)
-                decoder = alpha_decoder(demuxer.shown, demuxer.facts, pixels.background)
-                template = CodecTemplate(demuxer.stream, deblock=pixels.deblock, decoder=decoder)
-                stack.callback(template.close)
-                if demuxer.input.is_camera:
-                    demuxer.skip_to_keyframe(setup.on_unwanted, setup.on_unwanted)
-            self.demuxer = demuxer
-            timeline = Timeline(demuxer.facts) if timeline_for is None else timeline_for(demuxer)
-            self.scanner = Scanner(demuxer, timeline)
-            sampling, source = sampler.sampling, demuxer.input
-            # A scan reads a GOP ahead. That holds back frames that trickle in, so unless some are
-            # not wanted, a stream is scanned only for as long as its sender is ahead.
-            trickles = sampling == Sampling() and not (source.is_local or source.can_seek)
-            if trickles and isinstance(setup.access, Access) and (upload := setup.access.upload):
-                self.scanner.may_read_ahead = upload.is_ahead
-                trickles = setup.access.options.live or not upload.is_ahead()
-            if not (source.is_camera or demuxer.is_paced or trickles):
-                self.scanner.find_start(template.count_pictures)
-            self._cleanup = stack.pop_all()
+        access, unwanted = setup.access, setup.on_unwanted
+        demuxer: PacketSource = (
+            Demuxer(access, setup.stream, setup.stopping) if isinstance(access, Access) else access
+        )
+        video = self._video = OpenVideo(demuxer, setup.pixels, timeline_for, unwanted, unwanted)
+        self.demuxer, self.scanner, sampling = demuxer, video.scanner, sampler.sampling
+        # A scan reads a GOP ahead. That holds back frames that trickle in, so unless some are not
+        # wanted, a stream is scanned only for as long as its sender is ahead.
+        trickles = sampling == Sampling() and not (demuxer.is_local or demuxer.can_seek)
+        if trickles and isinstance(access, Access) and (upload := access.upload):
+            self.scanner.may_read_ahead = upload.is_ahead
+            trickles = access.options.live or not upload.is_ahead()
+        if not (demuxer.is_paced or trickles):
+            video.find_start()
         sampler.slack = demuxer.facts.slack
-        self.coding = Coding.of(self.scanner, template)
+        self.coding = video.coding
         # Of the parts of a split video, only the first counts these.
         self.lost_at_start = Damage("lost", frames=0 if sampling.part_start else self.scanner.lost)
         needs_indices = bool(sampling.part_start) or sampling.indices is not None
-        self._seeker = Seeker(self.scanner, keep_count=needs_indices)
+        self._seeker: Seeker | None = None
+        if demuxer.can_seek:  # Only a container can.
+            self._seeker = Seeker(cast("Scanner[Demuxer]", self.scanner), keep_count=needs_indices)
         if sampling.count is not None and sampler.picks is None:
             try:
                 sampler.spread_over(self._count_candidates())
@@ -176,6 +164,8 @@ class ForwardRead:
 
     def check_end(self, policy: DamagePolicy) -> None:
         """After the last frame, raise or report whatever ended the source badly."""
+        if not self.demuxer.reaches_the_end:
+            return
         cut, self._known_cut = self._known_cut, None
         if not self.sampler.is_done or policy.cut is not None:
             cut = self.demuxer.check_end()
@@ -194,7 +184,7 @@ class ForwardRead:
 
     def close(self) -> None:
         with self._lock:
-            self._cleanup.close()
+            self._video.close()
 
     def _next_work(self, cores: int, frame_bytes: float) -> Work | None:
         scanner, sampler = self.scanner, self.sampler
@@ -229,7 +219,7 @@ class ForwardRead:
 
     def _seek(self) -> None:
         index, time = self.scanner.timeline.index, self.scanner.timeline.time
-        if time is None:
+        if time is None or self._seeker is None:
             return
         goal = self.sampler.goal(index, time)
         if goal.time is not None:
@@ -244,7 +234,8 @@ class ForwardRead:
         sampling, shown = self.sampler.sampling, self.coding.shown
         if self.coding.is_camera:
             raise DecodeError(f"cannot spread `count` frames over {shown}: it is live")
-        table = self._seeker.table if replace(sampling, count=None) == Sampling() else None
+        takes_any = replace(sampling, count=None) == Sampling()
+        table = self._seeker.table if self._seeker is not None and takes_any else None
         if table is not None:
             self.scanner.peek_first_pts()  # This shows whether each packet is a frame.
         if table is not None and (listed := table.frame_count()) is not None:
@@ -252,7 +243,7 @@ class ForwardRead:
         counter = Sampler(sampling)
         counter.only_count()
         setup = replace(self._setup, on_unwanted=lambda _: None)
-        options = FrameOptions(source=shown, pixels=setup.pixels, arrive=float)
+        options = FrameOptions(source=shown, pixels=setup.pixels)
         cause: av.FFmpegError | None = None
         with closing(ForwardRead(setup, counter)) as first:
             with closing(Decoder(first.coding, options, stops_at_damage=False)) as decoder:

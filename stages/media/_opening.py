@@ -1,4 +1,4 @@
-"""The facts of one connection, which travel with its packets."""
+"""The facts of one connection, which travel with its packets. Stored pickles name this module."""
 
 from dataclasses import dataclass
 from typing import Any

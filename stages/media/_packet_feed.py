@@ -1,7 +1,6 @@
 """Gives `Packet` items back to the media core, as if they came from their container."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import av
@@ -11,34 +10,28 @@ from stages.items._packet import MATRIX, Packet, add_side_data
 from stages.media._opening import Opening
 from stages.media.codec._codec import CodecTemplate
 from stages.media.demux import _demuxer
-from stages.media.demux._demuxer import Demuxer, hide
+from stages.media.demux._demuxer import PacketSource, hide
 from stages.media.demux._joining import Joining
 from stages.media.demux._refusals import SIZE_LIMIT
 
 
-class PacketFeed(Demuxer):
-    """One unbroken run of a connection's video packets. It cannot seek.
+class PacketFeed(PacketSource):
+    """One unbroken stretch of a connection's video packets. It cannot seek.
 
     Args:
         next_packet: Blocks, and returns the packet after those so far, or None at the source's end.
 
     Attributes:
-        latest: The latest packet of the run that has been read.
-        following: The packet that ended the run, by coming after a gap or by another connection.
+        latest: The latest packet of the stretch that has been read.
+        following: The packet that ended it, by coming after a gap or by another connection.
     """
 
     def __init__(self, first: Packet, next_packet: Callable[[], Packet | None]) -> None:
         opening: Opening = first._opening
+        super().__init__(opening.shown, is_camera=opening.is_camera, is_local=True, can_seek=False)
+        self.facts, self.quirks, self.is_paced = opening.facts, opening.quirks, opening.is_live
         self.opening, self.latest = opening, first
         self.following: Packet | None = None
-        self.shown, self.facts, self.quirks = opening.shown, opening.facts, opening.quirks
-        self.position, self.ended, self.failure = 0, False, None
-        self.is_remote, self.is_paced = False, opening.is_live
-        self.tap = self.pid_changes = None
-        stand_in: Any = SimpleNamespace
-        self.input = stand_in(
-            is_camera=opening.is_camera, is_local=True, can_seek=False, has_lost_a_part=False
-        )
         self._first = first
         self._next_packet = next_packet
 
@@ -49,7 +42,7 @@ class PacketFeed(Demuxer):
     def new_template(self, *, deblock: bool, decoder: str | None) -> CodecTemplate:
         return _Template(self._first, deblock=deblock, decoder=decoder)
 
-    def read(self, *, or_sound: bool = False) -> _demuxer.Packet | None:
+    def read(self) -> _demuxer.Packet | None:
         latest = packet = self.latest
         if self.position:
             found = None if self.ended or latest._ending else self._next_packet()
@@ -64,18 +57,19 @@ class PacketFeed(Demuxer):
             hide(coded)
         if (matrix := packet.stream.display_matrix) is not None:
             add_side_data(coded, "display_matrix", MATRIX.pack(*matrix))
-        return self._give(coded)
+        self._hide_if_leading(coded)
+        return coded
 
     def join_late(self, on_hidden: Callable[[int], None]) -> None:
         """The first packet is a keyframe whose GOP before is missing."""
         self._joining = Joining(self.facts, on_hidden)
 
     def shortfall(self) -> TruncatedError | None:
-        is_whole = self.latest._ending == "whole"
-        return None if is_whole else TruncatedError(f"{self.shown} is cut short")
+        return None if self.reaches_the_end else TruncatedError(f"{self.shown} is cut short")
 
-    def check_end(self) -> None:
-        """`Demux` raises or reports how its source has ended."""
+    @property
+    def reaches_the_end(self) -> bool:
+        return self.latest._ending == "whole"
 
 
 class _Template(CodecTemplate):

@@ -4,19 +4,18 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
 from typing import Literal
 
 from stages.items._packet import Packet, StreamInfo
 from stages.media._describing import VideoDescriber, describe_sound
+from stages.media._open_video import OpenVideo
 from stages.media._opening import Opening
-from stages.media.codec._codec import CodecTemplate
 from stages.media.codec._damage import Damage, DamagePolicy, no_frame_error
+from stages.media.codec._pictures import PixelOptions
 from stages.media.demux import _demuxer
 from stages.media.demux._clocks import sender_time
-from stages.media.demux._demuxer import Demuxer, is_hidden
+from stages.media.demux._demuxer import Demuxer, PacketSource, is_hidden
 from stages.media.demux._gop import REORDERING
-from stages.media.demux._scanner import Scanner
 from stages.media.demux._timeline import LONGEST_GAP, Timeline
 from stages.media.io._access import Access
 
@@ -41,19 +40,14 @@ class PacketRead:
         stream: int | None,
         stopping: Callable[[], bool],
         on_unwanted: Callable[[int], None],
-        timeline_for: Callable[[Demuxer], Timeline] | None = None,
+        timeline_for: Callable[[PacketSource], Timeline] | None = None,
     ) -> None:
         self._on_unwanted = on_unwanted
-        with ExitStack() as stack:
-            demuxer = self.demuxer = stack.enter_context(closing(Demuxer(access, stream, stopping)))
-            self._template = CodecTemplate(demuxer.stream, deblock=False)
-            stack.callback(self._template.close)
-            if demuxer.input.is_camera:
-                demuxer.skip_to_keyframe(on_unwanted, lambda _: None)
-            self._cleanup = stack.pop_all()
-        self.timeline = Timeline(demuxer.facts) if timeline_for is None else timeline_for(demuxer)
+        demuxer = self.demuxer = Demuxer(access, stream, stopping)
+        self._video = OpenVideo(demuxer, PixelOptions(deblock=False), timeline_for, on_unwanted)
+        self.timeline = self._video.scanner.timeline
         live = access.options.live
-        self.is_live = demuxer.input.is_camera if live is None else live
+        self.is_live = demuxer.is_camera if live is None else live
         self._waiting: deque[_demuxer.Packet] = deque()
         self._videos_waiting = 0
         self._highest_pts: int | None = None
@@ -78,7 +72,9 @@ class PacketRead:
             return
         index = demuxer.stream.index
         describer = VideoDescriber(
-            demuxer, self._template, [packet for packet in waiting if packet.stream_index == index]
+            demuxer,
+            self._video.template,
+            [packet for packet in waiting if packet.stream_index == index],
         )
         sound = () if demuxer.sound is None else (describe_sound(demuxer.sound),)
         streams, numbers = (describer.info, *sound), [0, 0]
@@ -87,7 +83,7 @@ class PacketRead:
             facts=describer.facts,
             quirks=demuxer.quirks,
             start=self.timeline.start,
-            is_camera=demuxer.input.is_camera,
+            is_camera=demuxer.is_camera,
             is_live=self.is_live,
             decoder=describer.decoder,
             settings=describer.settings,
@@ -152,7 +148,7 @@ class PacketRead:
 
     def close(self) -> None:
         self._waiting.clear()
-        self._cleanup.close()
+        self._video.close()
 
     def _hold(self, packet: _demuxer.Packet) -> None:
         self._waiting.append(packet)
@@ -168,10 +164,10 @@ class PacketRead:
     def _find_origin(self) -> None:
         """Start the timeline at the frame that a decoder will show first."""
         demuxer, timeline = self.demuxer, self.timeline
-        if not demuxer.input.is_camera:
-            scanner = Scanner(demuxer, timeline)
-            scanner.find_start(self._template.count_pictures)
-            first = scanner.peek_first_pts()
+        if not demuxer.is_camera:
+            self._video.find_start()
+            first = self._video.scanner.peek_first_pts()
+            self._video.scanner.tail()  # The scanner lets go of the packets that it has read.
         elif self._read_until(1):
             first = demuxer.timestamp(self._waiting[0])
             if first is None and demuxer.stream.codec_context.codec.reorder:

@@ -2,16 +2,14 @@
 
 from contextlib import closing, suppress
 
+from stages.media._open_video import OpenVideo
 from stages.media._video_info import VideoInfo, describe_header, describe_pictures
-from stages.media.codec._codec import CodecTemplate
-from stages.media.codec._decoder import Coding
 from stages.media.codec._frames import FrameOptions
 from stages.media.codec._pictures import PixelOptions
 from stages.media.demux._demuxer import Demuxer
 from stages.media.demux._sample_table import SampleTable
 from stages.media.demux._scanner import Scanner
 from stages.media.demux._streams import choose_sound
-from stages.media.demux._timeline import Timeline
 from stages.media.io._access import Access
 from stages.media.io._raw_bytes import RawBytes
 
@@ -19,20 +17,13 @@ _HALF_RATE = 24_000
 
 
 def describe_video(access: Access, stream: int | None) -> VideoInfo:
-    options = FrameOptions(source=access.shown, pixels=PixelOptions(), arrive=float)
-    with (
-        closing(_open(access, stream)) as demuxer,
-        closing(CodecTemplate(demuxer.stream, deblock=False)) as template,
-    ):
-        if demuxer.input.is_camera:
-            demuxer.skip_to_keyframe(lambda _: None, lambda _: None)
-        scanner = Scanner(demuxer, Timeline(demuxer.facts))
-        if not demuxer.input.is_camera:
-            scanner.find_start(template.count_pictures)
-        fields = describe_header(demuxer)
-        fields["frame_count"] = _listed_frames(scanner)
-        fields |= describe_pictures(scanner, Coding.of(scanner, template), options)
-        return VideoInfo(**fields)
+    pixels = PixelOptions(deblock=False)
+    with closing(OpenVideo(_open(access, stream), pixels)) as video:
+        video.find_start()
+        fields = describe_header(video.demuxer)
+        fields["frame_count"] = _listed_frames(video.scanner)
+        options = FrameOptions(source=access.shown, pixels=pixels)
+        return VideoInfo(**fields | describe_pictures(video.scanner, video.coding, options))
 
 
 def _open(access: Access, stream: int | None) -> Demuxer:
@@ -54,7 +45,7 @@ def _open(access: Access, stream: int | None) -> Demuxer:
     return Demuxer(access, stream)
 
 
-def _listed_frames(scanner: Scanner) -> int | None:
+def _listed_frames(scanner: Scanner[Demuxer]) -> int | None:
     demuxer = scanner.demuxer
     if not scanner.is_regular:
         return None

@@ -5,15 +5,15 @@ import itertools
 import logging
 import math
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
 from stages._errors import DecodeError, TruncatedError
 from stages.items._frame_run import FrameRun
+from stages.media._open_video import OpenVideo
 from stages.media._tail_reader import TailReader
 from stages.media._video_info import (
     VideoInfo,
@@ -22,19 +22,16 @@ from stages.media._video_info import (
     describe_pictures,
 )
 from stages.media._workers import spread
-from stages.media.codec._codec import CodecTemplate
 from stages.media.codec._damage import Damage
-from stages.media.codec._decoder import Coding, Decoder
+from stages.media.codec._decoder import Decoder
 from stages.media.codec._frames import FrameOptions
 from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._resampler import Samples
 from stages.media.codec._sound import SoundFormat, SoundReader
-from stages.media.codec._transparency import alpha_decoder
 from stages.media.demux._demuxer import Demuxer, Interrupted
 from stages.media.demux._gop import Gop
 from stages.media.demux._index import FrameIndex
 from stages.media.demux._scanner import Scanner
-from stages.media.demux._timeline import Timeline
 from stages.media.io._access import Access
 from stages.media.plan import _cores
 from stages.media.plan._tasks import DecodeTask, plan
@@ -78,26 +75,17 @@ class RandomAccess:
     ) -> None:
         self.access = access
         self._stopping = stopping
-        self._options = FrameOptions(source=name, pixels=pixels, arrive=lambda _: time.monotonic())
+        self._options = FrameOptions(source=name, pixels=pixels)
         self._index_lock, self._tail_lock, self._pool_lock = (threading.Lock() for _ in range(3))
         self._idle_decoders: list[Decoder] = []
         self._has_warned = self._has_been_read = False
         self._raises = access.options.raises_at_damage(is_camera=False)
+        self._reopen = partial(_scanner_of_new, access, stream, stopping)
         with ExitStack() as stack:
-            demuxer = Demuxer(access, stream, stopping)
-            stack.callback(demuxer.close)
-            if demuxer.input.is_camera:
-                owner = access.options.owner
-                raise DecodeError(f"{owner} cannot read {access.shown}: it is live; use Decode")
-            decoder = alpha_decoder(demuxer.shown, demuxer.facts, pixels.background)
-            self._template = CodecTemplate(demuxer.stream, deblock=pixels.deblock, decoder=decoder)
-            stack.callback(self._template.close)
-            scanner = _scanner_at_start(demuxer, self._template)
-            self._reopen = partial(_reopen, access, stream, stopping, self._template)
-            self.coding = Coding.of(scanner, self._template)
-            self._header = describe_header(demuxer)
-            self._declared_duration = declared_duration(demuxer)
-            self._index = FrameIndex(scanner, self._reopen)
+            video = stack.enter_context(closing(_open(access, stream, pixels, stopping)))
+            self.coding, self._header = video.coding, describe_header(video.demuxer)
+            self._declared_duration = declared_duration(video.demuxer)
+            self._index = FrameIndex(video.scanner, self._reopen)
             stack.pop_all()
         new_decoder = partial(Decoder, self.coding, self._options, stops_at_damage=False)
         # Looking up a time runs ahead of the frames that are then read, so each has a decoder.
@@ -259,7 +247,7 @@ class RandomAccess:
         """Free everything but the `Access`. No call may be under way."""
         while self._idle_decoders:
             self._idle_decoders.pop().close()
-        for each in (self._index, self._tail, self._tail_frames, self._template):
+        for each in (self._index, self._tail, self._tail_frames, self.coding.template):
             each.close()
 
     def _frames_there(self) -> int:
@@ -346,18 +334,24 @@ class RandomAccess:
                 idle.append(decoder)
 
 
-def _reopen(
-    access: Access, stream: int | None, stopping: Callable[[], bool], template: CodecTemplate
-) -> Scanner:
+def _open(
+    access: Access, stream: int | None, pixels: PixelOptions, stopping: Callable[[], bool]
+) -> OpenVideo[Demuxer]:
     demuxer = Demuxer(access, stream, stopping)
-    try:
-        return _scanner_at_start(demuxer, template)
-    except BaseException:
+    if demuxer.is_camera:
         demuxer.close()
-        raise
+        raise DecodeError(
+            f"{access.options.owner} cannot read {access.shown}: it is live; use Decode"
+        )
+    video = OpenVideo(demuxer, pixels)
+    video.find_start()
+    return video
 
 
-def _scanner_at_start(demuxer: Demuxer, template: CodecTemplate) -> Scanner:
-    scanner = Scanner(demuxer, Timeline(demuxer.facts))
-    scanner.find_start(template.count_pictures)
-    return scanner
+def _scanner_of_new(
+    access: Access, stream: int | None, stopping: Callable[[], bool]
+) -> Scanner[Demuxer]:
+    """Open the video again for its packets alone. The decoders of the first opening serve."""
+    video = _open(access, stream, PixelOptions(), stopping)
+    video.template.close()
+    return video.scanner

@@ -9,6 +9,7 @@ from stages.items._frame_run import FrameRun
 from stages.media.codec._decoder import Decoder
 from stages.media.codec._planned import Decoded
 from stages.media.codec._sequential import SequentialDecoding
+from stages.media.demux._demuxer import Demuxer
 from stages.media.demux._scanner import Scanner
 
 
@@ -27,10 +28,12 @@ class TailReader:
         origins: What each of the source's clocks so far would have read at the first frame.
     """
 
-    _scanner: Scanner
+    _scanner: Scanner[Demuxer]
     _decoding: SequentialDecoding
 
-    def __init__(self, reopen: Callable[[], Scanner], new_decoder: Callable[[], Decoder]) -> None:
+    def __init__(
+        self, reopen: Callable[[], Scanner[Demuxer]], new_decoder: Callable[[], Decoder]
+    ) -> None:
         self.times = array("d")
         self.is_complete = False
         self.cut: TruncatedError | None = None

@@ -78,7 +78,9 @@ def describe_header(demuxer: Demuxer) -> dict[str, Any]:
     }
 
 
-def describe_pictures(scanner: Scanner, coding: Coding, options: FrameOptions) -> dict[str, Any]:
+def describe_pictures(
+    scanner: Scanner[Demuxer], coding: Coding, options: FrameOptions
+) -> dict[str, Any]:
     """Return the fields of `VideoInfo` that the first picture decides. This uses up `scanner`."""
     first_pts = (
         scanner.peek_first_pts() if scanner.is_regular else scanner.demuxer.stream.start_time
@@ -100,7 +102,7 @@ def describe_pictures(scanner: Scanner, coding: Coding, options: FrameOptions) -
     }
 
 
-def _empty_picture(scanner: Scanner, codec: Codec) -> av.VideoFrame | None:
+def _empty_picture(scanner: Scanner[Demuxer], codec: Codec) -> av.VideoFrame | None:
     """Give an H.264 or HEVC decoder only the headers of the first picture.
 
     What comes out has no pixels worth having, but it has the size, format, tags and rotation.
@@ -117,7 +119,7 @@ def _empty_picture(scanner: Scanner, codec: Codec) -> av.VideoFrame | None:
     return pictures[0] if pictures else None
 
 
-def _first_picture(scanner: Scanner, codec: Codec) -> av.VideoFrame:
+def _first_picture(scanner: Scanner[Demuxer], codec: Codec) -> av.VideoFrame:
     codec.restart(1, None)
     demuxer, is_entry, pictures = scanner.demuxer, scanner.is_regular, None
     tail = scanner.tail()

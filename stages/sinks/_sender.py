@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
+from stages.items._backlog import Backlog
 from stages.items._frame import Frame
 from stages.items._packet import Packet, StreamInfo
 from stages.sinks._live_encoder import LiveEncoder
 from stages.sinks._muxer import all_code_alike, starts_gop
 from stages.sinks._outbox import Outbox
-from stages.sinks._stream_backlog import StreamBacklog
 from stages.sinks._stream_output import OutputError, StreamOutput
 
 
@@ -26,7 +27,7 @@ class Sender:
         new_encoder: Callable[[Frame], LiveEncoder],
         backoff: tuple[float, float],
     ) -> None:
-        self.backlog = StreamBacklog(lambda: outbox.count("dropped"))
+        self.backlog = Backlog[Frame | Packet](partial(outbox.count, "dropped"))
         self._output = output
         self._outbox = outbox
         self._new_encoder = new_encoder
@@ -39,8 +40,9 @@ class Sender:
 
     def run(self) -> None:
         try:
-            while not self._is_interrupted and (item := self.backlog.take()) is not None:
-                self._send(self._encoded(item) if isinstance(item, Frame) else [item])
+            while not self._is_interrupted and self.backlog.wait():
+                if (item := self.backlog.take()) is not None:
+                    self._send(self._encoded(item) if isinstance(item, Frame) else [item])
                 del item
             if self._encoder is not None and self._streams and not self._is_interrupted:
                 self._send(self._encoder.encode(None))

@@ -95,8 +95,9 @@ class StreamSink(Sink[Item]):
                 first = _checked(sendable, first)
             outbox.hold()
             most = self._backlog or (_BACKLOG_PACKETS if is_packet else _BACKLOG_FRAMES)
+            sender.backlog.most_items = most
             for sendable in each:
-                sender.backlog.put(sendable, most)
+                sender.backlog.put(sendable)
             outbox.publish()
 
         async def look_at_sender() -> None:

@@ -11,7 +11,6 @@ from stages.media.codec._sequential import SequentialDecoding
 from stages.media.demux._demuxer import Packet
 from stages.media.demux._gop import SequentialTail
 from stages.media.demux._inspector import CodedFrame
-from stages.media.demux._scanner import Scanner
 from stages.media.demux._streams import StreamFacts
 from stages.media.plan._tasks import DecodeTask
 
@@ -29,12 +28,6 @@ class Coding:
     template: CodecTemplate
     first_packet: Packet | None
     is_camera: bool
-
-    @classmethod
-    def of(cls, scanner: Scanner, template: CodecTemplate) -> "Coding":
-        demuxer = scanner.demuxer
-        first_packet = scanner.first_packet if scanner.inspector.needs_first_packet else None
-        return cls(demuxer.shown, demuxer.facts, template, first_packet, demuxer.input.is_camera)
 
 
 class Decoder:

@@ -4,6 +4,7 @@ import operator
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from time import monotonic
 from typing import Any, NamedTuple
 
 import av
@@ -43,15 +44,14 @@ class FrameOptions:
 
     Attributes:
         source: The name for `info.source`.
-        arrive: Is given the time of a run's first frame, and returns the run's `info.arrived`. It
-            may wait first.
-        stamp: Is given a live frame's time, after `arrive`, and returns more fields for its info.
+        clock: Gives `info.arrived`.
+        stamp: Is given a live frame's time, and returns more fields for its info. It may wait.
         keep_frame: Put each frame into its own `info.frame`.
     """
 
     source: str
     pixels: PixelOptions
-    arrive: Callable[[float], float]
+    clock: Callable[[], float] = monotonic
     stamp: Callable[[float], dict[str, Any]] | None = None
     keep_frame: bool = False
 
@@ -198,10 +198,10 @@ class RunMaker:
 
     def _add_run(self, stack: Stack, indices: list[int | None], times: list[float]) -> None:
         (spec, like, _), options = self._kind, self._options
-        arrived = options.arrive(times[0])
         if options.stamp is not None:
             like = changed(like, **options.stamp(times[0]))
-        run = FrameRun(stack, spec.matrix, spec.levels, Infos.alike(like, indices, times, arrived))
+        infos = Infos.alike(like, indices, times, options.clock())
+        run = FrameRun(stack, spec.matrix, spec.levels, infos)
         if options.keep_frame:
             run.keep_frames()
         self.runs.append(run)

@@ -2,7 +2,7 @@
 
 import time
 
-from stages.media.demux._demuxer import Demuxer
+from stages.media.demux._demuxer import PacketSource
 from stages.media.demux._timeline import Timeline
 
 # A camera's clock may be slower than ours by this share, which is far more than crystals differ.
@@ -43,7 +43,7 @@ class WallClock:
         return None if self._zero is None else time.monotonic() - self._zero
 
 
-def sender_time(demuxer: Demuxer, timeline: Timeline, frame_time: float) -> float | None:
+def sender_time(demuxer: PacketSource, timeline: Timeline, frame_time: float) -> float | None:
     """Return the Unix time on the sender's clock, by its latest report."""
     if demuxer.sender_clock is None:
         return None

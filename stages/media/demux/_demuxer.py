@@ -5,6 +5,7 @@ import errno
 import math
 import struct
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from av.stream import Discard
 from stages._errors import DecodeError, TruncatedError
 from stages.media.demux._joining import Joining
 from stages.media.demux._pid_change import PidChanges
-from stages.media.demux._quirks import quirks_of
+from stages.media.demux._quirks import Quirks, quirks_of
 from stages.media.demux._refusals import (
     OVER_THE_LIMIT,
     SIZE_LIMIT,
@@ -23,6 +24,7 @@ from stages.media.demux._refusals import (
     refusal_of_size,
 )
 from stages.media.demux._streams import (
+    StreamFacts,
     choose_sound,
     choose_stream,
     declared_frames,
@@ -86,25 +88,80 @@ def packets_of(packets: Iterator[Packet]) -> Iterator[Packet]:
         return  # PyAV 18 ends like this if a stream has appeared since the opening.
 
 
-class Demuxer:
-    """Reads one video stream. Every call blocks, and only one thread may call at a time.
+class PacketSource(ABC):
+    """Gives a scanner the packets of one video stream. Only one thread may call at a time.
+
+    Attributes:
+        position: The number of packets that are stored before the next, as far as is known.
+        ended: There are no more packets.
+        failure: What ended them, if that was not the end of the input.
+        sender_clock: A packet's pts, and the Unix time on the sender's clock that goes with it.
+        is_paced: Its packets come one by one, so a scan ahead would hold their frames back.
+    """
+
+    facts: StreamFacts
+    quirks: Quirks
+
+    def __init__(self, shown: str, *, is_camera: bool, is_local: bool, can_seek: bool) -> None:
+        self.shown = shown
+        self.is_camera, self.is_local, self.can_seek = is_camera, is_local, can_seek
+        self.position = 0
+        self.ended = self.is_paced = self.is_remote = False
+        self.failure: Exception | None = None
+        self.sender_clock: tuple[int, float] | None = None
+        self._joining: Joining | None = None
+
+    @abstractmethod
+    def read(self) -> Packet | None:
+        """Block, and return the next packet, or None at the end."""
+
+    @abstractmethod
+    def shortfall(self) -> TruncatedError | None:
+        """After the last packet, return an error if it came well before the declared end."""
+
+    @property
+    @abstractmethod
+    def reorder_depth(self) -> int: ...
+
+    @property
+    def reaches_the_end(self) -> bool:
+        """Whether its last packet is the source's, so that this reader must judge how that ends."""
+        return True
+
+    @property
+    def has_holes(self) -> bool:
+        """Whether packets of a stored video are known to be missing, before or among those read."""
+        return False
+
+    def frames_in_holes(self) -> int:
+        """After the last packet, return how many frames those were."""
+        return 0
+
+    def check_end(self) -> TruncatedError | None:
+        """After the last packet, raise a failure to read, or return how the packets fell short."""
+        return None
+
+    def close(self) -> None:
+        self._joining = None
+
+    def _hide_if_leading(self, packet: Packet) -> None:
+        joining = self._joining
+        if joining is not None and not joining.is_over and joining.is_leading(packet):
+            hide(packet)
+            joining.on_hidden(1)
+
+
+class Demuxer(PacketSource):
+    """Reads one video stream from its container. Every call blocks.
 
     Args:
         stream: The number of the video stream, or None for the main one.
         stopping: Is asked before each packet. If it says yes, `read` raises `Interrupted`.
 
     Attributes:
-        position: The number of packets that are stored before the next, as far as is known.
-        ended: There are no more packets.
-        failure: What ended them, if that was not the end of the input.
         sound: The main sound, if the source was opened for that and has any.
         tap: Is shown each packet of the video and the sound as it is read.
-        sender_clock: A packet's pts, and the Unix time on the sender's clock that goes with it.
-        is_paced: Its packets come one by one, so a scan ahead would hold their frames back.
     """
-
-    is_paced = False
-    _joining: Joining | None = None
 
     def __init__(
         self,
@@ -114,20 +171,21 @@ class Demuxer:
         *,
         header_only: bool = False,
     ) -> None:
-        self.shown = access.shown
-        self.position = 0
-        self.ended = False
-        self.failure: Exception | None = None
+        source = self.input = open_input(access, header_only=header_only)
+        super().__init__(
+            access.shown,
+            is_camera=source.is_camera,
+            is_local=source.is_local,
+            can_seek=source.can_seek,
+        )
         self.stopping = stopping
         self.tap: Callable[[Packet], None] | None = None
-        self.sender_clock: tuple[int, float] | None = None
         self._keyframe: Packet | None = None
         self._awaited_since = 0.0
-        self.input = open_input(access, header_only=header_only)
-        self.raw = RawBytes(access if self.input.can_seek else None)
+        self.raw = RawBytes(access if self.can_seek else None)
         self.is_remote = access.is_remote
-        is_live = self.input.is_camera and access.options.live is not False
-        self._raises = access.options.raises_at_damage(is_camera=self.input.is_camera)
+        is_live = self.is_camera and access.options.live is not False
+        self._raises = access.options.raises_at_damage(is_camera=self.is_camera)
         self._is_awaited = is_live and self.is_remote  # Nothing but the camera delays a read.
         self._packets: Iterator[Packet] | None = None
         self._reached = -math.inf  # where the latest packet of any stream ends, in seconds
@@ -146,13 +204,11 @@ class Demuxer:
 
     @property
     def has_holes(self) -> bool:
-        """Whether packets of a stored video are known to be missing, before or among those read."""
         if self.pid_changes is not None:
-            return bool(self.pid_changes.missing) and not self.input.is_camera
+            return bool(self.pid_changes.missing) and not self.is_camera
         return self.quirks.is_playlist and self.input.has_lost_a_part
 
     def frames_in_holes(self) -> int:
-        """After the last packet, return how many frames those were."""
         if self.pid_changes is not None:
             return self.pid_changes.lost + self.pid_changes.missing
         declared = round(self.facts.duration / self.facts.period)
@@ -210,7 +266,8 @@ class Demuxer:
                         self._successor.pos or 0
                     ):
                         self._successor = None
-                    return self._give(packet)
+                    is_plain = not (self.is_remote or self.is_camera or self.tap)
+                    return packet if is_plain else self._give(packet)
         except av.FFmpegError as caught:
             error = caught.with_traceback(None)
         if self.stopping():  # A stop also ends the bytes, which must not pass for their end.
@@ -248,7 +305,6 @@ class Demuxer:
         return self._seek(offset, unsupported_byte_offset=True)
 
     def shortfall(self) -> TruncatedError | None:
-        """After the last packet, return an error if it came well before the declared end."""
         if self._successor is not None:
             number = [stream.index for stream in self._videos].index(self._successor.stream_index)
             return TruncatedError(
@@ -279,17 +335,16 @@ class Demuxer:
         if self.failure is None:
             return
         is_bad_data = isinstance(self.failure.__cause__, av.InvalidDataError | FileNotFoundError)
-        if self.input.is_camera or not is_bad_data:
+        if self.is_camera or not is_bad_data:
             try:
                 raise self.failure
             finally:
                 self.failure = None  # The traceback would otherwise tie it into a cycle.
 
     def check_end(self) -> TruncatedError | None:
-        """After the last packet, raise a failure to read, or return how the packets fell short."""
         self.raise_read_failure()
         shortfall = self.shortfall() if self.ended else None
-        changes = self.pid_changes if self.ended and self.input.can_seek else None
+        changes = self.pid_changes if self.ended and self.can_seek else None
         if shortfall is None and changes is not None and changes.has_unread_video():
             return TruncatedError(
                 f"{self.shown} is cut short: its video goes on in another program, "
@@ -317,7 +372,7 @@ class Demuxer:
         if stream.codec_context is None:
             self._refuse("FFmpeg has no decoder for its codec")
         self._refuse(refusal_of_size(stream.codec_context.width, stream.codec_context.height))
-        self.facts = facts_of(stream, quirks, is_camera=self.input.is_camera)
+        self.facts = facts_of(stream, quirks, is_camera=self.is_camera)
         self._index = stream.index
         self._watched: list[Any] = [stream]
         self._declared_end = 0.0
@@ -327,7 +382,7 @@ class Demuxer:
             self._declared_end = self.facts.duration
             if self._declared_end and not quirks.is_playlist:
                 self._watched = list(container.streams)
-        elif quirks.video_may_move and number is None and not self.input.is_camera:
+        elif quirks.video_may_move and number is None and not self.is_camera:
             self._watched = list(self._videos)
         if self.sound is not None and self.sound not in self._watched:
             self._watched.append(self.sound)
@@ -351,10 +406,7 @@ class Demuxer:
         self.facts = replace(facts, pixel_aspect=self.facts.pixel_aspect)
 
     def _give(self, packet: Packet) -> Packet:
-        joining = self._joining
-        if joining is not None and not joining.is_over and joining.is_leading(packet):
-            hide(packet)
-            joining.on_hidden(1)
+        self._hide_if_leading(packet)
         if self.is_remote and packet.has_sidedata("prft") and packet.pts is not None:
             (microseconds,) = struct.unpack_from("=q", packet.get_sidedata("prft"))
             self.sender_clock = packet.pts, microseconds / 1e6

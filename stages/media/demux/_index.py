@@ -6,11 +6,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from stages._errors import DecodeError, TruncatedError
+from stages.media.demux._demuxer import Demuxer
 from stages.media.demux._gop import Gop
-from stages.media.demux._jumping import Jumper, Unexpected
-from stages.media.demux._sample_table import SampleTable
 from stages.media.demux._scanner import Bookmark, Scanner
-from stages.media.demux._seeking import read_again
+from stages.media.demux._seeking import Seeker, Unexpected
 
 # A local MP4 of up to this many packets is scanned all the same. That takes a millisecond or two,
 # and sees every timestamp, which its table does not have.
@@ -39,11 +38,12 @@ class FrameIndex:
         origins: What each of the source's clocks so far would have read at the first frame.
     """
 
-    def __init__(self, scanner: Scanner, reopen: Callable[[], Scanner]) -> None:
+    def __init__(self, scanner: Scanner[Demuxer], reopen: Callable[[], Scanner[Demuxer]]) -> None:
         self.is_complete = self.has_tail = False
         self.cut: TruncatedError | None = None
         self.origins: list[float] = []
-        self._scanner: Scanner | None = scanner
+        self._scanner: Scanner[Demuxer] | None = scanner
+        self._seeker = Seeker(scanner)
         self._reopen = reopen
         self._recent: deque[Gop] = deque(maxlen=_RECENT_GOPS)
         # These have an entry for each GOP that was scanned, and `_next` counts GOPs too.
@@ -52,8 +52,7 @@ class FrameIndex:
         self._bookmarks: list[Bookmark] = []
         self._unmarked_bytes = 0
         self._next: int | None = 0  # the GOP that the scanner gives next, if that is known
-        self._can_seek = scanner.demuxer.input.can_seek
-        self._jumper: Jumper | None = None
+        self._can_seek = scanner.demuxer.can_seek
         self._listed: int | None = None
         self._may_jump = True
         self._read_table(scanner)
@@ -72,14 +71,18 @@ class FrameIndex:
         for gop in self._recent:
             if 0 <= index - (gop.first_index or 0) < len(gop.times):
                 return gop
-        return self._find(lambda jumper: jumper.to_index(index), self._ends, index + 1)
+        return self._find(
+            lambda: self._seeker.gop_at_index(index, self._listed), self._ends, index + 1
+        )
 
     def gop_from_time(self, time: float) -> Gop | None:
         """Return the first GOP that has a frame at or after `time`, if there is one."""
         for gop in self._recent:
             if (gop.times[0] <= time or not gop.first_index) and time <= gop.times[-1]:
                 return gop
-        return self._find(lambda jumper: jumper.to_time(time), self._last_times, time)
+        return self._find(
+            lambda: self._seeker.gop_at_time(time, self._listed), self._last_times, time
+        )
 
     def complete(self) -> None:
         """Scan all the GOPs."""
@@ -87,35 +90,40 @@ class FrameIndex:
         self.gop_at_index(1 << 62)
 
     def close(self) -> None:
-        self._jumper = self._next = None
+        self._next = None
         self._recent.clear()
         if (scanner := self._scanner) is not None:
             self._scanner = None
             scanner.demuxer.close()
 
-    def _read_table(self, scanner: Scanner) -> None:
+    def _open_again(self) -> Scanner[Demuxer]:
+        scanner = self._scanner = self._reopen()
+        self._seeker, self._next = Seeker(scanner), 0
+        return scanner
+
+    def _read_table(self, scanner: Scanner[Demuxer]) -> None:
         first_pts = scanner.peek_first_pts() if scanner.is_regular else None
-        table = None if first_pts is None else SampleTable.of(scanner)
+        table = None if first_pts is None else self._seeker.table
         if first_pts is None or table is None or not (table.is_usable and table.is_all_there):
             self._may_jump = False
             return
         self._listed = table.frame_count()
-        if table.size <= _FEW_PACKETS and scanner.demuxer.input.is_local:
+        if table.size <= _FEW_PACKETS and scanner.demuxer.is_local:
             self._may_jump = False
         if self._may_jump:
-            self._jumper = Jumper(scanner, table, first_pts, self._listed)
-            self.origins[:] = [self._jumper.origin]
+            self.origins[:] = [self._seeker.start_clock(first_pts)]
 
     def _find(
-        self, jump: Callable[[Jumper], Gop | None], keys: Sequence[float], key: float
+        self, jump: Callable[[], Gop | None], keys: Sequence[float], key: float
     ) -> Gop | None:
         """Return the first GOP whose entry in `keys` is at least `key`."""
         try:
             while True:
+                is_jumping = self._may_jump
                 try:
-                    gop = self._jump(jump) if self._may_jump else self._scan_to(keys, key)
+                    gop = self._jump(jump) if is_jumping else self._scan_to(keys, key)
                 except Unexpected:
-                    self._fall_back()
+                    self._fall_back(is_jumping)
                     continue
                 if gop is not None:
                     self._recent.append(gop)
@@ -124,10 +132,10 @@ class FrameIndex:
             self.close()  # Nobody knows where the scanner stands, so the next call opens another.
             raise
 
-    def _fall_back(self) -> None:
+    def _fall_back(self, was_jumping: bool) -> None:
         assert self._scanner is not None
         shown = self._scanner.demuxer.shown
-        if self._may_jump:
+        if was_jumping:
             self._may_jump = False
         elif self._can_seek:
             self._can_seek = False
@@ -135,14 +143,13 @@ class FrameIndex:
             raise DecodeError(f"cannot read {shown}: it has changed since it was opened") from None
         self.close()
 
-    def _jump(self, jump: Callable[[Jumper], Gop | None]) -> Gop | None:
+    def _jump(self, jump: Callable[[], Gop | None]) -> Gop | None:
         if self._scanner is None:
-            self._scanner = self._reopen()
-            self._read_table(self._scanner)
-        if self._jumper is None:
+            self._read_table(self._open_again())
+        if not self._may_jump:
             raise Unexpected
         self._next = None
-        return jump(self._jumper)
+        return jump()
 
     def _scan_to(self, keys: Sequence[float], key: float) -> Gop | None:
         number = bisect.bisect_left(keys, key)
@@ -155,23 +162,21 @@ class FrameIndex:
                 return gop
         return None
 
-    def _go_before(self, number: int) -> Scanner:
+    def _go_before(self, number: int) -> Scanner[Demuxer]:
         """Return a scanner that has not passed the GOP `number`, and is as near it as may be."""
         at = bisect.bisect_right(self._bookmarked, number) - 1
         can_seek = self._can_seek and at >= 0
         if not can_seek and (self._next is None or self._next > number):
             self.close()
-        if self._scanner is None:
-            self._scanner, self._next = self._reopen(), 0
+        scanner = self._scanner or self._open_again()
         if can_seek and (self._next is None or not self._bookmarked[at] <= self._next <= number):
-            if (packet := read_again(self._scanner.demuxer, self._bookmarks[at])) is None:
-                self._scanner.demuxer.raise_read_failure()
+            if not self._seeker.to_bookmark(self._bookmarks[at]):
+                scanner.demuxer.raise_read_failure()
                 raise Unexpected
-            self._scanner.resume(self._bookmarks[at], packet)
             self._next = self._bookmarked[at]
-        return self._scanner
+        return scanner
 
-    def _step(self, scanner: Scanner) -> Gop | None:
+    def _step(self, scanner: Scanner[Demuxer]) -> Gop | None:
         """Scan the next GOP that shows a frame, and record it or check it against the record."""
         assert self._next is not None
         number, is_new = self._next, self._next == len(self._ends)
@@ -192,7 +197,7 @@ class FrameIndex:
         self._next = number + (gop is not None)
         return gop
 
-    def _is_due_a_bookmark(self, scanner: Scanner) -> bool:
+    def _is_due_a_bookmark(self, scanner: Scanner[Demuxer]) -> bool:
         if scanner.done or not scanner.is_regular:
             return False
         if not self._bookmarks or self._unmarked_bytes >= _BOOKMARK_BYTES:

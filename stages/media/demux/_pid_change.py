@@ -8,15 +8,12 @@ import contextlib
 import io
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import av
 
 from stages.media.demux._refusals import SIZE_LIMIT
 from stages.media.io._raw_bytes import RawBytes
-
-if TYPE_CHECKING:
-    from stages.media.demux._demuxer import Packet
 
 _SYNC_BYTE = b"\x47"
 _LEAST_TAIL, _MOST_BYTES = 4096, 8_000_000
@@ -39,7 +36,7 @@ class PidChanges:
         self._latest_offset: int | None = None
         self._latest_size = 0
 
-    def in_order(self, packets: Iterator["Packet"]) -> Iterator["Packet"]:
+    def in_order(self, packets: Iterator["av.Packet[Any]"]) -> Iterator["av.Packet[Any]"]:
         offset, dts, recovered, since_corrupt = -1, None, 0, math.inf
         for packet in packets:
             if packet.stream_index == self._stream.index and (at := packet.pos) is not None:
@@ -76,7 +73,7 @@ class PidChanges:
         with self._opened(start, size) as part:
             return part is not None and any(each.id not in known for each in part.streams.video)
 
-    def _held_back(self, last: int, following: int) -> list["Packet"]:
+    def _held_back(self, last: int, following: int) -> list["av.Packet[Any]"]:
         """If the packets at these offsets differ in PID, return the first PID's between them."""
         old, found = self._pid_at(last), []
         if old == self._pid_at(following) or following - last > _MOST_BYTES:

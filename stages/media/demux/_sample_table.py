@@ -3,7 +3,7 @@
 import bisect
 from typing import Self
 
-from stages.media.demux._demuxer import Packet
+from stages.media.demux._demuxer import Demuxer, Packet
 from stages.media.demux._gop import REORDERING
 from stages.media.demux._inspector import HEVC_BROKEN_LINKS, HEVC_CRA, HEVC_SEQUENCE_ENDS
 from stages.media.demux._nal import NalSyntax
@@ -21,7 +21,7 @@ class SampleTable:
         size: The packets that are listed. A fragmented file may have more.
     """
 
-    def __init__(self, scanner: Scanner, hidden: list[int]) -> None:
+    def __init__(self, scanner: Scanner[Demuxer], hidden: list[int]) -> None:
         self._scanner = scanner
         self._demuxer = scanner.demuxer
         self._entries = self._demuxer.stream.index_entries
@@ -33,10 +33,10 @@ class SampleTable:
         self._reorder_delay = (first.pts or 0) - (first.dts or 0)
 
     @classmethod
-    def of(cls, scanner: Scanner) -> Self | None:
+    def of(cls, scanner: Scanner[Demuxer]) -> Self | None:
         """Return the table, if there is one and the whole file is on a single clock."""
         demuxer = scanner.demuxer
-        if demuxer.quirks.index != "samples" or not demuxer.input.can_seek:
+        if demuxer.quirks.index != "samples" or not demuxer.can_seek:
             return None
         if scanner.first_packet is None or (hidden := _hidden_at_the_ends(scanner)) is None:
             return None
@@ -81,8 +81,9 @@ class SampleTable:
         found = number if entry.is_keyframe else self._entries.search_timestamp(entry.timestamp)
         return max(0, min(found, number))
 
-    def holds(self, number: int, packet: Packet) -> bool:
-        return number < self.size and self._entries[number].pos == packet.pos
+    def holds(self, number: int, offset: int | None) -> bool:
+        """Whether the packet `number` is the one at this offset in the file."""
+        return number < self.size and self._entries[number].pos == offset
 
     def land_on(self, number: int) -> bool:
         """Have the scanner go on from the keyframe `number`.
@@ -123,7 +124,7 @@ class SampleTable:
         """
         inspector = self._scanner.inspector
         assert inspector.nal is not None
-        if not inspector.is_worth_skimming(is_local=self._demuxer.input.is_local):
+        if not inspector.is_worth_skimming(is_local=self._demuxer.is_local):
             return True
         keys, key = [], self.keyframe_by(number)
         while key > self._skimmed:
@@ -159,7 +160,7 @@ class SampleTable:
         return not any(kind in (*HEVC_BROKEN_LINKS, *HEVC_SEQUENCE_ENDS) for kind in kinds)
 
 
-def _hidden_at_the_ends(scanner: Scanner) -> list[int] | None:
+def _hidden_at_the_ends(scanner: Scanner[Demuxer]) -> list[int] | None:
     """Return the numbers of the packets that an edit list hides, or None if it has several edits.
 
     One edit hides packets only at the start and the end. The packets between need not be looked at

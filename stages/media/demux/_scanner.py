@@ -7,11 +7,14 @@ import operator
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from stages.media.demux._demuxer import Demuxer, Packet, is_hidden
+from stages.media.demux._demuxer import Packet, PacketSource, is_hidden
 from stages.media.demux._gop import NOT_OURS, ONLY_REFERRED_TO, REORDERING, Gop, SequentialTail
 from stages.media.demux._inspector import CodedFrame, Inspector
 from stages.media.demux._timeline import Timeline
+
+AnySource = TypeVar("AnySource", bound=PacketSource, covariant=True)
 
 # The most that is read in search of the next entry point.
 _MOST_PACKETS = 4096
@@ -36,7 +39,7 @@ class Bookmark:
     is_first: bool
 
 
-class Scanner:
+class Scanner(Generic[AnySource]):
     """Reads a GOP ahead. Where the packets do not tell enough, the rest is a sequential tail.
 
     Attributes:
@@ -49,7 +52,7 @@ class Scanner:
 
     may_read_ahead: Callable[[], bool] | None = None
 
-    def __init__(self, demuxer: Demuxer, timeline: Timeline) -> None:
+    def __init__(self, demuxer: AnySource, timeline: Timeline) -> None:
         self.demuxer = demuxer
         self.inspector = Inspector(demuxer.facts)
         self.timeline = timeline

@@ -20,8 +20,8 @@ from stages import (
     is_moving,
 )
 from stages.decode import _source_decoder
-from stages.decode._frame_backlog import FrameBacklog
-from stages.decode._gop_backlog import GopBacklog
+from stages.decode._source_decoder import SourceDecoder
+from stages.items._backlog import Backlog
 from stages.media.codec._codec import Codec
 from stages.media.demux import _clocks
 from streamkit import Map, Merge, PerSource, Source, Take, Tee
@@ -125,8 +125,8 @@ async def test_a_slow_consumer_still_gets_the_start_of_an_event(tmp_path):
 
 
 async def test_an_idle_cameras_packets_wake_no_thread(tmp_path, monkeypatch):
-    waits, wait = [], GopBacklog.wait
-    monkeypatch.setattr(GopBacklog, "wait", lambda *given: waits.append(None) or wait(*given))
+    waits, wait = [], Backlog.wait
+    monkeypatch.setattr(Backlog, "wait", lambda *given: waits.append(None) or wait(*given))
     path = write_scene(tmp_path / "no-b.mp4", 240, [], (32, 32), rate=400)
     frames = await (Demux(path, live=True) | DecodePackets(motion=Motion(), backlog=99)).collect()
     assert frames[-1].info.index == 239
@@ -196,15 +196,21 @@ async def test_a_decoder_that_is_too_slow_passes_over_whole_gops(fast_clip, monk
 
 
 def test_while_catching_up_a_camera_waits_for_room():
-    def frame(time):
-        return flat_frame(2, 2, 0, info=FrameInfo(source="a", time=time, width=2, height=2))
+    def frame(seconds):
+        return flat_frame(2, 2, 0, info=FrameInfo(source="a", time=seconds, width=2, height=2))
 
-    taken = []
-    backlog = FrameBacklog(1, lambda is_waiting: is_waiting and taken.append(backlog.take()))
-    backlog.catch_up(True)
-    assert [backlog.put_live(frame(n * 999), starts_event=False) for n in range(3)] == [0, 0, 0]
-    backlog.catch_up(False)
-    assert backlog.put_live(frame(9999), starts_event=False) == 1
+    def wake():  # The event loop takes a frame whenever the decoder waits.
+        taken.append(decoder.take())
+
+    taken, settings = [], DecodePackets(backlog=1)._settings
+    decoder = SourceDecoder(settings, Motion()._new_detector("a"), set(), None, wake)
+    decoder._catching_up = time.monotonic(), None
+    for n in range(3):
+        decoder._pass_on_live(frame(n * 999))
+    assert decoder.take_outcomes() == {"consumed": 2}
+    decoder._catching_up = None
+    decoder._pass_on_live(frame(9999))
+    assert decoder.take_outcomes() == {"dropped": 1}
     assert [each.info.time for each in taken] == [0, 999]
 
 

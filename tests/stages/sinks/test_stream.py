@@ -100,7 +100,8 @@ def output(monkeypatch):
 @pytest.mark.parametrize("kind", ["frames", "packets"])
 async def test_a_stuck_output_holds_nothing_up_and_the_oldest_are_dropped(tmp_path, output, kind):
     items = list(frames(200) if kind == "frames" else sample(20, sound=None))
-    kept = items[-25:] if kind == "frames" else items[-20:]  # Packets go by whole GOPs.
+    # Packets go by whole GOPs, and the one that is being sent is finished.
+    kept = items[-25:] if kind == "frames" else items[1:10] + items[-10:]
     async with (Inlet() | StreamSink(tmp_path / "a.m3u8", backlog=25)).open() as run:
         await run.send(items[0])
         await until(lambda: output.waiting)
