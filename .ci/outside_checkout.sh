@@ -12,8 +12,8 @@ TEST_TOOLS=(pytest pytest-timeout pillow trio)
 WHEEL_TESTS=(
     --wheel -m "not slow"
     tests/stages/decode/test_{decode,without_gil}.py
-    tests/stages/decode/test_sources.py::test_any_legal_name
-    tests/stages/decode/test_sources.py::test_bytes_files_and_file_urls_serve_many_runs
+    tests/stages/media/io/test_sources.py::test_any_legal_name
+    tests/stages/media/io/test_sources.py::test_bytes_files_and_file_urls_serve_many_runs
     tests/stages/resize/test_fusion.py
     tests/stages/reader/test_{audio,frames,probe}.py
     tests/stages/sinks/test_{append,npy_and_callback,results_and_pictures,segments}.py

@@ -20,7 +20,7 @@ from stages.kernels._resize import resize_planes
 from stages.transform._formatting import colour_table
 from stages.transform._renderer import Renderer
 from stages.transform._resizing import prepare_batch
-from stages.transform._specs import FormatSpec, ResizeSpec, Transform
+from stages.transform._specs import FormatSpec, RenderSpec, ResizeSpec
 from streamkit import Source, Take
 
 BATCH = 8
@@ -65,7 +65,10 @@ def our_format(y, uv, layout, dtype, full_chroma=False):
 def report_resize(video, rounds):
     frames = asyncio.run((Decode(video) | Take(BATCH)).collect())
     pictures = pictures_of(video, BATCH)
-    renderer, runs = Renderer(Transform(ResizeSpec(224, 224), None)), list(map(FrameRun.of, frames))
+    renderer, runs = (
+        Renderer(RenderSpec(ResizeSpec(224, 224), None)),
+        list(map(FrameRun.of, frames)),
+    )
 
     # No resize can be faster than one look at every byte.
     planes = [np.frombuffer(plane, np.uint8) for picture in pictures for plane in picture.planes]

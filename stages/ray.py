@@ -15,7 +15,7 @@ except ImportError as error:
 from stages._arguments import positive
 from stages.corpus._datasource import Videos, in_groups, with_parts_apart
 from stages.corpus._tables import FIXED
-from stages.corpus._task import Job
+from stages.corpus._task import DatasetJob
 from stages.corpus._videos import Stages, Video, checked_stages, checked_videos, with_settings
 from stages.media.codec._transparency import WHITE, Background
 from stages.media.io._options import OnDamage
@@ -66,7 +66,7 @@ def read_videos(
         positive("read_videos", "part_seconds", part_seconds)
     for name in ray_options.keys() - inspect.signature(ray.data.read_datasource).parameters:
         raise ArgumentError(f"read_videos: neither it nor Ray takes an argument {name!r}")
-    job = Job(_pickled(stages), filesystem, whole[:: len(whole) // _SAMPLES + 1])
+    job = DatasetJob(_pickled(stages), filesystem, whole[:: len(whole) // _SAMPLES + 1])
     if not whole:
         return ray.data.from_arrow(FIXED.empty_table())
     shared = ray.put(job)  # which starts Ray, if need be

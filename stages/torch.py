@@ -32,13 +32,13 @@ from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._transparency import WHITE, Background
 from stages.media.io._options import OnDamage
 from stages.media.io._passwords import quoted, without_password
-from stages.media.io._source import Source
-from stages.reader._arguments import OpenArguments, Opening
+from stages.media.io._source import GivenSource
+from stages.reader._arguments import OpenArguments, ReaderSource
 from stages.reader._clips import ClipLayout, Spacing, read_clip
 from stages.reader._handle import Handle
 from stages.reader._reader import TransformStages
 from stages.transform._from_stages import RGB, transform_of
-from stages.transform._specs import Transform
+from stages.transform._specs import RenderSpec
 from streamkit import ArgumentError, Device, Failure, InputError, OnError, UsageError
 
 __all__ = ["ClipDataset", "VideoDataset"]
@@ -110,7 +110,7 @@ class ClipDataset(Dataset):  # type: ignore[misc]
         self._spacing = Spacing.checked(owner, frames, stride, fps)
         self._clips = None if clips is None else integer(owner, "clips", clips)
         self._layout = one_of(owner, "layout", layout, ("cthw", "tchw", "thwc"))
-        given = Transform(None, RGB) if transform is None else transform_of(owner, transform)
+        given = RenderSpec(None, RGB) if transform is None else transform_of(owner, transform)
         spec = replace(given.require_format(), layout="nhwc" if layout == "thwc" else "nchw")
         self._transform = replace(given, format=spec)
         self._has_geometry = one_of(owner, "geometry", geometry, (True, False))
@@ -121,7 +121,7 @@ class ClipDataset(Dataset):  # type: ignore[misc]
             owner, color_matrix, color_range, deblock, tone_map, background
         )
         # Each video takes the place of this one, which is never opened.
-        self._opening = Opening.checked(owner, "video", stream, arguments, rereads=True)
+        self._opening = ReaderSource.checked(owner, "video", stream, arguments, rereads=True)
         self._folder = os.getcwd()
         self._epoch = _Epoch()
 
@@ -182,12 +182,14 @@ class ClipDataset(Dataset):  # type: ignore[misc]
         for other in chance.sample(others, min(len(others), _MOST_REPLACEMENTS)):
             yield other + (other >= number)
 
-    def _read(self, video: object, name: str, place: float, transform: Transform) -> dict[str, Any]:
+    def _read(
+        self, video: object, name: str, place: float, transform: RenderSpec
+    ) -> dict[str, Any]:
         if not isinstance(video, str | os.PathLike | bytes) or video == "":
             raise ArgumentError(
                 f"ClipDataset: {name} must be a path, a URL or bytes, not {quoted(video)}"
             )
-        source = Source("ClipDataset", video).anchored(self._folder)
+        source = GivenSource("ClipDataset", video).anchored(self._folder)
         read = partial(
             read_clip,
             spacing=self._spacing,

@@ -11,8 +11,8 @@ from ray.data.block import BlockMetadata
 
 from stages._arguments import integer
 from stages._errors import DecodeError
-from stages.corpus._storage import opened
-from stages.corpus._task import Job, run_task
+from stages.corpus._task import DatasetJob, run_task
+from stages.corpus._videos import opened
 from stages.decode._parts import cuts_of, parts_of
 from stages.decode._stage import Decode
 
@@ -24,7 +24,7 @@ class Videos(Datasource):  # type: ignore[misc]
     """A read, and not a `map_batches` over the list: Ray would join the tasks of that into few,
     to fill the batches of whatever step comes next."""
 
-    def __init__(self, job: "ray.ObjectRef[Job]", groups: list[list[Decode]]) -> None:
+    def __init__(self, job: "ray.ObjectRef[DatasetJob]", groups: list[list[Decode]]) -> None:
         super().__init__()
         self._tasks = [_task_for(job, group) for group in groups]
 
@@ -35,7 +35,7 @@ class Videos(Datasource):  # type: ignore[misc]
         return self._tasks
 
 
-def _task_for(job: "ray.ObjectRef[Job]", videos: list[Decode]) -> Any:
+def _task_for(job: "ray.ObjectRef[DatasetJob]", videos: list[Decode]) -> Any:
     def read() -> Iterator[Any]:
         return run_task(job, videos)
 

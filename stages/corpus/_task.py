@@ -1,13 +1,17 @@
 """What one Ray task does: a few videos, in order, to tables."""
 
 import functools
+import multiprocessing
+import os
 import tempfile
 import time
+import traceback
 import uuid
 from collections import OrderedDict
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +19,25 @@ import ray
 from ray import cloudpickle
 
 from stages._errors import DecodeError
-from stages.corpus._quarantine import Quarantine, Read, counting_deaths
 from stages.corpus._rows import Rows
-from stages.corpus._storage import opened
 from stages.corpus._tables import FIXED, failure_table, tables_of
+from stages.corpus._videos import opened
 from stages.corpus._worker import Loss, Outcome, Worker
 from stages.decode._stage import Decode
 from streamkit import Failure
 
 # Ray keeps a process for task after task, whichever dataset they are of.
-_jobs: OrderedDict[str, "Job"] = OrderedDict()
+_jobs: OrderedDict[str, "DatasetJob"] = OrderedDict()
 _MOST_JOBS = 2
 # One death is usual: machines are taken away, and memory runs short.
 _SUSPICIOUS_DEATHS = 2
 # Ray starts a task again at once, while the memory may still be short.
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 8.0
+Read = Callable[[Decode], Iterator[Outcome]]
 
 
 @dataclass
-class Job:
+class DatasetJob:
     """What all the tasks of a dataset share. Each process has a copy, and a worker in it.
 
     Attributes:
@@ -61,7 +65,7 @@ class Job:
                 yield from self._worker.read(reachable)
 
 
-def run_task(shared: "ray.ObjectRef[Job]", videos: list[Decode]) -> Iterator[Any]:
+def run_task(shared: "ray.ObjectRef[DatasetJob]", videos: list[Decode]) -> Iterator[Any]:
     """Give the tables of `videos`, and then one of the failures."""
     job, context = _job_of(shared), ray.get_runtime_context()
     threads = max(1, int(context.get_assigned_resources().get("CPU", 1)))
@@ -84,9 +88,9 @@ def run_task(shared: "ray.ObjectRef[Job]", videos: list[Decode]) -> Iterator[Any
             yield failure_table(errors, schema or _schema_of(read, job.samples))
 
 
-def _job_of(shared: "ray.ObjectRef[Job]") -> Job:
+def _job_of(shared: "ray.ObjectRef[DatasetJob]") -> DatasetJob:
     key = shared.hex()
-    job: Job = _jobs.pop(key) if key in _jobs else ray.get(shared)
+    job: DatasetJob = _jobs.pop(key) if key in _jobs else ray.get(shared)
     _jobs[key] = job
     if len(_jobs) > _MOST_JOBS:
         _jobs.popitem(last=False)
@@ -111,3 +115,74 @@ def _schema_of(read: Read, samples: list[Decode]) -> Any:
             for rows in pieces:
                 return next(tables_of(video.name, [rows])).schema
     return FIXED
+
+
+@contextmanager
+def counting_deaths(marker: Path) -> Iterator[int]:
+    """Give the number of processes on this machine that have died inside this block."""
+    deaths = 0
+    with suppress(OSError), marker.open("ab") as file:  # a full disk is no reason to fail
+        deaths = file.tell()
+        file.write(b".")
+    try:
+        yield deaths
+    finally:
+        with suppress(OSError):
+            marker.unlink()
+
+
+class Quarantine:
+    """Reads in a child process, whose death is then the failure of one video."""
+
+    def __init__(self, read: Read) -> None:
+        self._read = read
+        self._child: Any = None
+        self._pipe: Any = None
+
+    def read(self, video: Decode) -> Iterator[Outcome]:
+        try:
+            if self._child is None:
+                self._start()
+            self._pipe.send_bytes(cloudpickle.dumps(video))
+            while (answer := cloudpickle.loads(self._pipe.recv_bytes())) is not None:
+                if isinstance(answer, str):
+                    raise RuntimeError(f"the stages failed on {video.name!r}:\n{answer}")
+                yield answer
+        except (EOFError, ConnectionError):
+            self._child.join()
+            status, self._child = self._child.exitcode or 0, None
+            self._pipe.close()
+            how = f"of signal {-status}" if status < 0 else f"with status {status}"
+            error = DecodeError(f"the process that read {video.name!r} died {how}")
+            yield Failure(f"Decode({video.name})", video.name, None, error)
+        except GeneratorExit:
+            self.close()  # it is still sending this video
+            raise
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.kill()
+            self._child.join()
+            self._pipe.close()
+            self._child = None
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, far_end = context.Pipe()
+        with far_end:
+            self._child = context.Process(target=_serve, args=(far_end,), daemon=True)
+            self._child.start()
+        self._pipe.send_bytes(cloudpickle.dumps(self._read))
+
+
+def _serve(pipe: "Connection[Any, Any]") -> None:
+    try:
+        read: Read = cloudpickle.loads(pipe.recv_bytes())
+        while True:
+            for outcome in read(cloudpickle.loads(pipe.recv_bytes())):
+                pipe.send_bytes(cloudpickle.dumps(outcome))
+            pipe.send_bytes(cloudpickle.dumps(None))
+    except Exception:
+        with suppress(OSError):
+            pipe.send_bytes(cloudpickle.dumps(traceback.format_exc()))
+    os._exit(0)  # without waiting for a model's threads

@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -90,3 +91,13 @@ def _anchored(video: Decode) -> Decode:
     twin = copy.copy(video)
     twin._source = video._source.anchored()
     return twin
+
+
+@contextmanager
+def opened(video: Decode, filesystem: Any) -> Iterator[Decode]:
+    """Give `video` as it is, or a copy that looks for its path in `filesystem`."""
+    if filesystem is not None:
+        video = copy.copy(video)
+        video._source = copy.copy(video._source)
+        video._source.filesystem = filesystem
+    yield video

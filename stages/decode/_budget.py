@@ -15,8 +15,8 @@ from streamkit import Device, DeviceQueue
 T = TypeVar("T")
 
 # An opening that takes longer than this many seconds is waiting for something, as on a pipe.
-_LONGEST_TURN = 0.05
-_turns = RunVar[anyio.Semaphore]("streamkit openings")
+_LONGEST_OPENING = 0.05
+_permits = RunVar[anyio.Semaphore]("streamkit openings")
 
 # These are lists because appending and popping are safe from the loops of several threads.
 _sources: weakref.WeakKeyDictionary[Device, list[None]] = weakref.WeakKeyDictionary()
@@ -38,21 +38,21 @@ def sources_on(device: Device) -> int:
     return len(_sources.get(device, ()))
 
 
-async def run_in_turn(queue: DeviceQueue, open: Callable[[], T]) -> T:
+async def open_with_few_others(queue: DeviceQueue, open: Callable[[], T]) -> T:
     """Open a local source. Only a few on each event loop do so at once, since each takes a thread.
 
     The thread budget cannot do this, since an opening that hangs would keep its share for ever.
     """
-    if (turns := _turns.get(None)) is None:
-        _turns.set(turns := anyio.Semaphore(queue.device.threads, fast_acquire=True))
-    await turns.acquire()
-    with ExitStack() as turn:
-        turn.callback(turns.release)
+    if (permits := _permits.get(None)) is None:
+        _permits.set(permits := anyio.Semaphore(queue.device.threads, fast_acquire=True))
+    await permits.acquire()
+    with ExitStack() as permit:
+        permit.callback(permits.release)
 
-        async def end_turn_early() -> None:
-            await anyio.sleep(_LONGEST_TURN)
-            turn.close()
+        async def give_permit_back() -> None:
+            await anyio.sleep(_LONGEST_OPENING)
+            permit.close()
 
         async with background() as start:
-            start(end_turn_early)
+            start(give_permit_back)
             return await queue.run(open)

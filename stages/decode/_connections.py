@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, Never, Protocol, TypeVar
 
 from stages._errors import DecodeError
-from stages.decode._budget import run_in_turn
+from stages.decode._budget import open_with_few_others
 from stages.decode._settings import LiveOptions
 from stages.media.demux._clocks import WallClock
 from stages.media.demux._demuxer import Interrupted, PacketSource
@@ -79,7 +79,7 @@ class Connections(Generic[Read]):
         queue = self._context.queue
         if self._access.may_be_slow:
             return await queue.run(self._try_first)
-        return await run_in_turn(queue, self._try_first)
+        return await open_with_few_others(queue, self._try_first)
 
     def _try_first(self) -> tuple[Read | None, str | None]:
         try:

@@ -11,7 +11,7 @@ from stages._arguments import integer, one_of, positive
 from stages._errors import DecodeError
 from stages.decode._connections import Connections
 from stages.decode._idle import IdleSources
-from stages.decode._opening import reaching
+from stages.decode._reaching import reaching
 from stages.decode._settings import LiveOptions
 from stages.items._backlog import Backlog
 from stages.items._packet import Packet
@@ -21,7 +21,7 @@ from stages.media.demux._demuxer import Interrupted, PacketSource
 from stages.media.demux._timeline import Timeline
 from stages.media.io._access import Access
 from stages.media.io._options import OpenOptions
-from stages.media.io._source import Source, VideoSource
+from stages.media.io._source import GivenSource, VideoSource
 from streamkit import ArgumentError, Producer, StageContext
 
 
@@ -62,7 +62,7 @@ class Demux(Producer[Packet]):
         options: Mapping[str, object] | None = None,
         spool_bytes: int | None = None,
     ) -> None:
-        self._source = Source("Demux", source)
+        self._source = GivenSource("Demux", source)
         super().__init__(name=None if name is None else self._source.named(name))
         if loop and not live:
             raise ArgumentError("Demux: loop needs live=True")
@@ -91,10 +91,10 @@ class Demux(Producer[Packet]):
 
     async def work(self, context: StageContext[Never, Packet]) -> None:
         async with reaching(self._source, self._opening, context) as access:
-            await _Run(self, access, context).run()
+            await _DemuxRun(self, access, context).run()
 
 
-class _Run:
+class _DemuxRun:
     """One run of a `Demux`."""
 
     def __init__(self, stage: Demux, access: Access, context: StageContext[Never, Packet]) -> None:

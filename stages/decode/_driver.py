@@ -22,7 +22,7 @@ from streamkit import DeviceEvent, DeviceQueue
 _SLICES_AHEAD = 2
 
 
-class _Signal:
+class _Wakeup:
     """Wakes the tasks that are waiting now. Check a condition, wait, and check again."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class DecodeDriver:
         self._cleanup = AsyncExitStack()
         self._queues: dict[DecoderState, DeviceQueue] = {}
         self._resting: set[DecoderState] = set()
-        self._frames_came, self._work_came, self._work_went = _Signal(), _Signal(), _Signal()
+        self._frames_came, self._work_came, self._work_went = _Wakeup(), _Wakeup(), _Wakeup()
 
     async def run(self) -> None:
         schedule, context = self._schedule, self._context

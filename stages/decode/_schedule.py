@@ -23,7 +23,7 @@ from stages.media.plan._tasks import DecodeTask
 FULL, LOW_WATER = 1.0, 0.5
 
 
-class Output:
+class TaskOutput:
     """What came of one piece of work. Its decoder appends, and the event loop takes.
 
     Each count has one writer, so no lock is needed.
@@ -55,7 +55,7 @@ class DecoderState:
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
-        self.output: Output | None = None
+        self.output: TaskOutput | None = None
         self.steps: Iterator[Step] = iter(())
         self.is_on_tail = False
         self.cores = 1
@@ -74,7 +74,7 @@ class Schedule:
     """
 
     def __init__(self, session: Session, read: ForwardRead, prefetcher: Prefetcher) -> None:
-        self.outputs: deque[Output] = deque()
+        self.outputs: deque[TaskOutput] = deque()
         self._session = session
         self._context = session.context
         self._read = read
@@ -193,7 +193,7 @@ class Schedule:
         with self._lock:
             if not self.has_work(state, below=FULL) or (work := prefetcher.peek()) is None:
                 return
-            output = Output(len(work.packets) if isinstance(work, DecodeTask) else 0)
+            output = TaskOutput(len(work.packets) if isinstance(work, DecodeTask) else 0)
             if isinstance(work, Exception):
                 output.error, output.done = work, True
             else:
@@ -215,7 +215,9 @@ class Schedule:
         others = begun + self._prefetcher.packets_left - packets
         return _cores.divide(self._share, packets, nbytes, others, len(self._decoders))
 
-    def _decode(self, state: DecoderState, output: Output, room: float, deadline: float) -> bool:
+    def _decode(
+        self, state: DecoderState, output: TaskOutput, room: float, deadline: float
+    ) -> bool:
         """Take at least one step of the decoder's work. Return whether the slice is over."""
         try:
             for step in state.steps:
@@ -248,10 +250,10 @@ class Schedule:
             self._division.decoders > 1 and self._is_head(output)
         ) or time.monotonic() >= deadline
 
-    def _is_head(self, output: Output) -> bool:
+    def _is_head(self, output: TaskOutput) -> bool:
         return next(iter(self.outputs.copy()), None) is output
 
-    def _has_first_batch(self, output: Output) -> bool:
+    def _has_first_batch(self, output: TaskOutput) -> bool:
         if is_due := 0 < self._first_batch <= output.frames_in and self._is_head(output):
             self._first_batch = 0
         return is_due

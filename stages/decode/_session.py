@@ -20,7 +20,7 @@ from stages.media.demux._timeline import Timeline
 from stages.media.io._access import Access
 from stages.media.plan._sampling import Sampler
 from stages.transform._renderer import Renderer
-from stages.transform._specs import ResizeOffer, Transform
+from stages.transform._specs import RenderSpec, ResizeOffer
 from streamkit import InputError, StageContext
 
 Item = Frame | FrameRun
@@ -89,7 +89,7 @@ class Session:
     def fuse(self) -> None:
         """Take over the work that the next stage offers. Call this on the event loop."""
         if (offer := self.context.take_offer(ResizeOffer)) is not None:
-            self.offer, self._renderer = offer, Renderer(Transform(offer.spec, None))
+            self.offer, self._renderer = offer, Renderer(RenderSpec(offer.spec, None))
 
     def new_decoder(
         self, read: ForwardRead, stamp: Callable[[float], dict[str, Any]] | None = None

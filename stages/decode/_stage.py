@@ -9,7 +9,7 @@ from stages._arguments import integer
 from stages.decode._budget import decoding_on
 from stages.decode._connections import Connections
 from stages.decode._driver import DecodeDriver
-from stages.decode._opening import reaching
+from stages.decode._reaching import reaching
 from stages.decode._session import Session
 from stages.decode._settings import LiveOptions, Settings
 from stages.items._color import ColorMatrix, ColorRange
@@ -19,7 +19,7 @@ from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._transparency import WHITE, Background
 from stages.media.demux._clocks import sender_time
 from stages.media.io._options import OpenOptions
-from stages.media.io._source import Source, VideoSource
+from stages.media.io._source import GivenSource, VideoSource
 from stages.media.plan._cores import live_cores
 from stages.media.plan._sampling import Sampling
 from streamkit import ArgumentError, Producer, StageContext
@@ -110,7 +110,7 @@ class Decode(Producer[Frame]):
         options: Mapping[str, object] | None = None,
         spool_bytes: int | None = None,
     ) -> None:
-        self._source = Source("Decode", source)
+        self._source = GivenSource("Decode", source)
         super().__init__(name=None if name is None else self._source.named(name))
         if loop and (not live or count is not None):
             raise ArgumentError("Decode: loop needs live=True, and does not go with count")

@@ -19,14 +19,14 @@ class GraphError(Exception):
     """The graph's text is at fault, whatever the pictures are."""
 
 
-class _Pad(NamedTuple):
+class _FilterPad(NamedTuple):
     filter: Any
     number: int
     label: str | None
     name: str | None = None  # for messages, in place of the filter's own
 
 
-class Graph:
+class FilterGraph:
     """Runs on the calling thread alone, and frees FFmpeg's memory as soon as it is dropped.
 
     Args:
@@ -65,11 +65,11 @@ class Graph:
         self._sink = self._graph.add("buffersink")
         if pixel_aspect is not None:
             ratio = Fraction(pixel_aspect).limit_denominator(65535)
-            setter = _Pad(self._graph.add("setsar", f"{ratio}:max=65535"), 0, None)
+            setter = _FilterPad(self._graph.add("setsar", f"{ratio}:max=65535"), 0, None)
             _link(setter, first)
             first = setter
-        _link(_Pad(self._source, 0, None), first)
-        _link(last, _Pad(self._sink, 0, None))
+        _link(_FilterPad(self._source, 0, None), first)
+        _link(last, _FilterPad(self._sink, 0, None))
         self._graph.configure()
 
     def __del__(self) -> None:
@@ -99,11 +99,11 @@ class Graph:
         assert isinstance(picture, av.VideoFrame)
         return picture
 
-    def _add_all(self, filters: Sequence[FilterText]) -> tuple[_Pad, _Pad]:
+    def _add_all(self, filters: Sequence[FilterText]) -> tuple[_FilterPad, _FilterPad]:
         """Add and link the filters, and return the one input and the one output that are left."""
-        inputs: list[_Pad] = []
-        outputs: list[_Pad] = []
-        chained: list[_Pad] = []
+        inputs: list[_FilterPad] = []
+        outputs: list[_FilterPad] = []
+        chained: list[_FilterPad] = []
         for text in filters:
             added = self._add(text)
             for pad in _pads(text, added, "inputs"):
@@ -127,7 +127,7 @@ class Graph:
                 raise GraphError(f"it must leave one {side} unconnected, but leaves {found}")
         return inputs[0], outputs[0]
 
-    def _guarded(self, output: _Pad) -> _Pad:
+    def _guarded(self, output: _FilterPad) -> _FilterPad:
         """Follow `output` with a filter that changes nothing, but refuses too large a size.
 
         PyAV does not show the sizes that a graph has settled on, and FFmpeg allocates them at once.
@@ -135,7 +135,7 @@ class Graph:
         if self._max_pixels is None or output.filter.outputs[output.number].type != "video":
             return output
         ratio = f"r='if(gt(w*h,{self._max_pixels}),-1,sar)':max=65535"
-        guard = _Pad(self._graph.add("setsar", ratio), 0, None)
+        guard = _FilterPad(self._graph.add("setsar", ratio), 0, None)
         _link(output, guard)
         return guard._replace(label=output.label, name=_name_of(output))
 
@@ -146,14 +146,14 @@ class Graph:
             raise GraphError(f"FFmpeg refuses {str(text)!r}: {error.strerror}") from None
 
 
-def _pads(text: FilterText, added: Any, side: str) -> list[_Pad]:
+def _pads(text: FilterText, added: Any, side: str) -> list[_FilterPad]:
     labels, count = dict(enumerate(getattr(text, side))), len(getattr(added, side))
     if len(labels) > count:
         raise GraphError(f"{text.name} has {len(labels)} labels for its {count} {side}")
-    return [_Pad(added, number, labels.get(number)) for number in range(count)]
+    return [_FilterPad(added, number, labels.get(number)) for number in range(count)]
 
 
-def _take(pads: list[_Pad], label: str | None) -> _Pad | None:
+def _take(pads: list[_FilterPad], label: str | None) -> _FilterPad | None:
     """Remove and return the first pad with this label."""
     for place, pad in enumerate(pads):
         if label is not None and pad.label == label:
@@ -161,7 +161,7 @@ def _take(pads: list[_Pad], label: str | None) -> _Pad | None:
     return None
 
 
-def _link(output: _Pad, next_input: _Pad) -> None:
+def _link(output: _FilterPad, next_input: _FilterPad) -> None:
     try:
         output.filter.link_to(next_input.filter, output.number, next_input.number)
     except av.FFmpegError:
@@ -169,7 +169,7 @@ def _link(output: _Pad, next_input: _Pad) -> None:
         raise GraphError(f"cannot link {names}, since one is not for video") from None
 
 
-def _name_of(pad: _Pad) -> str:
+def _name_of(pad: _FilterPad) -> str:
     return pad.name or str(pad.filter.name) if pad.label is None else f"[{pad.label}]"
 
 
@@ -193,7 +193,7 @@ def pixel_aspect_in(picture: av.VideoFrame, before: float) -> float:
 
 def _passed_through(text: str, picture: av.VideoFrame) -> av.VideoFrame:
     """Return what filters that hold nothing back make of one picture."""
-    graph = Graph(parse_graph(text), picture)
+    graph = FilterGraph(parse_graph(text), picture)
     graph.push(picture)
     result = graph.pull()
     assert result is not None

@@ -9,7 +9,12 @@ import av
 import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
 
-from stages.filters._graph import TICKS_PER_SECOND, Graph, marked_as_interlaced, pixel_aspect_in
+from stages.filters._graph import (
+    TICKS_PER_SECOND,
+    FilterGraph,
+    marked_as_interlaced,
+    pixel_aspect_in,
+)
 from stages.filters._syntax import NEEDS_RATE, FilterText
 from stages.items._color import ColorMatrix
 from stages.items._frame import Frame
@@ -65,7 +70,7 @@ class SourceFilter:
     def __init__(self, filters: Sequence[FilterText], max_pixels: int, first: Frame) -> None:
         self._filters = filters
         self._max_pixels = max(max_pixels, first.width * first.height)
-        self._graph: Graph | None = None
+        self._graph: FilterGraph | None = None
         self._kind, self._size = _kind_of(first), (first.width, first.height)
         self.shown = f"{first.width}x{first.height} {first._format.name}"
         self._latest = first.info
@@ -113,11 +118,13 @@ class SourceFilter:
             self._unsettled.clear()
         return Progress(frames, consumed, before - consumed - len(self._unsettled), has_more)
 
-    def _new_graph(self, like: av.VideoFrame, pixel_aspect: float) -> Graph:
+    def _new_graph(self, like: av.VideoFrame, pixel_aspect: float) -> FilterGraph:
         try:
-            return Graph(self._filters, like, pixel_aspect, self._max_pixels)
+            return FilterGraph(self._filters, like, pixel_aspect, self._max_pixels)
         except av.FFmpegError:
-            Graph(self._filters, like, pixel_aspect)  # This raises if the size is not the cause.
+            FilterGraph(
+                self._filters, like, pixel_aspect
+            )  # This raises if the size is not the cause.
             raise self._too_large() from None
 
     def _too_large(self) -> ValueError:

@@ -19,7 +19,7 @@ from stages.tensors._format import Format
 from streamkit import Stage
 
 
-class _Kind(NamedTuple):
+class _ProcessorDefaults(NamedTuple):
     """What a processor of transformers 5 does where its file is silent.
 
     Attributes:
@@ -35,16 +35,20 @@ class _Kind(NamedTuple):
 
 
 _KINDS = {
-    "ViT": _Kind(2, True),
-    "DeiT": _Kind(3, True, do_center_crop=True),
-    "Siglip": _Kind(3, False),
-    "Segformer": _Kind(2, True, ignores=("do_center_crop", "do_pad")),
-    "RTDetr": _Kind(2, True, do_normalize=False, ignores=("do_center_crop", "default_to_square")),
-    "CLIP": _Kind(3, False, do_center_crop=True),
-    "Bit": _Kind(3, False, do_center_crop=True),
-    "MobileNetV2": _Kind(2, False, do_center_crop=True, ignores=("do_pad",)),
-    "ConvNext": _Kind(3, False, ignores=("do_pad", "default_to_square")),
-    "Detr": _Kind(2, False, do_pad=True, ignores=("do_center_crop", "default_to_square")),
+    "ViT": _ProcessorDefaults(2, True),
+    "DeiT": _ProcessorDefaults(3, True, do_center_crop=True),
+    "Siglip": _ProcessorDefaults(3, False),
+    "Segformer": _ProcessorDefaults(2, True, ignores=("do_center_crop", "do_pad")),
+    "RTDetr": _ProcessorDefaults(
+        2, True, do_normalize=False, ignores=("do_center_crop", "default_to_square")
+    ),
+    "CLIP": _ProcessorDefaults(3, False, do_center_crop=True),
+    "Bit": _ProcessorDefaults(3, False, do_center_crop=True),
+    "MobileNetV2": _ProcessorDefaults(2, False, do_center_crop=True, ignores=("do_pad",)),
+    "ConvNext": _ProcessorDefaults(3, False, ignores=("do_pad", "default_to_square")),
+    "Detr": _ProcessorDefaults(
+        2, False, do_pad=True, ignores=("do_center_crop", "default_to_square")
+    ),
 }
 _FILTERS: dict[int, Literal["bilinear", "bicubic"]] = {2: "bilinear", 3: "bicubic"}
 _STEPS = ("resize", "center_crop", "rescale", "normalize", "convert_rgb", "pad")

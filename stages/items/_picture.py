@@ -10,8 +10,14 @@ from stages.items._color import ColorMatrix, ColorRange, conversion
 from stages.items._copying import frozen
 from stages.items._pixel_format import PixelFormat, rgb_format
 from stages.kernels._checks import AnyPlane, chroma_shape
-from stages.kernels._format import COLUMNS, GENERAL_COLUMNS, ColourTable, FormatJob, format_planes
-from stages.kernels._interleave import interleave_chroma
+from stages.kernels._format import (
+    COLUMNS,
+    GENERAL_COLUMNS,
+    ColourTable,
+    FormatJob,
+    format_planes,
+    interleave_chroma,
+)
 
 
 class Picture(NamedTuple):

@@ -1,21 +1,18 @@
 """What the planes of a picture hold."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from stages.items._color import BLACK, ColorRange
 from stages.kernels._checks import BYTES, WORDS, AnyPlane
 
-if TYPE_CHECKING:
-    from stages.items._picture import Picture
-
 
 class ToneMapping(Protocol):
-    """A hashable, picklable value that turns an HDR picture into SDR."""
+    """A hashable, picklable value that turns an HDR `Picture` into SDR."""
 
-    def __call__(self, picture: "Picture") -> "Picture": ...
+    def __call__(self, picture: Any) -> Any: ...
 
     def __hash__(self) -> int: ...
 

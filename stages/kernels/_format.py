@@ -165,3 +165,12 @@ def _has_separate_planes(target: NDArray[Any]) -> bool:
     if len(target) != 1 or not target.size:
         return False
     return bool(target.flags.aligned and target.strides[1] >= target[0, 0].nbytes)
+
+
+def interleave_chroma(u: AnyPlane, v: AnyPlane, uv: AnyPlane) -> None:
+    """Fill the dense plane `uv` with U, V, U, V. All three are uint8, or all are uint16."""
+    # numpy has vector loops for whole pairs, but none for writing every second sample.
+    pairs = uv.view("<u2" if uv.itemsize == 1 else "<u4")
+    pairs[...] = v
+    pairs <<= 8 * uv.itemsize
+    pairs |= u

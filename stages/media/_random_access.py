@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from fractions import Fraction
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from stages._errors import DecodeError, TruncatedError
 from stages.items._frame_run import FrameRun
@@ -21,7 +21,6 @@ from stages.media._video_info import (
     describe_header,
     describe_pictures,
 )
-from stages.media._workers import spread
 from stages.media.codec._damage import Damage
 from stages.media.codec._decoder import Decoder
 from stages.media.codec._frames import FrameOptions
@@ -41,13 +40,14 @@ _log = logging.getLogger("streamkit")
 Deliver = Callable[[list[int], FrameRun], None]
 """Is given each run with the indices of its frames, on the thread that decoded it."""
 _DeliverOrFail = Callable[[list[int], FrameRun | DecodeError], None]
+Job = TypeVar("Job")
 
 
 class NoSuchFrame(Exception):
     """The video ends before the frame whose index is the only argument."""
 
 
-class _Job(NamedTuple):
+class _GopRequest(NamedTuple):
     """The wanted frames of one GOP, or with no `task` those of the tail."""
 
     indices: list[int]
@@ -234,7 +234,7 @@ class RandomAccess:
         first = list(itertools.islice(jobs, min(cores, _cores.MOST_DECODERS)))
         share = _cores.share_of(cores, len(first))
 
-        def work(job: _Job, has_failed: Callable[[], bool]) -> None:
+        def work(job: _GopRequest, has_failed: Callable[[], bool]) -> None:
             if job.task is None:
                 self._read_tail(job.indices, checked)
             else:
@@ -266,7 +266,7 @@ class RandomAccess:
         self.first_from(until if may_jump else 0.0)  # This finds the clocks.
         return [*self._index.origins, *self._tail.origins][: None if may_jump else 1] or [0.0]
 
-    def _jobs(self, indices: Iterator[int]) -> Iterator[_Job]:
+    def _jobs(self, indices: Iterator[int]) -> Iterator[_GopRequest]:
         index, wanted = self._index, next(indices, None)
         while wanted is not None:
             with self._index_lock:
@@ -274,7 +274,7 @@ class RandomAccess:
             if gop is None:
                 if not index.has_tail:
                     raise NoSuchFrame(wanted)
-                yield _Job([wanted, *indices], None, may_go_on=True)
+                yield _GopRequest([wanted, *indices], None, may_go_on=True)
                 return
             first, own = gop.first_index or 0, []
             while wanted is not None and wanted < first + len(gop.times):
@@ -285,11 +285,11 @@ class RandomAccess:
             # only read of an opening, so that is spared them.
             is_likely = self._has_been_read or own[-1] - own[0] < len(own)
             self._has_been_read |= wanted is None
-            yield _Job(own, task, may_go_on=wanted is None and is_likely)
+            yield _GopRequest(own, task, may_go_on=wanted is None and is_likely)
 
     def _read_gop(
         self,
-        job: _Job,
+        job: _GopRequest,
         task: DecodeTask,
         deliver: _DeliverOrFail,
         cores: int,
@@ -355,3 +355,45 @@ def _scanner_of_new(
     video = _open(access, stream, PixelOptions(), stopping)
     video.template.close()
     return video.scanner
+
+
+def spread(
+    work: Callable[[Job, Callable[[], bool]], None], jobs: Iterator[Job], threads: int
+) -> None:
+    """Call `work(job, has_failed)` for each job, on the caller's thread and `threads - 1` more.
+
+    Jobs are drawn one at a time, so only those in hand take memory. The first error is raised
+    once all the threads have ended; `work` should poll `has_failed`, and give up if so.
+    """
+    lock, errors = threading.Lock(), list[BaseException]()
+
+    def serve() -> None:
+        try:
+            while not errors:
+                with lock:
+                    job = next(jobs, None)
+                if job is None:
+                    return
+                work(job, lambda: bool(errors))
+                del job
+        except BaseException as error:
+            errors.append(error)
+
+    others: list[threading.Thread] = []
+    try:
+        for _ in range(threads - 1):
+            thread = threading.Thread(target=serve, name="streamkit-reader", daemon=True)
+            thread.start()
+            others.append(thread)
+        serve()
+        for thread in others:
+            thread.join()
+    except BaseException as error:  # Ctrl-C came while it waited, or no thread could be started.
+        errors.insert(0, error)
+        for thread in others:
+            thread.join()
+    try:
+        if errors:
+            raise errors[0]
+    finally:
+        errors.clear()  # The traceback would otherwise tie the error into a cycle.

@@ -26,7 +26,7 @@ class View(NamedTuple):
     z_step: int = 0
 
 
-class Job(NamedTuple):
+class GridJob(NamedTuple):
     """One of the kernels' job structures, which all begin with their views and their size.
 
     Attributes:
@@ -55,7 +55,7 @@ class Grid(NamedTuple):
     buffers: Sequence[Any]
 
 
-def grids(kernel: str, jobs: Sequence[Job]) -> Iterator[Grid]:
+def grids(kernel: str, jobs: Sequence[GridJob]) -> Iterator[Grid]:
     """Yield one launch for all the jobs, or several if they use more buffers than one takes."""
     slots: dict[Hashable, int] = {}
     start = 0
@@ -70,7 +70,7 @@ def grids(kernel: str, jobs: Sequence[Job]) -> Iterator[Grid]:
         yield _packed(kernel, jobs[start:], slots)
 
 
-def _packed(kernel: str, jobs: Sequence[Job], slots: dict[Hashable, int]) -> Grid:
+def _packed(kernel: str, jobs: Sequence[GridJob], slots: dict[Hashable, int]) -> Grid:
     words, constants = array.array("q"), bytearray()
     job_words = len(jobs[0].views) * len(View._fields) + 2 + len(jobs[0].fields)
     constants_at = len(jobs) * job_words * words.itemsize

@@ -22,7 +22,7 @@ from stages.items._tensor_batch import TensorBatch
 from stages.kernels._checks import AnyPlane
 from stages.kernels._format import COLUMNS, ColourTable
 from stages.kernels._taps import Taps
-from stages.opencl._grid import Grid, Job, View, grids
+from stages.opencl._grid import Grid, GridJob, View, grids
 from stages.resize._operator import resize_batch
 from stages.tensors._concat import concat_batches
 from stages.tensors._format import format_batch
@@ -77,7 +77,7 @@ def resize_grids(
             fields = own.bits, fill, *_axis(part.x, left), *_axis(part.y, top)
             sources = _components(locate, part.sources, lanes)
             jobs += [
-                Job(views, plane.shape[1] // lanes, plane.shape[0], fields)
+                GridJob(views, plane.shape[1] // lanes, plane.shape[0], fields)
                 for views in zip(sources, _components(locate, [plane], lanes), strict=True)
             ]
     return list(grids("resize_planes", jobs))
@@ -102,7 +102,7 @@ def format_grids(
         colours = _general_colours(spec, matrix, color_range, own)
         sampling = own.bits, own.pitch_x - 1, own.pitch_y - 1
         fields: list[Any] = [*sampling, colours, len(colours), lanes, kind, *rows, *columns]
-        jobs.append(Job(views, out.width, out.height, fields))
+        jobs.append(GridJob(views, out.width, out.height, fields))
     return list(grids("format_planes", jobs))
 
 
@@ -125,7 +125,7 @@ def concat_grids(
     if size not in (1, 2, 4, 8) or any(np.mod([view[1:] for view in views + targets], size).flat):
         return None
     jobs = [
-        Job((source, _from_channel(target, first)), out.width, out.height, (count, size))
+        GridJob((source, _from_channel(target, first)), out.width, out.height, (count, size))
         for sources, first, count in parts
         for source, target in zip(sources, targets, strict=True)
     ]

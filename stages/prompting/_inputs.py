@@ -13,16 +13,16 @@ from stages._arguments import integer, one_of
 from stages._errors import DecodeError
 from stages._limits import MAX_MODEL_INPUT_BYTES
 from stages.decode._background import background
-from stages.decode._upload import pump
+from stages.decode._reaching import pump
 from stages.media._random_access import NoSuchFrame, RandomAccess
 from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._transparency import WHITE
-from stages.media.io._source import Source, VideoSource
+from stages.media.io._source import GivenSource, VideoSource
 from stages.media.io._upload import Upload
 from stages.prompting._metadata import VideoMetadata
 from stages.prompting._pixels import Pixels
 from stages.prompting._recipe import recipe_of
-from stages.reader._arguments import OpenArguments, Opening
+from stages.reader._arguments import OpenArguments, ReaderSource
 from stages.reader._handle import Handle
 from streamkit import ArgumentError, Device, InputError
 
@@ -66,7 +66,7 @@ def video_inputs(
         DecodeError: The video cannot be opened, or is cut short, or a frame that is needed is
             damaged.
     """
-    if Source("video_inputs", source).is_async:
+    if GivenSource("video_inputs", source).is_async:
         raise ArgumentError("video_inputs: source is an async stream; use async_video_inputs")
     call = _Call("video_inputs", processor, return_tensors, threads, stream, arguments)
     return call.run(source)
@@ -87,7 +87,7 @@ async def async_video_inputs(
     temporary file. If the call is cancelled, decoding stops within a packet and nothing is left.
     """
     owner = "async_video_inputs"
-    given, cancelled = Source(owner, source), threading.Event()
+    given, cancelled = GivenSource(owner, source), threading.Event()
     device, upload = Device(threads=1), Upload()
     queue = device.queue(owner, kernels=False)
     try:
@@ -143,7 +143,9 @@ class _Call:
     def run(
         self, source: Any, name: str = "", cancelled: threading.Event | None = None
     ) -> dict[str, Any]:
-        opening = Opening.checked(self._owner, source, self._stream, self._opening, rereads=True)
+        opening = ReaderSource.checked(
+            self._owner, source, self._stream, self._opening, rereads=True
+        )
         name = opening.source.name = name or opening.source.name
         # Frames are chosen from the whole video's length, so all of an upload has to arrive first.
         is_upload = isinstance(source, Upload)

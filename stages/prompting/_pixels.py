@@ -17,7 +17,7 @@ from stages.prompting._recipe import Patches, Recipe
 from stages.prompting._sizes import Size
 from stages.transform._formatting import colour_table
 from stages.transform._renderer import Renderer
-from stages.transform._specs import ResizeSpec, Transform
+from stages.transform._specs import RenderSpec, ResizeSpec
 
 
 class Pixels:
@@ -107,7 +107,9 @@ class Pixels:
                 repeats_chroma=repeats,
             )
             is_ready = size == self._scaled == self._size and all(repeats)
-            self._renderers[size] = Renderer(Transform(None if is_ready else resize, recipe.format))
+            self._renderers[size] = Renderer(
+                RenderSpec(None if is_ready else resize, recipe.format)
+            )
         return self._renderers[size]
 
     def _check_sizes(self) -> None:

@@ -1,9 +1,17 @@
-"""A processor's settings, checked and turned into what has to be done."""
+"""A processor's settings, checked and turned into what has to be done.
 
+Frames are chosen in the processors' own order and precision of arithmetic, since a rate that is off
+in its last bit can change the number of frames.
+"""
+
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from stages._arguments import MAX_SIDE, integer, is_number, positive
 from stages._errors import ModelError
@@ -11,11 +19,11 @@ from stages.infer._preprocessing import interpolation_of, normalisation_of, size
 from stages.kernels._taps import Interpolation
 from stages.media.io._passwords import quoted
 from stages.prompting._config import DEFAULTS, Fields, read_config, with_pixel_limits
-from stages.prompting._sampling import Rule, Sampling
 from stages.prompting._sizes import FixedSize, PixelBudget, ShortestEdge, Size, Sizing
 from stages.transform._specs import FormatSpec
 from streamkit import ArgumentError
 
+Rule = Literal["plain", "InternVL", "Qwen2VL", "Qwen3VL"]
 _MOST_FRAMES = 1_000_000
 _RULES: dict[str, Rule] = {"Qwen2VL": "Qwen2VL", "Qwen3VL": "Qwen3VL", "InternVL": "InternVL"}
 _WITH_PLAIN_KEY = ("VideoMAE", "Timesformer", "Vivit", "InstructBlipVideo")
@@ -24,6 +32,72 @@ _STEP_SECONDS_KEYS = {
     "Qwen2_5OmniProcessor": "video_second_per_grid",
     "Qwen3OmniMoeProcessor": "video_second_per_grid",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessorSampling:
+    """At most one of `fps` and `num_frames` is set. The other fields serve only some rules.
+
+    Attributes:
+        multiple: Qwen2-VL's `temporal_patch_size`.
+        shift: InternVL's first index, or True for half a step.
+        bound: The most frames, whatever the rule would take.
+    """
+
+    rule: Rule = "plain"
+    fps: float | None = None
+    num_frames: int | None = None
+    min_frames: int = 1
+    max_frames: int = 1
+    multiple: int = 1
+    shift: float = 0
+    bound: int | None = None
+
+    def indices(self, total: int, rate: float) -> list[int]:
+        """Choose among `total` frames, of which there are `rate` in a second on average."""
+        count = self._count(total, rate)
+        if self.bound is not None and count > self.bound:
+            count = max(1, self.bound // self.multiple * self.multiple)
+        places: NDArray[Any]
+        if self.rule == "Qwen3VL":
+            places = np.linspace(0, total - 1, count).round()
+        elif count > total:
+            raise ValueError(f"{count} frames are asked for, and it has only {total}")
+        elif self.rule == "plain":
+            places = np.arange(count) * total // count
+        else:
+            start = total / count / 2 if self.shift is True else self.shift
+            places = _as_torch_arange(start, total, total / count)
+        # Rounding can put a place at the very end. The processor itself then fails.
+        if not (indices := [int(place) for place in places if place < total]):
+            raise ValueError(f"initial_shift is {self.shift}, and it has only {total} frames")
+        return indices
+
+    def _count(self, total: int, rate: float) -> int:
+        """Where the processor would take no frame, and fail, this gives one."""
+        multiple = self.multiple
+        if self.num_frames is not None:
+            return max(1, round(self.num_frames / multiple) * multiple)
+        if self.fps is None and self.rule != "Qwen3VL":
+            return total
+        if self.fps is None:
+            return min(max(total, self.min_frames), self.max_frames)
+        count = total / rate * self.fps
+        if self.rule in ("Qwen2VL", "Qwen3VL"):
+            count = min(max(count, self.min_frames), self.max_frames, total)
+        return max(1, math.floor(count / multiple) * multiple)
+
+
+def _as_torch_arange(start: float, stop: int, step: float) -> NDArray[np.float32]:
+    """Return what `torch.arange` gives on x86, whose rounding shows after some 10,000 frames.
+
+    It fills pairs of vectors of eight, and rounds the first value of each before it adds the steps.
+    """
+    numbers = np.arange(max(0, math.ceil((stop - start) / step)))
+    lanes = np.where(numbers < len(numbers) // 16 * 16, numbers % 8, 0)
+    firsts = (start + step * (numbers - lanes)).astype(np.float32)
+    places: NDArray[np.float32] = (firsts + step * lanes).astype(np.float32)
+    return places
 
 
 class Patches(NamedTuple):
@@ -47,7 +121,7 @@ class Recipe:
     """
 
     key: str
-    sampling: Sampling
+    sampling: ProcessorSampling
     sizing: Sizing | None
     crop: Size | None
     interpolation: Interpolation
@@ -100,7 +174,7 @@ def _recipe(name: str, fields: Fields) -> Recipe:
         sizing = _sizing(name, fields) if patches is None else _budget(name, fields, patches)
     return Recipe(
         key="pixel_values" if name in _WITH_PLAIN_KEY else "pixel_values_videos",
-        sampling=_sampling(name, fields) if fields["do_sample_frames"] else Sampling(),
+        sampling=_sampling(name, fields) if fields["do_sample_frames"] else ProcessorSampling(),
         sizing=sizing,
         crop=crop,
         interpolation=interpolation_of(2 if fields["resample"] is None else fields["resample"]),
@@ -111,7 +185,7 @@ def _recipe(name: str, fields: Fields) -> Recipe:
     )
 
 
-def _sampling(name: str, fields: Fields) -> Sampling:
+def _sampling(name: str, fields: Fields) -> ProcessorSampling:
     fps, count = fields["fps"], fields["num_frames"]
     if fps is not None and count is not None:
         raise ValueError(f"fps is {fps!r} and num_frames is {count!r}; only one may be set")
@@ -125,7 +199,7 @@ def _sampling(name: str, fields: Fields) -> Sampling:
         shift = own["shift"] = fields["initial_shift"]
         if not isinstance(shift, bool) and not (is_number(shift) and shift >= 0):
             raise ValueError(f"initial_shift must be True, False or a number >= 0, not {shift!r}")
-    return Sampling(
+    return ProcessorSampling(
         rule=_RULES.get(name, "plain"),
         fps=None if fps is None else positive(name, "fps", fps),
         num_frames=None if count is None else integer(name, "num_frames", count, most=_MOST_FRAMES),

@@ -8,7 +8,7 @@ from typing import Literal, TypedDict
 from stages._arguments import integer
 from stages.media.io._access import Access
 from stages.media.io._options import OpenOptions
-from stages.media.io._source import Source, VideoSource
+from stages.media.io._source import GivenSource, VideoSource
 from streamkit import ArgumentError
 
 
@@ -28,10 +28,10 @@ class OpenArguments(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Opening:
+class ReaderSource:
     """A source, and how it is opened."""
 
-    source: Source
+    source: GivenSource
     options: OpenOptions
     stream: int | None
 
@@ -44,10 +44,10 @@ class Opening:
         arguments: OpenArguments,
         *,
         rereads: bool,
-    ) -> "Opening":
+    ) -> "ReaderSource":
         if unknown := sorted(arguments.keys() - OpenArguments.__annotations__.keys()):
             raise TypeError(f"{owner}() got an unexpected keyword argument {unknown[0]!r}")
-        source = Source(owner, given)
+        source = GivenSource(owner, given)
         if source.is_async:
             raise ArgumentError(
                 f"{owner}: an async stream can be read only once, in order; "

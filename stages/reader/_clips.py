@@ -11,9 +11,9 @@ from stages._arguments import integer, positive
 from stages._errors import DecodeError
 from stages.items._info import FrameInfo
 from stages.media._random_access import NoSuchFrame, RandomAccess
-from stages.reader._rows import Rows
+from stages.reader._rows import ResultRows
 from stages.transform._renderer import Renderer
-from stages.transform._specs import Transform
+from stages.transform._specs import RenderSpec
 from streamkit import ArgumentError
 
 ClipLayout = Literal["cthw", "tchw", "thwc"]
@@ -80,7 +80,7 @@ def read_clip(
     video: RandomAccess,
     spacing: Spacing,
     place: float,
-    transform: Transform,
+    transform: RenderSpec,
     *,
     channels_first: bool,
     cores: int,
@@ -92,7 +92,7 @@ def read_clip(
     """
     owner, shown = video.access.options.owner, video.access.shown
     while count := video.frame_count():
-        rows = Rows(video, spacing.frames, Renderer(transform), channels_first=channels_first)
+        rows = ResultRows(video, spacing.frames, Renderer(transform), channels_first=channels_first)
         wanted = ((index, row) for row, index in enumerate(spacing.indices(video, place)))
         try:
             rows.read(wanted, cores)

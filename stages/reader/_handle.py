@@ -14,7 +14,7 @@ from stages.media.codec._pictures import PixelOptions
 from stages.media.io._access import Access
 from stages.media.io._interrupts import interruptibly
 from stages.media.io._raw_bytes import is_one_shot
-from stages.reader._arguments import Opening
+from stages.reader._arguments import ReaderSource
 from streamkit import ClosedError
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Handle:
     """
 
     def __init__(
-        self, opening: Opening, pixels: PixelOptions, name: str, *, takes_streams: bool = False
+        self, opening: ReaderSource, pixels: PixelOptions, name: str, *, takes_streams: bool = False
     ) -> None:
         self.opening = opening
         self.pixels = pixels

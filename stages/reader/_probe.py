@@ -4,13 +4,12 @@ from contextlib import closing
 from typing import Unpack
 
 from stages._arguments import one_of
-from stages.media._probing import describe_video
 from stages.media._random_access import RandomAccess
-from stages.media._video_info import VideoInfo
+from stages.media._video_info import VideoInfo, describe_video
 from stages.media.codec._pictures import PixelOptions
 from stages.media.io._interrupts import interruptibly
 from stages.media.io._source import VideoSource
-from stages.reader._arguments import OpenArguments, Opening
+from stages.reader._arguments import OpenArguments, ReaderSource
 from stages.reader._handle import Handle
 
 
@@ -37,7 +36,7 @@ def probe(
         TruncatedError: With `exact`, it is cut short. `on_damage="skip"` counts what is there.
     """
     one_of("probe", "exact", exact, (True, False))
-    opening = Opening.checked("probe", source, stream, arguments, rereads=exact)
+    opening = ReaderSource.checked("probe", source, stream, arguments, rereads=exact)
     if exact:
         handle = Handle(opening, PixelOptions(), opening.source.name, takes_streams=True)
         with closing(handle):

@@ -23,13 +23,13 @@ from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._transparency import WHITE, Background
 from stages.media.io._source import VideoSource
 from stages.reader import _lookup
-from stages.reader._arguments import OpenArguments, Opening
+from stages.reader._arguments import OpenArguments, ReaderSource
 from stages.reader._handle import Handle
 from stages.reader._lookup import Match
-from stages.reader._rows import Rows
+from stages.reader._rows import ResultRows
 from stages.transform._from_stages import RGB, transform_of
 from stages.transform._renderer import Renderer
-from stages.transform._specs import Transform
+from stages.transform._specs import RenderSpec
 from streamkit import ArgumentError, Device, Stage
 
 TransformStages = Stage[Frame, Any] | Stage[Any, TensorBatch]
@@ -254,8 +254,8 @@ class VideoReader:
         arguments: OpenArguments,
     ) -> None:
         """Check the arguments, and open nothing yet."""
-        opening = Opening.checked(owner, source, stream, arguments, rereads=True)
-        spec = Transform(None, RGB) if transform is None else transform_of(owner, transform)
+        opening = ReaderSource.checked(owner, source, stream, arguments, rereads=True)
+        spec = RenderSpec(None, RGB) if transform is None else transform_of(owner, transform)
         threads = None if threads is None else integer(owner, "threads", threads)
         self.__setstate__((opening, pixels, opening.source.named(name), spec, threads))
 
@@ -312,7 +312,7 @@ class VideoReader:
             transform = transform.drawn(random.Random(random.getrandbits(64)))
         if (renderer := self._renderer).transform != transform:
             renderer = self._renderer = Renderer(transform)
-        rows = Rows(video, count, renderer)
+        rows = ResultRows(video, count, renderer)
         try:
             rows.read(wanted, self._cores, may_leave_out=may_leave_out)
         except NoSuchFrame as missing:

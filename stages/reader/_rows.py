@@ -21,7 +21,7 @@ from streamkit import ArgumentError, InputError
 _INDEX, _ROW = operator.itemgetter(0), operator.itemgetter(1)
 
 
-class Rows:
+class ResultRows:
     """Has a row for each frame that was asked for.
 
     Args:

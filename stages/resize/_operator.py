@@ -11,7 +11,7 @@ from stages.items._info import Infos, moved
 from stages.kernels._checks import AnyPlane, Plane, chroma_shape
 from stages.transform._renderer import Renderer
 from stages.transform._resizing import resize_step, resized_format
-from stages.transform._specs import ResizeSpec, Transform
+from stages.transform._specs import RenderSpec, ResizeSpec
 from streamkit import DeviceQueue
 
 
@@ -64,7 +64,7 @@ def resize_batch(
     uv: Sequence[AnyPlane] | AnyPlane,
 ) -> None:
     """The host's form of the kernel "Resize". `y` and `uv` have a plane for each frame."""
-    renderer = Renderer(Transform(spec, None))
+    renderer = Renderer(RenderSpec(spec, None))
     for frame, luma, chroma in zip(frames, y, uv, strict=True):
         into = Stack((luma[None], chroma[None]), resized_format(spec, frame._format), 1)
         renderer.resize(FrameRun.of(frame), into)

@@ -27,19 +27,19 @@ class ClipSettings:
 
 
 @dataclass
-class Window:
+class ClipTimes:
     """The times that a clip is to cover."""
 
     start: float
     end: float
 
 
-def with_window(windows: list[Window], new: Window) -> list[Window]:
+def with_window(windows: list[ClipTimes], new: ClipTimes) -> list[ClipTimes]:
     """Return `windows` in order, with `new` joined to those that it overlaps."""
     apart = []
     for old in windows:
         if old.start <= new.end + _TIME_SLACK and new.start <= old.end + _TIME_SLACK:
-            new = Window(min(old.start, new.start), max(old.end, new.end))
+            new = ClipTimes(min(old.start, new.start), max(old.end, new.end))
         else:
             apart.append(old)
     return sorted([*apart, new], key=lambda window: window.start)
@@ -54,7 +54,7 @@ class _Kept:
 
 
 @dataclass(slots=True)
-class _Gop:
+class _KeptGop:
     """`end` is the time at which its last frame ends."""
 
     packets: list[_Kept]
@@ -77,7 +77,7 @@ class ClipCutter:
         self._settings = settings
         self._recorder = recorder
         self._outbox = outbox
-        self._ring: deque[_Gop] = deque()
+        self._ring: deque[_KeptGop] = deque()
         self._ring_bytes = 0
         self._forgotten = -math.inf  # The frames before this time have left the ring.
         # No more triggers are expected for frames before this time. It follows `_arrivals`, which
@@ -86,11 +86,11 @@ class ClipCutter:
         self._arrivals: deque[tuple[float, float]] = deque(maxlen=4096)
         self._last_arrival = 0.0
         self._is_live = False
-        self._waiting: list[Window] = []
-        self._open: Window | None = None
+        self._waiting: list[ClipTimes] = []
+        self._open: ClipTimes | None = None
         self._unwritten: deque[_Kept] = deque()  # the packets after the open clip's last
         self._written = -math.inf  # the latest time of a frame in the open clip
-        self._interrupted: list[Window] = []  # These go on if the source does.
+        self._interrupted: list[ClipTimes] = []  # These go on if the source does.
 
     def is_busy(self) -> bool:
         return self._open is not None
@@ -101,7 +101,7 @@ class ClipCutter:
         if starts_gop(packet):
             if self._ring and packet.time < self._ring[-1].packets[0].packet.time:
                 self.finish()  # The source's time has started again.
-            self._ring.append(_Gop([]))
+            self._ring.append(_KeptGop([]))
         kept = _Kept(packet)
         if packet.kind == "video" and packet.time > self.newest:
             self.newest = packet.time
@@ -123,7 +123,7 @@ class ClipCutter:
             self._forget([kept])
         self._trim(now)
 
-    def ask_for(self, window: Window) -> None:
+    def ask_for(self, window: ClipTimes) -> None:
         if window.start < self._forgotten - _TIME_SLACK and not self._extends_open_clip(window):
             self._outbox.warn(
                 "clip_incomplete",
@@ -147,7 +147,7 @@ class ClipCutter:
         left = self._open.end - self.newest + self._settings.before + self._settings.lag
         if monotonic() - self._last_arrival > max(left, _LEAST_SILENCE):
             if not self._unwritten:
-                self._interrupted.append(Window(self.newest, self._open.end))
+                self._interrupted.append(ClipTimes(self.newest, self._open.end))
             self._close_clip()
 
     def finish(self) -> None:
@@ -160,13 +160,13 @@ class ClipCutter:
         self._waiting, self._interrupted, self._ring_bytes = [], [], 0
         self.newest = self._horizon = self._forgotten = -math.inf
 
-    def _extends_open_clip(self, window: Window) -> bool:
+    def _extends_open_clip(self, window: ClipTimes) -> bool:
         clip = self._open
         return (
             clip is not None and clip.start <= window.end and window.start <= clip.end + _TIME_SLACK
         )
 
-    def _starts_sooner(self, window: Window) -> bool:
+    def _starts_sooner(self, window: ClipTimes) -> bool:
         """Whether `window` overlaps the open clip, and needs an earlier GOP that the ring has."""
         if self._open is None or not self._extends_open_clip(window):
             return False
@@ -184,11 +184,11 @@ class ClipCutter:
                 return
             if clip is not None and self._waiting[0].end < clip.start and not self._unwritten:
                 # A trigger has come out of order. The open clip goes on in another file.
-                self._waiting = with_window(self._waiting, Window(self.newest, clip.end))
+                self._waiting = with_window(self._waiting, ClipTimes(self.newest, clip.end))
             self._close_clip()
             self._open_clip(self._waiting.pop(0))
 
-    def _open_clip(self, window: Window) -> None:
+    def _open_clip(self, window: ClipTimes) -> None:
         gops = list(itertools.dropwhile(lambda g: g.end <= window.start + _TIME_SLACK, self._ring))
         if gops and gops[0].packets[0].packet.time <= window.end + _TIME_SLACK:
             self._open, self._written = window, -math.inf

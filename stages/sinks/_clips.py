@@ -11,7 +11,7 @@ from stages._arguments import integer, is_number, positive
 from stages.items._packet import Packet
 from stages.media.io._passwords import quoted
 from stages.sinks._archive import Archive
-from stages.sinks._clip_cutter import ClipCutter, ClipSettings, Window, with_window
+from stages.sinks._clip_cutter import ClipCutter, ClipSettings, ClipTimes, with_window
 from stages.sinks._recorder import Recording
 from stages.sinks._recording_run import RecordingRun, checked_on_saved
 from streamkit import ArgumentError, Sink, StageContext
@@ -66,7 +66,7 @@ class ClipSink(Sink[Packet]):
         self._settings = ClipSettings(before, after, lag, ring_bytes)
         self._max_seconds = positive("ClipSink", "max_seconds", max_seconds)
         self._on_saved = checked_on_saved("ClipSink", on_saved)
-        self._runs: list[_Run] = []  # The copies that `configure` makes share this list.
+        self._runs: list[_ClipRun] = []  # The copies that `configure` makes share this list.
 
     def trigger(self, at: Any) -> bool:
         """Ask for a clip. This never blocks, and any thread or task may call it.
@@ -92,14 +92,14 @@ class ClipSink(Sink[Packet]):
         return sum(run.trigger(source, moment) for run in list(self._runs)) > 0
 
     async def work(self, context: StageContext[Packet, Never]) -> None:
-        self._runs.append(run := _Run(self, context))
+        self._runs.append(run := _ClipRun(self, context))
         try:
             await run.serve()
         finally:
             self._runs.remove(run)
 
 
-class _Run(RecordingRun[ClipCutter]):
+class _ClipRun(RecordingRun[ClipCutter]):
     """Every run hears every trigger, since only it knows which sources it has."""
 
     def __init__(self, sink: ClipSink, context: StageContext[Packet, Never]) -> None:
@@ -107,7 +107,7 @@ class _Run(RecordingRun[ClipCutter]):
         self._settings, self._max_seconds = sink._settings, sink._max_seconds
         self._triggers: deque[tuple[str, float]] = deque()
         # For each source that has not begun: when its first trigger came, and what is asked for.
-        self._early: dict[str, tuple[float, list[Window]]] = {}
+        self._early: dict[str, tuple[float, list[ClipTimes]]] = {}
         self._ended: deque[str] = deque(maxlen=256)
 
     def trigger(self, source: str, moment: float | None) -> bool:
@@ -140,7 +140,7 @@ class _Run(RecordingRun[ClipCutter]):
             del self._early[source]
         for _ in range(len(self._triggers)):
             source, moment = self._triggers.popleft()
-            window = Window(moment - self._settings.before, moment + self._settings.after)
+            window = ClipTimes(moment - self._settings.before, moment + self._settings.after)
             if source in self.writers:
                 self.writers[source].ask_for(window)
             elif source not in self._ended:  # Its times mean nothing to a new source of that name.

@@ -65,7 +65,7 @@ class ImageSink(Sink[Frame | FrameBatch]):
         return rows.last_times()
 
     async def work(self, context: StageContext[Frame | FrameBatch, Never]) -> None:
-        writer = _Writer(self._folder.absolute(), self._format, self._overwrite)
+        writer = _ImageWriter(self._folder.absolute(), self._format, self._overwrite)
         context.queue.defer(writer.index.close)
         await context.queue.run(writer.open, self._resume)
         await write_all(context, writer.append, writer.stored)
@@ -95,7 +95,7 @@ def _read_index(folder: Path, overwrite: bool) -> tuple[StoredRows, set[str]]:
     return StoredRows.read("ImageSink", found, is_partial=is_partial, visit=note_image), listed
 
 
-class _Writer:
+class _ImageWriter:
     def __init__(self, folder: Path, suffix: str, overwrite: bool) -> None:
         self.index = PartialFile(folder / _INDEX, overwrite=overwrite)
         self.stored = StoredRows()

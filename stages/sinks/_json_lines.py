@@ -3,8 +3,11 @@
 import dataclasses
 import itertools
 import json
+import logging
 import math
+import mmap
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Never, final
@@ -15,7 +18,6 @@ from stages._arguments import one_of
 from stages.items._clip_batch import ClipInfo
 from stages.items._info import FrameInfo
 from stages.items._results import Result, ResultBatch
-from stages.sinks._log_file import append_to_log, prepare_log
 from stages.sinks._partial_file import PartialFile, checked_path
 from stages.sinks._resume import (
     RowKey,
@@ -26,6 +28,10 @@ from stages.sinks._resume import (
     write_all,
 )
 from streamkit import ArgumentError, InputError, Sink, StageContext
+
+_log = logging.getLogger("streamkit")
+# The start of a line of ours. A loss of power can leave zeros after it, or in its place.
+_TORN_LINE = re.compile(rb'(?:[-\[{"][ -~]*|[a-z]{1,4}|[0-9][-+.e0-9]*)?\0*')
 
 
 @final
@@ -175,3 +181,51 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
     raise InputError(f"JsonLinesSink cannot write a {type(value).__name__} as JSON")
+
+
+def prepare_log(path: Path) -> None:
+    """Create the file, or see to it that it ends with a whole line."""
+    with path.open("a+b") as file:
+        if not (size := file.seek(0, os.SEEK_END)):
+            return
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            end = data.rfind(b"\n") + 1
+            last_whole = data[data.rfind(b"\n", 0, max(0, end - 1)) + 1 : end]
+            rest = data[end:]
+        is_whole = _is_json(rest)
+        if not (_is_json(last_whole) and (is_whole or _TORN_LINE.fullmatch(rest))):
+            raise InputError(
+                f"JsonLinesSink cannot append to {str(path)!r}: it does not end in lines of JSON "
+                "in UTF-8"
+            )
+        if not is_whole:
+            _log.warning("%r ended in a torn line; its %d bytes are cut off", str(path), size - end)
+            file.truncate(end)
+        elif rest.decode("utf-8-sig"):
+            file.write(b"\n")
+
+
+def append_to_log(path: Path, lines: bytes) -> None:
+    """Add all of `lines`, or after an error none.
+
+    The file is opened each time, so that a new one is started when the old one is moved away.
+    """
+    with path.open("ab", buffering=0) as file:
+        written = 0
+        try:
+            while written < len(lines):
+                written += file.write(lines[written:])
+        except OSError as error:
+            if written:
+                file.truncate(file.tell() - written)
+            error.filename = str(path)
+            raise
+
+
+def _is_json(line: bytes) -> bool:
+    """Whether the line is JSON, or blank."""
+    try:
+        json.loads(line.decode("utf-8-sig").strip() or "null")
+    except ValueError:
+        return False
+    return True

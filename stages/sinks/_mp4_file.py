@@ -76,7 +76,7 @@ class Mp4File:
         self.takes_sound = True
         self._create, self._on_stored = create, on_stored
         self._file: io.FileIO | None = None
-        self._output = _Output()
+        self._output = _CollectedBytes()
         self._muxer: Muxer | None = None
         self._first: list[Packet] = []  # all the packets, until a fragment has been stored
         self._first_bytes = 0
@@ -100,7 +100,7 @@ class Mp4File:
             # FFmpeg loses the packets of a hybrid file that has only one fragment.
             if self._muxer is not None:
                 self._muxer.close()
-            self._output = _Output()
+            self._output = _CollectedBytes()
             self._start({})
         assert self._muxer is not None
         self._muxer.close()
@@ -185,7 +185,7 @@ class Mp4File:
             rest = rest[self._file.write(rest) :]
 
 
-class _Output:
+class _CollectedBytes:
     """The file as FFmpeg sees it. It only collects, so a full disk never reaches the muxer.
 
     Attributes:

@@ -1,13 +1,18 @@
 """Rows streamed into one .npy file."""
 
 import contextlib
+import io
 import itertools
+import math
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, Never, final
 
 import numpy as np
+from numpy.lib import format as npy
 
 from stages._arguments import one_of
 from stages._errors import OutputExistsError
@@ -17,15 +22,23 @@ from stages.items._results import ResultBatch
 from stages.items._tensor_batch import TensorBatch
 from stages.kernels._checks import describe
 from stages.sinks._json_lines import lines_of
-from stages.sinks._npy_file import NO_ROWS, Header, array_to_resume, index_of
 from stages.sinks._partial_file import (
     PartialFile,
     checked_path,
     has_data,
     log_kept,
+    partial_of,
+    refuse_to_replace,
     unused_path,
 )
-from stages.sinks._resume import RowKey, StoredRows, check_resumes, write_all
+from stages.sinks._resume import (
+    RowKey,
+    StoredRows,
+    cannot_resume,
+    check_resumes,
+    file_to_resume,
+    write_all,
+)
 from streamkit import InputError, Sink, StageContext
 
 Rows = TensorBatch | ClipBatch | ResultBatch | np.ndarray[Any, Any]
@@ -71,14 +84,14 @@ class NpySink(Sink[Rows]):
         return {} if earlier is None else earlier.rows.last_times()
 
     async def work(self, context: StageContext[Rows, Never]) -> None:
-        writer = _Writer(self._path.absolute(), self._output, self._overwrite, self._infos)
+        writer = _NpyWriter(self._path.absolute(), self._output, self._overwrite, self._infos)
         context.queue.defer(writer.close)
         await context.queue.run(writer.resume if self._resume else writer.open)
         await write_all(context, writer.append, writer.stored)
         await context.queue.run(writer.finish)
 
 
-class _Writer:
+class _NpyWriter:
     def __init__(self, path: Path, output: str | None, overwrite: bool, infos: bool) -> None:
         self.stored = StoredRows()
         self._output = output
@@ -180,3 +193,85 @@ class _Writer:
         if len(names) != 1:
             raise InputError(f"NpySink: output= must name one of {list(item.outputs)}")
         return item.outputs[names[0]]
+
+
+@dataclass(frozen=True)
+class Header:
+    """What an .npy file says of its array."""
+
+    dtype: np.dtype[Any]
+    count: int
+    row_shape: tuple[int, ...]
+
+    def encoded(self) -> bytes:
+        """numpy leaves room in the header for the first axis to grow, so its length is fixed."""
+        header = io.BytesIO()
+        fields = {"descr": npy.dtype_to_descr(self.dtype), "shape": (self.count, *self.row_shape)}
+        npy.write_array_header_1_0(header, fields | {"fortran_order": False})
+        return header.getvalue()
+
+    def file_size(self) -> int:
+        return len(self.encoded()) + self.count * math.prod(self.row_shape) * self.dtype.itemsize
+
+
+NO_ROWS = Header(np.dtype(np.float32), 0, ())
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """The array of an earlier run, and the lines of its index that have a row."""
+
+    path: Path
+    header: Header
+    rows: StoredRows
+
+
+def index_of(path: Path) -> Path:
+    return Path(f"{path}.jsonl")
+
+
+def array_to_resume(path: Path, overwrite: bool) -> StoredArray | None:
+    if (found := file_to_resume(path, overwrite)) is None:
+        return None
+    is_partial, index = found != path, index_of(path)
+    if (header := _read_header(found, is_partial)) is None:
+        return None
+    if is_partial and has_data(partial_of(index)):
+        if not overwrite:
+            refuse_to_replace(index)
+        index = partial_of(index)
+    # A kill between the two last renames leaves a partial array with a finished index. Beside a
+    # finished array, though, a finished index is that array's.
+    elif not index.is_file() or (is_partial and path.exists()):
+        if is_partial and not header.count:
+            return None
+        raise cannot_resume("NpySink", found, "it has no index; infos=True writes one")
+    may_be_ahead = index != index_of(path)
+    most = header.count if may_be_ahead else math.inf
+    rows = StoredRows.read("NpySink", index, is_partial=may_be_ahead, most=most)
+    if rows.count != header.count:
+        cause = f"it has {header.count} rows, but {index.name!r} lists {rows.count}"
+        raise cannot_resume("NpySink", found, cause)
+    return StoredArray(found, header, rows)
+
+
+def _read_header(path: Path, is_partial: bool) -> Header | None:
+    """Return None if the run was killed in its first batch, before it wrote the header."""
+    with path.open("rb") as file:
+        if is_partial and not any(file.read(npy.MAGIC_LEN)):
+            return None
+        file.seek(0)
+        try:
+            if npy.read_magic(file) != (1, 0):
+                raise ValueError("its header is of a later version")
+            (count, *row_shape), is_by_column, dtype = npy.read_array_header_1_0(file)
+        except (ValueError, TokenError) as error:
+            raise cannot_resume("NpySink", path, f"it is no array of rows ({error})") from None
+        header = Header(dtype, count, tuple(row_shape))
+        if is_by_column or dtype.hasobject or file.tell() != len(header.encoded()):
+            raise cannot_resume("NpySink", path, "it is not laid out as this sink writes it")
+    size = path.stat().st_size
+    if size < header.file_size() or (size > header.file_size() and not is_partial):
+        cause = f"it has {size} bytes, but its {count} rows take {header.file_size()}"
+        raise cannot_resume("NpySink", path, cause)
+    return header

@@ -2,13 +2,18 @@
 
 import logging
 from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import Any, Literal, Never
+
+import anyio
 
 from streamkit import StageContext
 
 _log = logging.getLogger("streamkit")
 
 Outcome = Literal["consumed", "filtered", "dropped", "discarded"]
+_SECONDS = 0.2
 
 
 class Outbox:
@@ -49,3 +54,24 @@ class Outbox:
     def close(self) -> None:
         self.publish()
         self._context.settle("discarded", self._held)
+
+
+@asynccontextmanager
+async def ticking(tick: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+    """Await `tick()` now and then while the block runs. An error of either is raised as itself."""
+    errors: list[BaseException] = []
+
+    async def keep_ticking() -> None:
+        while True:
+            await anyio.sleep(_SECONDS)
+            await tick()
+
+    try:
+        async with anyio.create_task_group() as group:
+            group.start_soon(keep_ticking)
+            yield
+            group.cancel_scope.cancel()
+    except BaseExceptionGroup as caught:
+        errors += caught.exceptions
+    if errors:
+        raise errors.pop(0)

@@ -12,9 +12,8 @@ import anyio
 from stages.items._packet import Packet
 from stages.sinks._archive import Archive
 from stages.sinks._mp4_file import VIDEO_CODECS
-from stages.sinks._outbox import Outbox
+from stages.sinks._outbox import Outbox, ticking
 from stages.sinks._recorder import Recorder, Recording
-from stages.sinks._ticking import ticking
 from streamkit import ArgumentError, InputError, StageContext
 
 OnSaved = Callable[[Recording], object]
@@ -25,14 +24,14 @@ _DISK_SECONDS = 30
 _CLOSING_SECONDS = 5
 
 
-class Writer(Protocol):
+class PacketWriter(Protocol):
     """Takes the packets of one source, with blocking calls."""
 
     def add(self, packet: Packet) -> None: ...
     def finish(self) -> None: ...
 
 
-W = TypeVar("W", bound=Writer)
+W = TypeVar("W", bound=PacketWriter)
 
 
 def checked_on_saved(sink: str, on_saved: OnSaved | None) -> OnSaved | None:

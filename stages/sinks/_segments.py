@@ -45,10 +45,10 @@ class SegmentSink(Sink[Packet]):
         self._on_saved = checked_on_saved("SegmentSink", on_saved)
 
     async def work(self, context: StageContext[Packet, Never]) -> None:
-        await _Run(self, context).serve()
+        await _SegmentRun(self, context).serve()
 
 
-class _Run(RecordingRun[Recorder]):
+class _SegmentRun(RecordingRun[Recorder]):
     def __init__(self, sink: SegmentSink, context: StageContext[Packet, Never]) -> None:
         super().__init__(context, sink._archive, sink._on_saved, "segment_saved")
         self._seconds = sink._seconds

@@ -19,12 +19,11 @@ from stages.media.io._tls import Trust
 from stages.sinks._encoding import checked_options
 from stages.sinks._hls import HlsOutput
 from stages.sinks._live_encoder import LiveEncoder
-from stages.sinks._outbox import Outbox
+from stages.sinks._outbox import Outbox, ticking
 from stages.sinks._partial_file import checked_path
 from stages.sinks._rtsp import RtspOutput
 from stages.sinks._sender import Sender
 from stages.sinks._stream_output import StreamOutput
-from stages.sinks._ticking import ticking
 from streamkit import ArgumentError, InputError, Sink, StageContext
 
 Item = Frame | FrameBatch | Packet

@@ -63,7 +63,7 @@ class VideoSink(Sink[Frame | FrameBatch]):
 
     async def work(self, context: StageContext[Frame | FrameBatch, Never]) -> None:
         file = PartialFile(self._path.absolute(), overwrite=self._overwrite)
-        writer = _Writer(self, file, context.device.threads, context.keep_alive)
+        writer = _VideoFileWriter(self, file, context.device.threads, context.keep_alive)
         context.queue.defer(file.close)
         context.queue.defer(writer.give_up)
         await context.queue.run(file.open)
@@ -76,7 +76,7 @@ class VideoSink(Sink[Frame | FrameBatch]):
             await context.queue.run(writer.finish)
 
 
-class _Output:
+class _GuardedFile:
     """The file as FFmpeg wants it. After an error it writes no more, and keeps that for `check`."""
 
     def __init__(self, file: PartialFile) -> None:
@@ -105,7 +105,7 @@ class _Output:
             raise self._error
 
 
-class _Writer:
+class _VideoFileWriter:
     _source: str
     _pictures: Pictures
 
@@ -116,7 +116,7 @@ class _Writer:
         self._sink = sink
         self._file = file
         self._threads = threads
-        self._output = _Output(file)
+        self._output = _GuardedFile(file)
         self._container: Any = None
         self._stream: Any = None
         self._clock = FrameClock()

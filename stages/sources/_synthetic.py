@@ -15,7 +15,7 @@ from stages.items._frame_run import FrameRun
 from stages.items._info import FrameInfo, Infos
 from stages.kernels._checks import chroma_shape
 from stages.transform._renderer import Renderer
-from stages.transform._specs import ResizeOffer, Transform
+from stages.transform._specs import RenderSpec, ResizeOffer
 from streamkit import (
     ArgumentError,
     DeviceEvent,
@@ -144,7 +144,7 @@ def _resized(frame: Frame, offer: ResizeOffer | None) -> FrameRun | None:
     if offer is None:
         return None
     try:
-        return Renderer(Transform(offer.spec, None)).resize(FrameRun.of(frame))
+        return Renderer(RenderSpec(offer.spec, None)).resize(FrameRun.of(frame))
     except (InputError, MemoryError):
         return None
 

@@ -48,7 +48,7 @@ class Clips(Stage[TensorBatch, ClipBatch]):
 
     async def work(self, context: StageContext[TensorBatch, ClipBatch]) -> None:
         # A source has several tracks if its frames were cut into tiles, or come from many videos.
-        sources: dict[str, dict[object, _Track]] = defaultdict(dict)
+        sources: dict[str, dict[object, _ClipSource]] = defaultdict(dict)
         unsettled = 0
 
         def settle(outcome: _Outcome, frames: int) -> None:
@@ -57,7 +57,7 @@ class Clips(Stage[TensorBatch, ClipBatch]):
             unsettled -= frames
             context.settle(outcome, frames)
 
-        async def emit(track: _Track) -> None:
+        async def emit(track: _ClipSource) -> None:
             if track.clips:
                 clips, track.clips = track.clips, []
                 frames, track.clipped = track.clipped, 0
@@ -67,7 +67,7 @@ class Clips(Stage[TensorBatch, ClipBatch]):
                 settle("consumed", frames)
                 await context.emit(batch)
 
-        async def finish(track: _Track) -> None:
+        async def finish(track: _ClipSource) -> None:
             await emit(track)
             settle("filtered", track.waiting)
 
@@ -82,7 +82,7 @@ class Clips(Stage[TensorBatch, ClipBatch]):
                 if (track := tracks.get(key)) is None or not track.goes_on_with(frame):
                     if track is not None:
                         await finish(track)
-                    track = tracks[key] = _Track(self._size, self._step, frame, batch)
+                    track = tracks[key] = _ClipSource(self._size, self._step, frame, batch)
                 if not track.add(frame):
                     settle("filtered", 1)
                 if len(track.clips) == self._batch_size:
@@ -98,16 +98,16 @@ class Clips(Stage[TensorBatch, ClipBatch]):
             settle("discarded", unsettled)
 
 
-class _Frame(NamedTuple):
+class _ClipFrame(NamedTuple):
     planes: NDArray[Any]  # a (C, H, W) view, whatever the batch's layout
     info: FrameInfo
 
 
-def _frames_of(batch: TensorBatch) -> Iterator[_Frame]:
-    return map(_Frame, batch._as_nchw(), batch.infos)
+def _frames_of(batch: TensorBatch) -> Iterator[_ClipFrame]:
+    return map(_ClipFrame, batch._as_nchw(), batch.infos)
 
 
-class _Track:
+class _ClipSource:
     """A run of frames that may share a clip.
 
     Attributes:
@@ -116,21 +116,21 @@ class _Track:
         waiting: How many frames wait for their first clip to be complete.
     """
 
-    def __init__(self, size: int, step: int, first: _Frame, batch: TensorBatch) -> None:
+    def __init__(self, size: int, step: int, first: _ClipFrame, batch: TensorBatch) -> None:
         self.layout: ClipLayout = "ntchw" if batch.layout == "nchw" else "nthwc"
-        self.clips: list[tuple[_Frame, ...]] = []
+        self.clips: list[tuple[_ClipFrame, ...]] = []
         self.clipped = self.waiting = self._count = 0
         self._size, self._step = size, step
-        self._recent: deque[_Frame] = deque(maxlen=size)
+        self._recent: deque[_ClipFrame] = deque(maxlen=size)
         self._kind = first.planes.shape, first.planes.dtype
         self._time = first.info.time
 
-    def goes_on_with(self, frame: _Frame) -> bool:
+    def goes_on_with(self, frame: _ClipFrame) -> bool:
         """Time goes back only when a video starts again."""
         is_alike = (frame.planes.shape, frame.planes.dtype) == self._kind
         return is_alike and frame.info.time >= self._time
 
-    def add(self, frame: _Frame) -> bool:
+    def add(self, frame: _ClipFrame) -> bool:
         """Return False if the frame falls in the gap between two clips."""
         self._time = frame.info.time
         self._count += 1
@@ -146,7 +146,7 @@ class _Track:
         return True
 
 
-def _stacked(clips: list[tuple[_Frame, ...]], layout: ClipLayout) -> ClipBatch:
+def _stacked(clips: list[tuple[_ClipFrame, ...]], layout: ClipLayout) -> ClipBatch:
     first = clips[0][0].planes
     check_size("Clips", len(clips) * len(clips[0]), first.nbytes)
     sizes = dict(zip("ntchw", (len(clips), len(clips[0]), *first.shape), strict=True))

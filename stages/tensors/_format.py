@@ -18,7 +18,7 @@ from stages.items._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import describe
 from stages.tensors._base import BatchPlan, checked_batch, store
 from stages.transform._renderer import Renderer
-from stages.transform._specs import FormatSpec, Transform
+from stages.transform._specs import FormatSpec, RenderSpec
 from streamkit import ArgumentError, Device, InputError, Stage, StageContext
 from streamkit.tensor import Quant, needs_broadcast
 
@@ -80,7 +80,7 @@ class Format(Stage[Formattable, TensorBatch]):
         self._batch_timeout = batch_timeout
 
     async def work(self, context: StageContext[Formattable, TensorBatch]) -> None:
-        tensors_seen, renderer = 0, Renderer(Transform(None, self._spec))
+        tensors_seen, renderer = 0, Renderer(RenderSpec(None, self._spec))
         is_on_host = context.offer(self._spec, moves=False)
 
         async def from_frames(frames: FrameBatch | list[Frame]) -> TensorBatch:
@@ -209,7 +209,7 @@ async def _format_together(
 def format_batch(spec: FormatSpec, frames: FrameBatch | list[Frame], out: TensorBatch) -> None:
     """The host's form of the kernel "Format", for frames."""
     runs = frames._runs() if isinstance(frames, FrameBatch) else list(map(FrameRun.of, frames))
-    _format_runs(Renderer(Transform(None, spec)), [runs], [out.array])
+    _format_runs(Renderer(RenderSpec(None, spec)), [runs], [out.array])
 
 
 def _format_runs(

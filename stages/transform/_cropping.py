@@ -8,7 +8,7 @@ from typing import NamedTuple
 _ATTEMPTS = 10
 
 
-class Window(NamedTuple):
+class Rectangle(NamedTuple):
     """A rectangle of whole pixels on a picture."""
 
     left: int
@@ -30,7 +30,7 @@ class RandomCrop:
     ratio: tuple[float, float]
     seed: int = 0
 
-    def window_on(self, width: int, height: int, aspect: float) -> Window:
+    def window_on(self, width: int, height: int, aspect: float) -> Rectangle:
         """Return a window with the distribution of torchvision's `RandomResizedCrop`.
 
         The area is uniform, and so is the ratio's logarithm. If several such windows in a row do
@@ -46,7 +46,7 @@ class RandomCrop:
             across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if 0 < across <= width and 0 < down <= height:
                 left, top = int(x * (width - across + 1)), int(y * (height - down + 1))
-                return Window(left, top, across, down)
+                return Rectangle(left, top, across, down)
         across = max(1, min(width, round(height * widest)))
         down = max(1, min(height, round(width / narrowest)))
-        return Window((width - across) // 2, (height - down) // 2, across, down)
+        return Rectangle((width - across) // 2, (height - down) // 2, across, down)

@@ -1,14 +1,14 @@
-"""Reads the `Transform` out of stages that a user gives as an argument."""
+"""Reads the `RenderSpec` out of stages that a user gives as an argument."""
 
 from stages._limits import check_size
-from stages.transform._specs import FlipSpec, FormatSpec, ResizeSpec, Transform
+from stages.transform._specs import FlipSpec, FormatSpec, RenderSpec, ResizeSpec
 from streamkit import ArgumentError
 
 RGB = FormatSpec(dtype="uint8")
 """What frames become where no `Format` is given."""
 
 
-def transform_of(owner: str, stages: object) -> Transform:
+def transform_of(owner: str, stages: object) -> RenderSpec:
     """Return what a resize, any flips and a `Format`, or some of those, do to each frame.
 
     With no `Format` the result is uint8 RGB in NHWC. Batch sizes and device settings are left out.
@@ -20,13 +20,13 @@ def transform_of(owner: str, stages: object) -> Transform:
     flips = tuple(spec for spec in specs if isinstance(spec, FlipSpec))
     match [spec for spec in specs if not isinstance(spec, FlipSpec)]:
         case []:
-            transform = Transform(None, RGB, flips)
+            transform = RenderSpec(None, RGB, flips)
         case [ResizeSpec() as resize]:
-            transform = Transform(resize, RGB, flips)
+            transform = RenderSpec(resize, RGB, flips)
         case [FormatSpec() as spec]:
-            transform = Transform(None, spec, flips)
+            transform = RenderSpec(None, spec, flips)
         case [ResizeSpec() as resize, FormatSpec() as spec]:
-            transform = Transform(resize, spec, flips)
+            transform = RenderSpec(resize, spec, flips)
         case _:
             raise ArgumentError(
                 f"{owner}: transform must be Resize(...), Format(...) or Resize(...) | Format(...)"

@@ -1,4 +1,4 @@
-"""Applies a `Transform` to runs of frames, with one call of each kernel for a whole run.
+"""Applies a `RenderSpec` to runs of frames, with one call of each kernel for a whole run.
 
 Checking a kernel's arguments takes tens of microseconds, which is as long as the kernel needs for
 a small frame. So the checks run once for each input format, and later runs of that format only
@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from stages.items._frame_run import FrameRun, SeparatePlanes, Stack, empty_stack, rows_at
 from stages.items._info import PLACEMENT, Infos
 from stages.kernels._checks import AnyPlane, address, describe
-from stages.kernels._format import FormatJob, PreparedFormat
-from stages.kernels._interleave import interleave_chroma
+from stages.kernels._format import FormatJob, PreparedFormat, interleave_chroma
 from stages.kernels._resize import PreparedResize
 from stages.kernels._table import native
 from stages.transform._formatting import blacken_padding, colour_table, format_picture
@@ -31,7 +30,7 @@ from stages.transform._resizing import (
     resized_format,
     spec_for,
 )
-from stages.transform._specs import FormatSpec, ResizeSpec, Transform
+from stages.transform._specs import FormatSpec, RenderSpec, ResizeSpec
 from streamkit import InputError, UsageError
 
 # A resized run is one block of memory, which any one of its frames keeps alive.
@@ -45,7 +44,7 @@ class Renderer:
     Any number of threads may use it. Copying or pickling it gives a new one, with nothing compiled.
     """
 
-    def __init__(self, transform: Transform) -> None:
+    def __init__(self, transform: RenderSpec) -> None:
         self.transform = transform
         self._resize: _CompiledResize | None = None
         self._format: _CompiledFormat | None = None

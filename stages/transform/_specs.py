@@ -25,7 +25,7 @@ from stages.items._info import FrameInfo
 from stages.items._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import chroma_shape
 from stages.kernels._taps import Interpolation
-from stages.transform._cropping import RandomCrop, Window
+from stages.transform._cropping import RandomCrop, Rectangle
 from stages.transform._sizing import Sizing
 from streamkit import ArgumentError, UsageError
 from streamkit.tensor import Quant
@@ -60,7 +60,7 @@ class ResizeSpec:
     full_chroma: bool = False
     sizing: Sizing | None = None
     crop: RandomCrop | None = None
-    window: Window | None = None
+    window: Rectangle | None = None
     flip_x: bool = False
     flip_y: bool = False
     scaled: tuple[int, int] | None = None
@@ -238,7 +238,7 @@ _OWN_SIZE = ResizeSpec(0, 0, interpolation="nearest", sizing=Sizing(square_pixel
 
 
 @dataclass(frozen=True, slots=True)
-class Transform:
+class RenderSpec:
     """A resize and then a format conversion. Without a `format` it makes no tensors.
 
     Attributes:
@@ -253,7 +253,7 @@ class Transform:
     def is_random(self) -> bool:
         return bool(self.flips) or (self.resize is not None and self.resize.crop is not None)
 
-    def drawn(self, chance: random.Random) -> "Transform":
+    def drawn(self, chance: random.Random) -> "RenderSpec":
         """Return the transform for one clip, with its crop and its flips decided."""
         resize = self.resize
         if resize is not None and resize.crop is not None:
@@ -265,7 +265,7 @@ class Transform:
                     resize = replace(resize, flip_y=not resize.flip_y)
                 else:
                     resize = replace(resize, flip_x=not resize.flip_x)
-        return Transform(resize, self.format)
+        return RenderSpec(resize, self.format)
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -4,7 +4,7 @@ import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 from streamkit.device._errors import DeviceCheckError
 from streamkit.device._op import Op
 from streamkit.device._owner import OWNER, Owner, attributed, check_failed
-
-if TYPE_CHECKING:
-    from streamkit.device.backends._protocol import Backend
+from streamkit.device.backends._protocol import Backend
 
 _AWAIT = "Await that operation's event first"
 _FREE_LATER = "Free the buffer after its last use, or drop it and let it free itself"
@@ -36,7 +34,7 @@ class Allocation:
         disown: Makes the memory the app's, so that it does not count as a stage's leak.
     """
 
-    def __init__(self, backend: "Backend", parts: Sequence[tuple[int, int]], name: str) -> None:
+    def __init__(self, backend: Backend, parts: Sequence[tuple[int, int]], name: str) -> None:
         self.backend = backend
         self.parts = parts
         self.name = name

@@ -16,12 +16,11 @@ from streamkit._arguments import function, whole
 from streamkit._errors import ArgumentError
 from streamkit.device._buffer import DeviceBuffer
 from streamkit.device._cores import usable_cores
-from streamkit.device._device_array import DeviceArray, on_device
+from streamkit.device._device_array import DeviceArray, on_device, stored_shape
 from streamkit.device._driver import Driver, needs_driver
 from streamkit.device._executor import THREAD_NAME, Executor, JobSequence
 from streamkit.device._faults import Faults
 from streamkit.device._host_pool import HostPool
-from streamkit.device._layout import stored_shape
 from streamkit.device._memory import Memory
 from streamkit.device._owner import OWNER, Owner, attributed
 from streamkit.device._profile import HOST, Profile

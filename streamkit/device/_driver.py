@@ -10,12 +10,11 @@ from typing import Any
 from streamkit._errors import ArgumentError
 from streamkit.device._after_fork import reset_in_children
 from streamkit.device._arrays import arrays_in, can_upload
-from streamkit.device._device_array import on_device
+from streamkit.device._device_array import check_alignment, on_device
 from streamkit.device._errors import raise_for
 from streamkit.device._faults import FaultInjector, Faults, RequestKind
 from streamkit.device._host_arrays import HostArrayChecks, hand_over
 from streamkit.device._launching import LaunchSettings, run_launch
-from streamkit.device._layout import check_alignment
 from streamkit.device._op import Op
 from streamkit.device._owner import OWNER, attributed
 from streamkit.device._stream import Stream

@@ -1,5 +1,7 @@
 """The completion of a launch, and how the event loop waits for the executor."""
 
+import logging
+import traceback
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar, cast, final
 
@@ -7,9 +9,44 @@ from streamkit.device._executor import Executor, QueueJob, WorkerThread
 from streamkit.device._loop import Signal, from_any_thread, wait_until
 from streamkit.device._op import Op, release_host_arrays
 from streamkit.device._owner import OWNER
-from streamkit.device._unawaited import FailureWatch
 
+_log = logging.getLogger("streamkit")
 T = TypeVar("T")
+
+
+class FailureWatch:
+    """Shared by an event and its work, so the warning comes when the later of the two is gone.
+
+    Attributes:
+        is_awaited: Somebody has begun to wait for the event, and so gets its error.
+    """
+
+    __slots__ = ("_failure", "_label", "is_awaited")
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._failure: str | None = None
+        self.is_awaited = False
+
+    def call(self, fn: Callable[[], Any]) -> Any:
+        try:
+            return fn()
+        except Exception as error:
+            # The run raises a failed check by itself. Of any other error only text is kept, since
+            # its traceback holds the launch's arrays.
+            if error is not OWNER.get().check_error:
+                last = traceback.extract_tb(error.__traceback__)[-1]
+                self._failure = f"{error!r} at {last.filename}:{last.lineno}"
+            raise
+
+    def __del__(self) -> None:
+        if self._failure is not None and not self.is_awaited:
+            _log.warning(
+                "Nobody awaited %s, which failed with %s. Await its event, or use queue.run; "
+                "queue.synchronize and after= leave an error with its event.",
+                self._label,
+                self._failure,
+            )
 
 
 @final

@@ -128,7 +128,7 @@ class WorkerThread:
         )
 
 
-class _Backlog:
+class _WaitingSequences:
     """The sequences that have jobs waiting, in the order in which they began to wait.
 
     They are kept apart by what their first job needs of the thread budget. So while the budget is
@@ -181,7 +181,7 @@ class Executor:
         self.clock = clock
         self._budget = self._free_threads = budget
         self._in_background = 0
-        self._backlog = _Backlog()
+        self._backlog = _WaitingSequences()
         self._idle: list[WorkerThread] = []
         self._jobs: set[QueueJob] = set()
         reset_in_children(self)
@@ -199,7 +199,7 @@ class Executor:
             job.done = job.abandoned = True
         self._lock = threading.Lock()
         self._free_threads, self._in_background = self._budget, 0
-        self._backlog, self._idle, self._jobs = _Backlog(), [], set()
+        self._backlog, self._idle, self._jobs = _WaitingSequences(), [], set()
 
     def submit(self, job: QueueJob) -> None:
         with self._lock:

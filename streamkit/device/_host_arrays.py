@@ -16,17 +16,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamkit.device._arrays import arrays_in
-from streamkit.device._call_site import call_site
 from streamkit.device._device_array import on_device
 from streamkit.device._errors import DeviceCheckError
 from streamkit.device._op import Op
-from streamkit.device._owner import OWNER, attributed, check_failed
+from streamkit.device._owner import OWNER, attributed, call_site, check_failed
 from streamkit.device._work import Work
 
 _FIX = "Await the copy's event first, as in `await (await queue.copy(target, source))`"
 
 
-class Download:
+class WithheldValues:
     """Takes a copy's values in place of its target, and hands them on once both sides are ready."""
 
     def __init__(self, target: NDArray[Any]) -> None:
@@ -67,7 +66,7 @@ class PendingArray:
     is_written: bool
     of_copy: bool
     checksum: int | None = None
-    download: Download | None = None
+    download: WithheldValues | None = None
 
     def check_unchanged(self) -> None:
         """Call this whenever the array is needed: by the host, or by a later operation."""
@@ -102,7 +101,7 @@ class HostArrayChecks:
                 if not (writes or any(other.is_written or not other.of_copy for other in others)):
                     use.checksum = zlib.crc32(array.tobytes())
                 elif writes and work.uses and not others and array.flags.writeable:
-                    use.download = download = Download(array)
+                    use.download = download = WithheldValues(array)
                     work.pairs[0] = download.values, work.pairs[0][1]
                     work.call = partial(download.after, work.call)
             watched.append(use)

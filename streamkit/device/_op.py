@@ -6,10 +6,7 @@ So they fail on every run, whatever the timing.
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from streamkit.device._host_arrays import PendingArray
+from typing import Any
 
 
 class Op:
@@ -18,7 +15,7 @@ class Op:
     Attributes:
         earlier: The operations that this one is ordered after.
         awaited: The host has waited for this operation, or for one that is ordered after it.
-        host_arrays: The host arrays that the checks watch until then.
+        host_arrays: A `PendingArray` for each host array that the checks watch until then.
         follows_host_call: The operation is, or is ordered after, a call that works on the host's
             memory. Such a call may change any host array.
     """
@@ -29,7 +26,7 @@ class Op:
         self.label = label
         self.awaited: bool = False
         self.earlier: list[Op] = [op for op in earlier if op is not None and not op.awaited]
-        self.host_arrays: Sequence[PendingArray] = ()
+        self.host_arrays: Sequence[Any] = ()
         self.follows_host_call: bool = any(op.follows_host_call for op in self.earlier)
 
     def history(self) -> set["Op"]:
@@ -51,7 +48,7 @@ class Op:
 
 def release_host_arrays(ops: Iterable[Op]) -> None:
     """Give the host its arrays back, since it knows that `ops` have ended."""
-    released: list[PendingArray] = []
+    released: list[Any] = []
     for op in ops:
         released += op.host_arrays
         op.host_arrays = ()

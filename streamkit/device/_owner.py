@@ -1,15 +1,20 @@
 """Tells the device which stage is using it."""
 
 import itertools
+import sys
 from collections import deque
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any
 
-from streamkit.device._call_site import call_site
 from streamkit.device._errors import DeviceCheckError
 from streamkit.device._op import Op
 
 _numbers = itertools.count(1)
+# A call passes through these packages on its way from the program to the device.
+_PASSED = frozenset({"streamkit", "numpy", "contextlib"})
+# If one of these comes next, the run made the call by itself.
+_SCHEDULERS = frozenset({"asyncio", "trio", "anyio", "outcome", "threading", "uvloop"})
 
 
 class Owner:
@@ -80,3 +85,26 @@ def check_failed(check: str, details: str) -> DeviceCheckError:
     if owner is not _NO_STAGE and owner.check_error is None:
         owner.check_error = error
     return error
+
+
+def _calling_frame() -> FrameType | None:
+    """Return the program's innermost frame, or None if the run is acting by itself."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _PASSED:
+            return None if package in _SCHEDULERS else frame
+        frame = frame.f_back
+    return None
+
+
+def call_site(fn: object = None) -> str:
+    """Return " at file:line" for a message, or "" if there is no such line.
+
+    Args:
+        fn: The function whose first line is given if the run is acting by itself.
+    """
+    if (frame := _calling_frame()) is not None:
+        return f" at {frame.f_code.co_filename}:{frame.f_lineno}"
+    code = getattr(fn, "__code__", None)
+    return "" if code is None else f" at {code.co_filename}:{code.co_firstlineno}"

@@ -29,6 +29,7 @@ from streamkit.device._device_array import on_device
 from streamkit.device._errors import DeviceCheckError
 from streamkit.device._event import (
     DeviceEvent,
+    FailureWatch,
     mark_awaited,
     retire_threads,
     take_result,
@@ -42,7 +43,6 @@ from streamkit.device._op import Op
 from streamkit.device._owner import OWNER
 from streamkit.device._profile import Cost
 from streamkit.device._stream import Stream
-from streamkit.device._unawaited import FailureWatch
 from streamkit.device._work import Work
 
 if TYPE_CHECKING:

@@ -3,7 +3,13 @@
 import copy
 import math
 from abc import abstractmethod
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+)
 from typing import Any, Generic, Never, Self, TypeVar
 
 import anyio
@@ -22,8 +28,7 @@ from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._options import OnError, Options
 from streamkit.flow.engine._source_node import SourceNode
-from streamkit.observe._progress import progress_bar
-from streamkit.observe._stats import Stats
+from streamkit.observe._stats import Stats, printable
 from streamkit.observe._trace import Trace
 
 T_co = TypeVar("T_co", covariant=True)
@@ -213,3 +218,24 @@ class _Extended(Pipeline[Any]):
 
     def _build(self, graph: Graph) -> Node:
         return self._stage._attach(graph, self._before._build(graph))
+
+
+@contextmanager
+def progress_bar(total: int | None) -> Iterator[Callable[[Stats], None]]:
+    try:
+        from tqdm.auto import tqdm
+    except ImportError as error:
+        raise ImportError(
+            "progress needs tqdm: install streamkit-video's extra 'progress'"
+        ) from error
+
+    class Bar(tqdm):  # type: ignore[misc, type-arg, unused-ignore]
+        monitor_interval = 0  # or it would leave a thread
+
+    with Bar(total=total, unit=" frames") as bar:
+
+        def show(stats: Stats) -> None:
+            bar.set_postfix_str(f"busiest: {printable(stats.bottleneck or 'none')}", refresh=False)
+            bar.update(stats.stages[-1].consumed - bar.n)
+
+        yield show

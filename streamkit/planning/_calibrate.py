@@ -18,7 +18,7 @@ from streamkit.device._owner import OWNER
 from streamkit.device._profile import HOST, Cost, Profile
 from streamkit.device._work import Work
 from streamkit.device.backends._protocol import Backend
-from streamkit.device.backends.simulated._simulator import SimulatedBackend
+from streamkit.device.backends._simulator import SimulatedBackend
 from streamkit.flow._pipeline import Pipeline
 from streamkit.planning._virtual import argument_bytes
 

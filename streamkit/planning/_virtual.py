@@ -10,7 +10,7 @@ from streamkit.device._device import Device
 from streamkit.device._executor import Executor, QueueJob, run_callbacks
 from streamkit.device._owner import OWNER
 from streamkit.device._profile import Profile
-from streamkit.device.backends.simulated._simulator import SimulatedBackend
+from streamkit.device.backends._simulator import SimulatedBackend
 
 
 class _Clock(selectors.SelectSelector):

@@ -56,7 +56,7 @@ class FrameOptions:
     keep_frame: bool = False
 
 
-class _Kind(NamedTuple):
+class _PictureKind(NamedTuple):
     """All that the pictures of a run share. `like` is their info, but for the index and times."""
 
     spec: PictureSpec
@@ -74,7 +74,7 @@ class RunMaker:
         runs: Those that are complete. The caller takes them.
     """
 
-    _kind: _Kind
+    _kind: _PictureKind
 
     def __init__(self, shown: str, facts: StreamFacts, codec: Codec, options: FrameOptions) -> None:
         self.runs: deque[FrameRun] = deque()
@@ -164,7 +164,7 @@ class RunMaker:
 
     def _kind_of(
         self, picture: av.VideoFrame, spec: PictureSpec, aspect: float, is_bottom_first: bool
-    ) -> _Kind:
+    ) -> _PictureKind:
         width, height = spec.upright_size(picture)
         is_sdr = spec.is_tone_mapped
         like = FrameInfo(
@@ -179,7 +179,7 @@ class RunMaker:
         )
         nbytes = sum([plane.buffer_size for plane in picture.planes])
         most = min(_RUN_FRAMES, _RUN_BYTES // nbytes) if spec.is_as_decoded else 1
-        return _Kind(spec, like, most)
+        return _PictureKind(spec, like, most)
 
     def _where_they_lie(self, pictures: list[av.VideoFrame]) -> Stack | None:
         """Return the decoder's own planes, unless they need rearranging or differ in stride."""

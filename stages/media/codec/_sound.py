@@ -39,7 +39,7 @@ class SoundFormat(NamedTuple):
     channels: int
 
 
-class _Bookmark(NamedTuple):
+class _SoundPosition(NamedTuple):
     """The packet with the timestamp `pts` starts this many samples after the first frame."""
 
     sample: float
@@ -58,7 +58,7 @@ class SoundReader:
         self._stopping = stopping
         self._can_seek = can_seek
         self._raises = access.options.raises_at_damage(is_camera=False)
-        self._bookmarks: list[_Bookmark] = []
+        self._bookmarks: list[_SoundPosition] = []
 
     def first_format(self) -> SoundFormat | None:
         """Decode the first sound, for a source whose header does not describe it."""
@@ -179,7 +179,7 @@ class SoundReader:
 
     def _seek(
         self, source: Input, stream: av.AudioStream, sample: float, rate: int, origin: int
-    ) -> _Bookmark | None:
+    ) -> _SoundPosition | None:
         """Go to just before a packet whose place is known, at or before `sample`, and return it."""
         if not (self._can_seek and source.can_seek and sample > 0):
             return None
@@ -193,7 +193,7 @@ class SoundReader:
             if number > 2 and tick * rate <= 1:
                 stamps = [entries[n].timestamp for n in (1, 2, number)]
                 if stamps[2] - stamps[0] == (number - 1) * (stamps[1] - stamps[0]):
-                    bookmark = _Bookmark(round(stamps[2] * tick * rate) - origin, stamps[2])
+                    bookmark = _SoundPosition(round(stamps[2] * tick * rate) - origin, stamps[2])
         if bookmark is None or bookmark.sample < _PREROLL * rate:
             return None
         try:
@@ -203,10 +203,10 @@ class SoundReader:
         return bookmark
 
     def _remember(self, sample: float, pts: int | None, rate: int) -> None:
-        latest = self._bookmarks[-1] if self._bookmarks else _Bookmark(0, -(1 << 62))
+        latest = self._bookmarks[-1] if self._bookmarks else _SoundPosition(0, -(1 << 62))
         is_due = sample >= latest.sample + _BOOKMARK_SECONDS * rate
         if is_due and pts is not None and pts > latest.pts:
-            bisect.insort(self._bookmarks, _Bookmark(sample, pts))
+            bisect.insort(self._bookmarks, _SoundPosition(sample, pts))
 
     def _decoded(
         self, stream: av.AudioStream, packet: Packet, damage_at: float | None

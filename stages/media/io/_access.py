@@ -6,6 +6,8 @@ makes its own connections only to cameras and capture devices.
 """
 
 import errno
+import functools
+import io
 import logging
 import os
 import stat
@@ -14,17 +16,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import av
 
 from stages._errors import DecodeError, SourceNotFoundError
-from stages.media.io._bytes import LARGE_READ, SMALL_READ, Stream, Window
+from stages.media.io._bytes import LARGE_READ, SMALL_READ, ReadOnceFile, SeekableFile
 from stages.media.io._files import FileObject, OnDisk, path_of_url, users_file
 from stages.media.io._options import HTTP_SCHEMES, OpenOptions
-from stages.media.io._passwords import URL
+from stages.media.io._passwords import URL, without_password
 from stages.media.io._playlists import REFUSAL, PartOpener
-from stages.media.io._ranges import RangeReader
+from stages.media.io._ranges import LONG_RUN, RangeReader, Reply
 from stages.media.io._signatures import (
     HEAD_SIZE,
     HLS,
@@ -34,9 +36,8 @@ from stages.media.io._signatures import (
     needs_seeking,
     suffix_for,
 )
-from stages.media.io._source import Source
+from stages.media.io._source import GivenSource
 from stages.media.io._spool import Spool
-from stages.media.io._stores import STORE_SCHEMES, StoredFile
 from stages.media.io._target import (
     NUMBER,
     SHORT_ANALYSIS,
@@ -57,6 +58,7 @@ _log = logging.getLogger("streamkit")
 
 _FFMPEG_VERIFIES = av.library_versions["libavformat"][0] >= 63  # by default, from FFmpeg 9 on
 _VIDEO4LINUX = 81  # the major number of its devices
+STORE_SCHEMES = ("s3", "gs", "gcs")
 
 
 class Access:
@@ -75,7 +77,7 @@ class Access:
 
     def __init__(
         self,
-        source: Source,
+        source: GivenSource,
         options: OpenOptions,
         stopping: Callable[[], bool],
         report: Callable[[str], None] = lambda message: None,
@@ -103,7 +105,7 @@ class Access:
         self._files = ExitStack()
         self._session: HttpSession | None = None
         # The first opening reaches the bytes, and leaves this function to give a file on them.
-        self._new_file: Callable[[Target], Window | Stream] | None = None
+        self._new_file: Callable[[Target], SeekableFile | ReadOnceFile] | None = None
 
     def target(self) -> Target:
         """Return what one opening needs, at the source's start. It blocks, and is thread-safe.
@@ -170,9 +172,9 @@ class Access:
             file = self._files.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
             if file.seekable():
                 content = OnDisk(file)
-                self._new_file = lambda _: Window(content, buffer_size=LARGE_READ)
+                self._new_file = lambda _: SeekableFile(content, buffer_size=LARGE_READ)
             else:
-                self._new_file = self._from_stream(Stream(file.read), path)
+                self._new_file = self._from_stream(ReadOnceFile(file.read), path)
         self._give_bytes(target, self._new_file(target), path)
 
     def _from_object(self, target: Target) -> None:
@@ -181,17 +183,19 @@ class Access:
             file = self.upload or source.given
             head = source.check_seeking()
             if (start := source.start) is None:
-                stream = Stream(getattr(file, "read1", file.read), head)
+                stream = ReadOnceFile(getattr(file, "read1", file.read), head)
                 self._new_file = self._from_stream(stream, source.name)
             else:
                 content = users_file(file, source.lock)
                 size = SMALL_READ if type(content) is FileObject else LARGE_READ
-                self._new_file = lambda _: Window(content, start, size)
+                self._new_file = lambda _: SeekableFile(content, start, size)
         self._give_bytes(target, self._new_file(target), source.name)
         if source.start is not None and type(users_file(source.given, source.lock)) is FileObject:
             target.kind = "stream"  # The user's own kind of file may be remote.
 
-    def _from_stream(self, stream: Stream, name: str) -> Callable[[Target], Window | Stream]:
+    def _from_stream(
+        self, stream: ReadOnceFile, name: str
+    ) -> Callable[[Target], SeekableFile | ReadOnceFile]:
         if not (self.options.rereads or needs_seeking(stream.peek, name, self.options.format)):
             return lambda _: stream
         spool = Spool(stream, self.options.spool_bytes)
@@ -229,7 +233,7 @@ class Access:
         if self.options.live:
             target.options |= SHORT_ANALYSIS
 
-    def _give_bytes(self, target: Target, file: Window | Stream, name: str) -> None:
+    def _give_bytes(self, target: Target, file: SeekableFile | ReadOnceFile, name: str) -> None:
         """Set the name, the format and the protocols with which FFmpeg is given `file`."""
         allow, is_web = self.options.allow, self._is_http
         head = file.peek(HEAD_SIZE)
@@ -237,7 +241,7 @@ class Access:
             raise file.error
         if not head:
             raise DecodeError(f"cannot open {self.shown}: the file is empty")
-        target.file, target.kind = file, "local" if isinstance(file, Window) else "stream"
+        target.file, target.kind = file, "local" if isinstance(file, SeekableFile) else "stream"
         if not self.options.live:
             target.declared_length = declared_length(file.peek)
         suffix = suffix_for(file.peek, name, self.options.format)
@@ -283,3 +287,46 @@ class Access:
 def _is_video4linux(status: os.stat_result) -> bool:
     is_device = sys.platform == "linux" and stat.S_ISCHR(status.st_mode)
     return is_device and os.major(status.st_rdev) == _VIDEO4LINUX
+
+
+class StoredFile:
+    """The file at `location`: in `filesystem` if one is given, and else where its URL says."""
+
+    def __init__(self, location: str, filesystem: Any) -> None:
+        found = URL.match(location)
+        path, bucket = location[found.end() :] if found else location, ""
+        try:
+            if found and filesystem is None:
+                path, mark, settings = path.partition("?")
+                bucket = found[0].lower() + path.partition("/")[0] + mark + settings
+                filesystem = _filesystem_of(bucket, os.getpid())
+                if "@" in path.partition("/")[0]:  # The bucket's name follows a login.
+                    path = path.partition("@")[2]
+            self._file = filesystem.open_input_file(path)
+            self.size: int = self._file.size()
+        except FileNotFoundError:
+            raise TransferError("there is no such file", "missing") from None
+        except (OSError, ValueError, NotImplementedError) as error:
+            raise TransferError(str(error).replace(bucket, without_password(bucket))) from None
+        self.header: dict[int, bytes] = {}
+
+    def fetch(self, start: int, stop: int, phase: Phase) -> Reply:
+        """pyarrow has its own timeouts and retries. It holds each range in memory."""
+        try:
+            data = self._file.read_at(min(stop - start, LONG_RUN // 2), start)
+        except OSError as error:
+            raise TransferError(str(error)) from error
+        return Reply(io.BytesIO(data), start, start + len(data))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+@functools.lru_cache(64)
+def _filesystem_of(bucket: str, _pid: int) -> Any:
+    """Making one may take a request, to learn the region. A forked child needs its own."""
+    try:
+        from pyarrow import fs
+    except ImportError:
+        raise TransferError("object stores are read through pyarrow: pip install pyarrow") from None
+    return fs.FileSystem.from_uri(bucket)[0]

@@ -12,7 +12,7 @@ SMALL_READ = 1 << 15
 LARGE_READ = 1 << 18
 
 
-class RandomAccess(Protocol):
+class ByteSource(Protocol):
     """Bytes that can be read at any offset. A read may give fewer than are asked for."""
 
     def read_at(self, offset: int, size: int) -> bytes: ...
@@ -20,7 +20,7 @@ class RandomAccess(Protocol):
     def size(self) -> int: ...
 
 
-class Window:
+class SeekableFile:
     """A seekable file with a position of its own, so that many can share one `content`.
 
     Args:
@@ -29,7 +29,7 @@ class Window:
             costs little after a seek, because reads then start small again.
     """
 
-    def __init__(self, content: RandomAccess, start: int = 0, buffer_size: int = SMALL_READ):
+    def __init__(self, content: ByteSource, start: int = 0, buffer_size: int = SMALL_READ):
         self.name = "input"
         self.error: Exception | None = None
         self.buffer_size = buffer_size
@@ -82,7 +82,7 @@ class Window:
             return b""
 
 
-class Stream:
+class ReadOnceFile:
     """Bytes that can be read once, in order. They begin with `head`, and go on with `read`."""
 
     buffer_size = SMALL_READ

@@ -12,7 +12,7 @@ import threading
 from typing import IO, Any
 from urllib.parse import unquote, urlsplit
 
-from stages.media.io._bytes import RandomAccess
+from stages.media.io._bytes import ByteSource
 from stages.media.io._transfer import TransferError
 
 _PROBE_SIZE = 64
@@ -105,7 +105,7 @@ class OnDisk:
         return os.pread(self._file.fileno(), size, offset)
 
 
-def users_file(file: Any, lock: "threading.Lock") -> RandomAccess:
+def users_file(file: Any, lock: "threading.Lock") -> ByteSource:
     """Go around the file's own methods where they are known to add nothing."""
     if type(file) is io.BytesIO:
         return InMemory(file.getvalue())  # This shares the buffer, and copies nothing.

@@ -11,7 +11,7 @@ from av.container import InputContainer
 
 from stages._errors import DecodeError
 from stages.media.io._access import Access
-from stages.media.io._bytes import SMALL_READ, Window
+from stages.media.io._bytes import SMALL_READ, SeekableFile
 from stages.media.io._options import HTTP_OPTIONS
 from stages.media.io._passwords import URL, without_password
 from stages.media.io._playlists import LONGEST_SEGMENT
@@ -81,7 +81,7 @@ class Input:
             finalizer.atexit = False  # A daemon thread may still be reading then.
             target.cleanup.callback(finalizer)
         self.is_local = target.kind == "local"
-        self.can_seek = isinstance(target.file, Window)
+        self.can_seek = isinstance(target.file, SeekableFile)
         self.image_count, self.refusal = target.image_count, target.refusal
         name = container.format.name
         is_playlist = name in ("hls", "dash")

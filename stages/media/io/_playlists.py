@@ -11,7 +11,7 @@ from urllib.parse import urljoin
 
 import av
 
-from stages.media.io._bytes import LARGE_READ, Stream, Window
+from stages.media.io._bytes import LARGE_READ, ReadOnceFile, SeekableFile
 from stages.media.io._download import Download
 from stages.media.io._files import InMemory, OnDisk
 from stages.media.io._options import HTTP_SCHEMES, OpenOptions
@@ -37,10 +37,12 @@ _ADDRESS = re.compile(r'^[^#\s][^\r\n]*|(?<=[:,]URI=")[^"\r\n]*', re.M)
 class _Part:
     """One open file of a playlist. PyAV closes it."""
 
-    def __init__(self, file: Window | Stream, close: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, file: SeekableFile | ReadOnceFile, close: Callable[[], None] = lambda: None
+    ) -> None:
         self.file, self.close = file, close
         self.read: Callable[[int], bytes] = file.read
-        if isinstance(file, Window):
+        if isinstance(file, SeekableFile):
             self.seek, self.tell = file.seek, file.tell
 
 
@@ -101,7 +103,7 @@ class PartOpener:
             self._error = error
         return io.BytesIO()
 
-    def study(self, file: Window | Stream) -> None:
+    def study(self, file: SeekableFile | ReadOnceFile) -> None:
         """Learn what `file` tells, if it is a playlist. Time out if one adds nothing for long."""
         if file.peek(len(HLS)) != HLS:
             self._waiting_since = None
@@ -144,30 +146,32 @@ class PartOpener:
     def _open(self, url: str, options: Mapping[str, str]) -> _Part:
         if url.startswith(("crypto+", "crypto:")):
             data = _read_all(self._open(url[len("crypto+") :], options))
-            return _Part(Window(InMemory(_decrypted(data, options))))
+            return _Part(SeekableFile(InMemory(_decrypted(data, options))))
         scheme = url.partition(":")[0].lower()
         if scheme in HTTP_SCHEMES and self._session is not None:
             part = self._download(self._session(), url, options)
-            return _Part(Window(InMemory(_read_all(part)))) if self._whole else part
+            return _Part(SeekableFile(InMemory(_read_all(part)))) if self._whole else part
         if scheme in HTTP_SCHEMES or (scheme != "data" and "files" not in self._options.allow):
             raise TransferError(REFUSAL)
         try:
             if scheme == "data":
                 with urllib.request.urlopen(url) as inline:
-                    return _Part(Window(InMemory(inline.read())))
+                    return _Part(SeekableFile(InMemory(inline.read())))
             file = open(url.removeprefix("file:"), "rb", buffering=0)  # noqa: SIM115
         except (OSError, ValueError) as error:
             raise TransferError(getattr(error, "strerror", None) or str(error)) from None
-        return _Part(Window(OnDisk(file)), file.close)
+        return _Part(SeekableFile(OnDisk(file)), file.close)
 
     def _download(self, session: "HttpSession", url: str, options: Mapping[str, str]) -> _Part:
         start, stop = int(options.get("offset", 0)), int(options.get("end_offset", 0)) or None
         response = session.get(url, self._phase, start, stop)
         download = Download(session, url, response, self._phase, start, stop)
-        return _Part(with_absolute_urls(Stream(download.read), url, response.url), download.close)
+        return _Part(
+            with_absolute_urls(ReadOnceFile(download.read), url, response.url), download.close
+        )
 
 
-def with_absolute_urls(stream: Stream, asked: str, redirected: str) -> Stream:
+def with_absolute_urls(stream: ReadOnceFile, asked: str, redirected: str) -> ReadOnceFile:
     """FFmpeg is not told of redirects, and would look for a playlist's parts at its old address."""
     if asked == redirected or stream.peek(len(HLS)) != HLS:
         return stream
@@ -176,7 +180,7 @@ def with_absolute_urls(stream: Stream, asked: str, redirected: str) -> Stream:
         text = _ADDRESS.sub(lambda found: urljoin(redirected, found[0]), text)
     except ValueError:
         raise TransferError("the playlist has an address that is not valid") from None
-    return Stream(io.BytesIO(text.encode(errors="surrogateescape")).read)
+    return ReadOnceFile(io.BytesIO(text.encode(errors="surrogateescape")).read)
 
 
 def _read_all(part: _Part, limit: int = _MOST_PART_BYTES) -> bytes:

@@ -12,7 +12,7 @@ import av.logging
 from av.container import InputContainer
 
 from stages._errors import DecodeError
-from stages.media.io._bytes import Window
+from stages.media.io._bytes import SeekableFile
 from stages.media.io._target import Target
 
 # The decoder must open, or FFmpeg forgets the container's side data, such as a rotation. So it is
@@ -35,7 +35,7 @@ def open_quickly(
         open_with: Opens `target`, and gives these further options to FFmpeg's decoders.
     """
     # Looking for the index of a remote file could take further requests.
-    if target.kind != "local" or not isinstance(file := target.file, Window):
+    if target.kind != "local" or not isinstance(file := target.file, SeekableFile):
         return None
     entry = _H264_ENTRY.search(_start_of_index(file))
     file.seek(0)
@@ -54,7 +54,7 @@ def open_quickly(
     return None
 
 
-def _start_of_index(file: Window) -> bytes:
+def _start_of_index(file: SeekableFile) -> bytes:
     """Return the first bytes of a movie's `moov` box, if it has a short one."""
     at = 0
     for _ in range(_MOST_BOXES):

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from stages.media.io._bytes import Window
+from stages.media.io._bytes import SeekableFile
 from stages.media.io._transfer import Patience, Phase, TransferError, broke_off, changed_error
 
 if TYPE_CHECKING:
@@ -90,10 +90,10 @@ class RangeReader:
         self._run_start = 0  # Where reading in order began.
         self._last: tuple[int, bytes] | None = None  # The latest block, after its offset.
 
-    def window(self, cleanup: ExitStack) -> Window:
+    def window(self, cleanup: ExitStack) -> SeekableFile:
         """Return a file on this reader, whose connection `cleanup` will close."""
         cleanup.callback(self.close)
-        return Window(self)
+        return SeekableFile(self)
 
     def size(self) -> int:
         return self._file.size

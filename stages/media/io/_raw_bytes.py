@@ -4,8 +4,8 @@ import os
 import stat
 
 from stages.media.io._access import Access
-from stages.media.io._bytes import Window
-from stages.media.io._source import Source
+from stages.media.io._bytes import SeekableFile
+from stages.media.io._source import GivenSource
 from stages.media.io._target import Target
 
 
@@ -21,7 +21,7 @@ class RawBytes:
         if self._access is None:
             return b""
         self._target = self._target or self._access.target()
-        if not isinstance(file := self._target.file, Window):
+        if not isinstance(file := self._target.file, SeekableFile):
             return b""
         file.seek(offset)
         data = b""
@@ -34,7 +34,7 @@ class RawBytes:
             self._target.cleanup.close()
 
 
-def is_one_shot(source: Source) -> bool:
+def is_one_shot(source: GivenSource) -> bool:
     """Whether it can be read only once, as a pipe can. This blocks."""
     if source.location is None:
         source.check_seeking()

@@ -30,7 +30,7 @@ VideoSource = (
 )
 
 
-class Source:
+class GivenSource:
     """The user's argument, checked but not opened. It may serve many runs.
 
     Args:
@@ -101,7 +101,7 @@ class Source:
             )
         return self.name if name is None else without_password(name)
 
-    def anchored(self, folder: str | None = None) -> "Source":
+    def anchored(self, folder: str | None = None) -> "GivenSource":
         """Return a source that finds the same file from any working directory."""
         if self.location is None or URL.match(self.location) or os.path.isabs(self.location):
             return self

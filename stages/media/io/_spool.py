@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 
 from stages._limits import MAX_SPOOL_BYTES
-from stages.media.io._bytes import LARGE_READ, Stream, Window
+from stages.media.io._bytes import LARGE_READ, ReadOnceFile, SeekableFile
 from stages.media.io._files import OnDisk
 from stages.media.io._transfer import TransferError
 
@@ -21,7 +21,7 @@ class Spool:
         size: The stream's length, if its sender has declared that.
     """
 
-    def __init__(self, stream: Stream, limit: int | None, size: int | None = None) -> None:
+    def __init__(self, stream: ReadOnceFile, limit: int | None, size: int | None = None) -> None:
         self.stream = stream
         self._limit = limit
         self._declared = size or 0
@@ -29,12 +29,12 @@ class Spool:
         self._content: OnDisk | None = None
         self._copied = 0
 
-    def window(self, stopping: Callable[[], bool]) -> Window:
+    def window(self, stopping: Callable[[], bool]) -> SeekableFile:
         """Finish the copy and give a file on it. After a stop, the next call goes on copying."""
         if self._content is None:
             self._copy(stopping)
             self._content = OnDisk(self._file)
-        return Window(self._content, buffer_size=LARGE_READ)
+        return SeekableFile(self._content, buffer_size=LARGE_READ)
 
     def close(self) -> None:
         self._file.close()

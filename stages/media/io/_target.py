@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from stages.media.io._bytes import Stream, Window
+from stages.media.io._bytes import ReadOnceFile, SeekableFile
 from stages.media.io._options import OpenOptions
 from stages.media.io._playlists import PartOpener
 from stages.media.io._transfer import Phase
@@ -37,7 +37,7 @@ class Target:
         cleanup: Closes the connections and files that belong to this opening alone.
     """
 
-    file: str | Window | Stream
+    file: str | SeekableFile | ReadOnceFile
     kind: Literal["local", "stream", "web", "camera"]
     phase: Phase
     options: dict[str, str] = field(default_factory=dict)

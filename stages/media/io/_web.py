@@ -5,7 +5,7 @@ import re
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from stages.media.io._bytes import Stream, Window
+from stages.media.io._bytes import ReadOnceFile, SeekableFile
 from stages.media.io._download import Download
 from stages.media.io._options import OpenOptions, is_off
 from stages.media.io._playlists import with_absolute_urls
@@ -33,7 +33,7 @@ class WebFile:
         self._spool: Spool | None = None
         self._download = ExitStack()
 
-    def open(self, target: Target) -> Window | Stream:
+    def open(self, target: Target) -> SeekableFile | ReadOnceFile:
         if self._ranged is not None:
             return RangeReader(self._ranged, target.phase).window(target.cleanup)
         if self._spool is not None and self._spool.stream.error is None:
@@ -60,7 +60,7 @@ class WebFile:
         self._spool = None
         self._download.close()
 
-    def _by_ranges(self, target: Target, first: "Response") -> Window | Stream | None:
+    def _by_ranges(self, target: Target, first: "Response") -> SeekableFile | ReadOnceFile | None:
         """Return None where the file has to come in one response after all."""
         if first.size is None or first.is_compressed:
             return None
@@ -71,17 +71,17 @@ class WebFile:
             return window
         if first.stop != file.size:
             return None
-        playlist = Stream(io.BytesIO(window.peek(file.size)).read)
+        playlist = ReadOnceFile(io.BytesIO(window.peek(file.size)).read)
         playlist.error = window.error
         return with_absolute_urls(playlist, self._url, first.url)
 
     def _in_order(
         self, target: Target, response: "Response", start: int = 0, stop: int | None = None
-    ) -> Window | Stream:
+    ) -> SeekableFile | ReadOnceFile:
         options, is_unsized = self._options, response.size is None
         download = Download(self._session, self._url, response, target.phase, start, stop)
         target.cleanup.callback(download.close)
-        stream = with_absolute_urls(Stream(download.read), self._url, response.url)
+        stream = with_absolute_urls(ReadOnceFile(download.read), self._url, response.url)
         if response.content_type == _MJPEG:
             target.format = "mpjpeg"
         is_multipart = target.format == "mpjpeg" or re.match(rb"\s*--", stream.peek(HEAD_SIZE))

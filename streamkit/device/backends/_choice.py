@@ -7,14 +7,22 @@ from streamkit._errors import ArgumentError
 from streamkit.device._cores import usable_cores
 from streamkit.device._host_pool import HostPool
 from streamkit.device._profile import _BUILT_IN, HOST, Profile
-from streamkit.device.backends._host import HostBackend
 from streamkit.device.backends._protocol import Backend
-from streamkit.device.backends.simulated._simulator import SimulatedBackend
+from streamkit.device.backends._simulator import SimulatedBackend
 
 _ENTRY_POINTS = "streamkit.backends"
 
 # These come in the same distribution as the runtime, so they must be found without its metadata.
 _BUNDLED = {"opencl": "stages.opencl:OpenCLBackend"}
+
+
+class HostBackend(Backend):
+    """Has no memory, queues or kernels of its own, so each launch is a plain call of its `fn`."""
+
+    _description = "the host"
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
 
 
 def choose_backend(

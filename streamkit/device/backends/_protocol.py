@@ -3,15 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, final
+from typing import Any, final
 
 import numpy as np
 
 from streamkit.device._profile import Profile
-
-if TYPE_CHECKING:
-    from streamkit.device._device_array import DeviceArray
-    from streamkit.device._work import Work
 
 
 @final
@@ -155,11 +151,11 @@ class Backend:
     # The host arrays of each `queue.copy` are watched, which takes a checksum of each source.
     _checks_host_arrays = False
 
-    def _admit(self, work: "Work") -> None:
-        """Inspect or amend a launch or a copy, on the event loop, just before it is queued."""
+    def _admit(self, work: Any) -> None:
+        """Inspect or amend a `Work`, on the event loop, just before it is queued."""
 
-    def _check_host_read(self, action: str, array: "DeviceArray") -> None:
-        """Inspect mapped memory that the host is about to read."""
+    def _check_host_read(self, action: str, array: Any) -> None:
+        """Inspect a `DeviceArray` in mapped memory that the host is about to read."""
 
 
 def overrides(backend: Backend, *calls: str) -> bool:

@@ -1,6 +1,7 @@
 """The mutable state of one run."""
 
 import contextvars
+import heapq
 import itertools
 import logging
 from collections import deque
@@ -9,13 +10,11 @@ from collections.abc import Callable, Iterable
 from streamkit.device._device import Device
 from streamkit.device._loop import Signal
 from streamkit.flow.engine._device_memory import clear_traceback_locals, review_waiters
-from streamkit.flow.engine._names import Names
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._parcel import SourceState
-from streamkit.observe._bottleneck import find_bottleneck
 from streamkit.observe._events import EventLog
 from streamkit.observe._ledger import Ledger
-from streamkit.observe._stats import Stats
+from streamkit.observe._stats import Stats, find_bottleneck
 from streamkit.observe._trace import Trace
 
 _log = logging.getLogger("streamkit")
@@ -23,6 +22,54 @@ _log = logging.getLogger("streamkit")
 # When sources leave a `Merge`, this many of their stages keep their own rows in the statistics.
 # Older ones are added up in one row.
 _RETIRED_ROWS = 64
+
+
+class _Suffixes:
+    """The numbers from 2 up that tell the repeats of one name apart."""
+
+    def __init__(self) -> None:
+        self._highest = 1
+        self._returned: list[int] = []  # a heap
+
+    @property
+    def all_returned(self) -> bool:
+        return len(self._returned) == self._highest - 1
+
+    def take_lowest(self) -> int:
+        if self._returned:
+            return heapq.heappop(self._returned)
+        self._highest += 1
+        return self._highest
+
+    def give_back(self, number: int) -> None:
+        heapq.heappush(self._returned, number)
+
+
+class Names:
+    """Hands out names that are unique among those in use: "Map", "Map#2"."""
+
+    def __init__(self) -> None:
+        # For each name in use: the name that was wanted, and the number added to it, if any.
+        self._taken: dict[str, tuple[str, int | None]] = {}
+        self._suffixes: dict[str, _Suffixes] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._taken
+
+    def claim(self, wanted: str) -> str:
+        name, number = wanted, None
+        while name in self._taken:
+            number = self._suffixes.setdefault(wanted, _Suffixes()).take_lowest()
+            name = f"{wanted}#{number}"
+        self._taken[name] = wanted, number
+        return name
+
+    def release(self, name: str) -> None:
+        wanted, number = self._taken.pop(name)
+        if number is not None:
+            self._suffixes[wanted].give_back(number)
+            if self._suffixes[wanted].all_returned:
+                del self._suffixes[wanted]
 
 
 class Graph:

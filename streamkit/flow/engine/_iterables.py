@@ -23,7 +23,7 @@ _AHEAD_BYTES = 12_000_000
 # Waking the loop for each item of a fast iterable costs more than a small frame's kernels. So while
 # items are flowing, the loop is woken when the read-ahead is half full, or after this many seconds.
 # After a pause, the next item wakes the loop at once.
-_LINGER = 0.005
+_GATHER_SECONDS = 0.005
 
 
 class IterableEmitter:
@@ -94,8 +94,8 @@ class IterableEmitter:
                 else:
                     ahead.wake_at = 0.5 if flowing else 0.0
                     if not ahead.items and not job.done:
-                        linger = anyio.current_time() + _LINGER if flowing else math.inf
-                        await node.park("starved", deadline=linger, load=1.0)
+                        until = anyio.current_time() + _GATHER_SECONDS if flowing else math.inf
+                        await node.park("starved", deadline=until, load=1.0)
                     ahead.wake_at, flowing = None, False
         finally:
             ahead.halted = True
@@ -164,7 +164,7 @@ class _ReadAhead:
     """Items that a queue's thread has read and the loop has not taken yet.
 
     No lock is needed, because each field has one writer. The exception is `wake_at`, where a lost
-    write costs only a needless wake-up or one `_LINGER`.
+    write costs only a needless wake-up or one `_GATHER_SECONDS`.
 
     Attributes:
         halted: The loop wants no more items.

@@ -12,11 +12,10 @@ import anyio
 from streamkit._errors import ArgumentError, ClosedError
 from streamkit.device._executor import QueueJob
 from streamkit.device._loop import Signal, from_any_thread, spawn, wait_until
-from streamkit.flow.engine._call_state import CURRENT_CALL, CallState
 from streamkit.flow.engine._link import LINK_BYTES, LINK_FRAMES
 from streamkit.flow.engine._node import Stopped, is_async, not_awaitable
 from streamkit.flow.engine._parcel import Entry, Mark, Parcel
-from streamkit.flow.engine._stage_node import StageNode
+from streamkit.flow.engine._stage_node import CURRENT_CALL, CallState, StageNode
 
 FILTERED: Any = object()
 """Returned by a mapped function in place of a result, to leave the item out."""

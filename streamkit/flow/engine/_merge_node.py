@@ -12,7 +12,7 @@ from streamkit.flow.engine._parcel import Mark, Origin, SourceState
 from streamkit.flow.engine._round_robin import RoundRobinNode
 
 
-class _Input:
+class _MergeInput:
     """One of the pipelines that feed a merge.
 
     Stages know a source by its name. So an input that reuses the name of a removed source is held
@@ -60,8 +60,10 @@ class MergeNode(RoundRobinNode):
         self._keep_open = keep_open
         self._unstarted = unstarted
         self._sealed = False
-        self._input_at: dict[Link, _Input] = {}
-        self._inputs_by_name: dict[str, list[_Input]] = {}  # for each open source; oldest first
+        self._input_at: dict[Link, _MergeInput] = {}
+        self._inputs_by_name: dict[
+            str, list[_MergeInput]
+        ] = {}  # for each open source; oldest first
 
     @property
     def is_open(self) -> bool:
@@ -98,7 +100,7 @@ class MergeNode(RoundRobinNode):
         """Take the pipeline that consists of `nodes`, and ends at `last`, as an input."""
         last.feed(self)
         link = self.inputs[-1]
-        new = self._input_at[link] = _Input(nodes, in_rotation)
+        new = self._input_at[link] = _MergeInput(nodes, in_rotation)
         for source in new.open_sources:
             namesakes = self._inputs_by_name.setdefault(source.name, [])
             if namesakes:
@@ -166,7 +168,7 @@ class MergeNode(RoundRobinNode):
         if ended.in_rotation and self.is_open and (builder := next(self._unstarted, None)):
             self.start_input(builder, in_rotation=True)
 
-    def _close_source(self, owner: _Input, source: SourceState) -> None:
+    def _close_source(self, owner: _MergeInput, source: SourceState) -> None:
         # A source that an inner merge started later was never listed here.
         if source in owner.open_sources:
             del owner.open_sources[source]

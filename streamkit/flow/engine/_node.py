@@ -64,7 +64,7 @@ class Node:
         starved: The node is idle and waiting for input. This is kept only if the graph
             `watches_waits`, and so is `has_spare_calls`: some calls run, and more could.
         ended_well: The node has finished, and was neither stopped early nor failed.
-        lingers: The node belongs to a sink that ends after the later stages, so they must not
+        ends_last: The node belongs to a sink that ends after the later stages, so they must not
             wait for it to finish.
         on_finished: Called when the node has finished.
         reports: What `context.report` was given, on any thread, and is not yet an event.
@@ -73,7 +73,7 @@ class Node:
     runs_kernels = False
     is_consumer = False
     is_pass_through = is_tee = False
-    lingers = False
+    ends_last = False
     stage: Any = None
     input_memory = "any"
 
@@ -219,9 +219,9 @@ class Node:
             await self._ended.wait()
 
     async def wait_for_nodes(self, nodes: Sequence["Node"]) -> None:
-        """Wait until `nodes` have finished, except for those that linger."""
+        """Wait until `nodes` have finished, except for those that end last."""
         for node in nodes:
-            if not (node.finished or node.lingers):
+            if not (node.finished or node.ends_last):
                 with self.interruptible():
                     await node.wait_finished()
 

@@ -3,14 +3,11 @@
 import itertools
 import math
 import sys
-from typing import TYPE_CHECKING
 
 from streamkit._errors import NoResultError
+from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._parcel import Caller, Parcel
-
-if TYPE_CHECKING:
-    from streamkit.flow.engine._graph import Graph
 
 
 class Outlet(Node):
@@ -18,7 +15,7 @@ class Outlet(Node):
 
     is_consumer = True
 
-    def __init__(self, graph: "Graph") -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__(graph, "consumer")
 
     def start(self) -> None:
@@ -58,7 +55,7 @@ class Outlet(Node):
 class Replies(Node):
     """Gives each caller of `Run.call` its own rows, and passes the other rows on to the outlet."""
 
-    def __init__(self, graph: "Graph") -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__(graph, "replies")
 
     async def work(self) -> None:

@@ -4,19 +4,17 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio.lowlevel
 
+from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._items import frame_count
 from streamkit.flow.engine._node import add_note
 from streamkit.flow.engine._options import Failure, Options
 from streamkit.flow.engine._parcel import Parcel, SourceState
 from streamkit.flow.engine._stage_node import WorkNode
 from streamkit.observe._ledger import Outcome
-
-if TYPE_CHECKING:
-    from streamkit.flow.engine._graph import Graph
 
 _log = logging.getLogger("streamkit")
 
@@ -30,7 +28,7 @@ class SourceNode(WorkNode):
 
     def __init__(
         self,
-        graph: "Graph",
+        graph: Graph,
         name: str,
         options: Options,
         body: Callable[[Any], Awaitable[None]],

@@ -57,7 +57,7 @@ class SourceWorker(Protocol[In_contra, Out_co]):
 Start = Callable[[str, Callable[[], None]], SourceWorker[Any, Any]]
 
 
-class _Lane:
+class _WorkerState:
     """A source and its worker.
 
     Attributes:
@@ -83,9 +83,9 @@ class SourceWorkers:
     def __init__(self, node: StageNode, start: Start) -> None:
         self._node = node
         self._start = start
-        self._lanes: dict[SourceState, _Lane] = {}
+        self._workers: dict[SourceState, _WorkerState] = {}
         self._ready: dict[SourceState, None] = {}  # those that may have a result, in their turn
-        self._full: _Lane | None = None
+        self._full: _WorkerState | None = None
         self._input_has_ended = False
         self._is_needed = True
 
@@ -94,13 +94,13 @@ class SourceWorkers:
         if node.timeout is not None or node.options.retries:
             raise ArgumentError(f"{node.name}: works on whole sources, so it has no item to retry")
         try:
-            while self._is_needed and (self._lanes or not self._input_has_ended):
+            while self._is_needed and (self._workers or not self._input_has_ended):
                 if node.stopping:
                     node.stop_now()
                 if self._ready and not output.full:
                     await self._serve(next(iter(self._ready)))
                 elif not self._receive():
-                    load = float(any(lane.worker.is_busy for lane in self._lanes.values()))
+                    load = float(any(state.worker.is_busy for state in self._workers.values()))
                     await node.park("blocked" if self._ready else "starved", load=load)
             if link.broken:
                 node.stop_now()
@@ -119,10 +119,10 @@ class SourceWorkers:
             if not node.intake.exhausted:
                 return False
             self._input_has_ended = True
-            for lane in self._lanes.values():
-                self._end(lane)
-        elif entry.kind == "end" and entry.origin.source in self._lanes:
-            self._end(self._lanes[entry.origin.source], entry)
+            for state in self._workers.values():
+                self._end(state)
+        elif entry.kind == "end" and entry.origin.source in self._workers:
+            self._end(self._workers[entry.origin.source], entry)
         else:
             node.outputs[0].push_mark(entry)
         return True
@@ -130,20 +130,20 @@ class SourceWorkers:
     def _put(self, parcel: Parcel) -> None:
         node, origin = self._node, parcel.origins[-1]
         node.current, node.had_effect, node.last_origin = parcel, False, origin
-        lane = self._lanes.get(origin.source) or self._add_lane(origin)
-        if lane.later_outcome is not None:
-            node.release(lane.later_outcome)
+        state = self._workers.get(origin.source) or self._add_worker(origin)
+        if state.later_outcome is not None:
+            node.release(state.later_outcome)
             return
-        lane.worker.put(parcel.item)
-        lane.origin = origin.without_caller()
-        lane.held += node.keep_in_flight()
+        state.worker.put(parcel.item)
+        state.origin = origin.without_caller()
+        state.held += node.keep_in_flight()
         node.release("consumed")
-        self._settle(lane)
-        self._full = lane
-        if lane.worker.is_live:
+        self._settle(state)
+        self._full = state
+        if state.worker.is_live:
             node.outputs[0].shrink_for_live_source()
 
-    def _add_lane(self, origin: Origin) -> _Lane:
+    def _add_worker(self, origin: Origin) -> _WorkerState:
         node, source = self._node, origin.source
         if origin.fork_numbers:
             raise UsageError(
@@ -152,89 +152,91 @@ class SourceWorkers:
             )
         wake = from_any_thread(partial(self._wake, source))
         worker = self._start(source.name, wake)
-        lane = self._lanes[source] = _Lane(
+        state = self._workers[source] = _WorkerState(
             origin, node.graph.device.queue(node.name, kernels=False)
         )
-        lane.worker, lane.job = worker, lane.queue._submit(worker.run, ())
-        lane.queue._executor.watch(lane.job, wake)
+        state.worker, state.job = worker, state.queue._submit(worker.run, ())
+        state.queue._executor.watch(state.job, wake)
         node.open_sources[source] = None
         self._wake(source)
-        return lane
+        return state
 
     def _wake(self, source: SourceState) -> None:
-        if source in self._lanes:
+        if source in self._workers:
             self._ready[source] = None
             self._node.wake()
 
-    def _end(self, lane: _Lane, mark: Mark | None = None) -> None:
-        lane.has_ended, lane.mark = True, lane.mark or mark
-        lane.worker.end()
-        self._wake(lane.origin.source)
+    def _end(self, state: _WorkerState, mark: Mark | None = None) -> None:
+        state.has_ended, state.mark = True, state.mark or mark
+        state.worker.end()
+        self._wake(state.origin.source)
 
     async def _serve(self, source: SourceState) -> None:
         """Pass on one result of `source`, or else see whether it has finished."""
         del self._ready[source]
-        lane, output = self._lanes[source], self._node.outputs[0]
+        state, output = self._workers[source], self._node.outputs[0]
         # Later stages know a source by its name, so one that was added again waits for the old one.
-        if next(other for other in self._lanes if other.name == source.name) is not source:
+        if next(other for other in self._workers if other.name == source.name) is not source:
             return
-        if lane.later_outcome is None:
-            is_done = lane.job.done  # Read first: a last result may come between the two.
-            result = lane.worker.take()
-            self._settle(lane)
+        if state.later_outcome is None:
+            is_done = state.job.done  # Read first: a last result may come between the two.
+            result = state.worker.take()
+            self._settle(state)
             if result is not None:
                 rows = len(result) if is_run(result) else 0
-                output.push(Parcel(result, (lane.origin,) * max(1, rows), bool(rows)))
+                output.push(Parcel(result, (state.origin,) * max(1, rows), bool(rows)))
                 self._ready[source] = None
                 return
             if not is_done:
                 return
-            await self._finish(lane)
-        if lane.has_ended:
-            del self._lanes[source], self._node.open_sources[source]
+            await self._finish(state)
+        if state.has_ended:
+            del self._workers[source], self._node.open_sources[source]
             self._ready.pop(source, None)
-            if lane.mark is not None:
-                output.push_mark(lane.mark)
-            self._ready.update({other: None for other in self._lanes if other.name == source.name})
+            if state.mark is not None:
+                output.push_mark(state.mark)
+            self._ready.update(
+                {other: None for other in self._workers if other.name == source.name}
+            )
 
-    async def _finish(self, lane: _Lane) -> None:
+    async def _finish(self, state: _WorkerState) -> None:
         node, outcomes = self._node, self._node.ledger.outcomes
-        lane.later_outcome = "failed" if lane.job.error is not None else "filtered"
-        held, lane.held = lane.held, 0
-        outcomes[lane.later_outcome if lane.job.error is None else "discarded"] += held
-        lane.worker.halt()
-        await lane.queue.aclose()
+        state.later_outcome = "failed" if state.job.error is not None else "filtered"
+        held, state.held = state.held, 0
+        outcomes[state.later_outcome if state.job.error is None else "discarded"] += held
+        state.worker.halt()
+        await state.queue.aclose()
         try:
-            take_result(lane.job)
+            take_result(state.job)
         except Exception as error:
-            nothing = Parcel(None, (lane.origin,), False)
+            nothing = Parcel(None, (state.origin,), False)
             nothing.frames = 0
             await node.apply_error_policy(nothing, error, repeatable=False)
-            lane.origin.source.error = error
+            state.origin.source.error = error
         # With no other source to come, the stage ends as `Take` does.
-        self._is_needed = lane.has_ended or _may_bring_other_sources(node)
+        self._is_needed = state.has_ended or _may_bring_other_sources(node)
 
-    def _settle(self, lane: _Lane) -> None:
+    def _settle(self, state: _WorkerState) -> None:
         ledger = self._node.ledger
-        for outcome, items in lane.worker.take_outcomes().items():
-            items = min(items, lane.held)
-            lane.held -= items
+        for outcome, items in state.worker.take_outcomes().items():
+            items = min(items, state.held)
+            state.held -= items
             ledger.outcomes[outcome] += items
         if ledger.latencies.timed:
             ledger.time_outcomes()
 
     async def _close(self) -> None:
-        lanes, self._lanes, self._full = list(self._lanes.values()), {}, None
-        for lane in lanes:
-            lane.worker.halt()
+        states, self._workers, self._full = list(self._workers.values()), {}, None
+        for state in states:
+            state.worker.halt()
         try:
-            for lane in lanes:
+            for state in states:
                 with anyio.move_on_after(GRACE, shield=True):
-                    await lane.queue.aclose()
+                    await state.queue.aclose()
         finally:
-            for lane in lanes:
-                self._settle(lane)
-                self._node.ledger.outcomes["discarded"] += lane.held
+            for state in states:
+                self._settle(state)
+                self._node.ledger.outcomes["discarded"] += state.held
 
 
 def _may_bring_other_sources(node: Node) -> bool:

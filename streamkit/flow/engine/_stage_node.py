@@ -2,33 +2,62 @@
 
 import math
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 import anyio.lowlevel
 
 from streamkit._errors import StageTimeoutError, UsageError
 from streamkit.device._errors import DeviceCheckError
-from streamkit.flow.engine._call_state import CURRENT_CALL, CallState
 from streamkit.flow.engine._device_memory import clear_traceback_locals, hand_to_app
+from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._intake import Intake
 from streamkit.flow.engine._node import Node, Stopped, add_note
 from streamkit.flow.engine._options import Failure, Options
 from streamkit.flow.engine._parcel import Mark, Origin, Parcel, SourceState
-from streamkit.observe._ledger import Outcome
-
-if TYPE_CHECKING:
-    from streamkit.flow.engine._graph import Graph
+from streamkit.observe._ledger import Ledger, Outcome
 
 SourceEnded = Callable[[str, BaseException | None], Awaitable[object]]
+
+
+class CallState:
+    """The item of one call of a mapped function, as that call's thread or task sees it.
+
+    Only the event loop may write to a ledger, so counts wait here until the call has ended.
+
+    Attributes:
+        ledger: The ledger of the stage that made the call.
+        source: The source of the item, or of a batch's last row.
+        frames: How many of the item's frames have not been counted yet.
+        counts: What the call has counted.
+    """
+
+    __slots__ = ("counts", "frames", "ledger", "source")
+
+    def __init__(self, ledger: Ledger, parcel: Parcel) -> None:
+        self.ledger = ledger
+        self.source = parcel.origins[-1].source
+        self.frames = parcel.frames
+        self.counts: list[tuple[Outcome, int]] = []
+
+    def record_counts(self, parcel: Parcel) -> None:
+        """Move the counted frames out of `parcel` and into the ledger."""
+        counts, self.counts = self.counts, []
+        for outcome, frames in counts:
+            self.ledger.outcomes[outcome] += frames
+            parcel.frames -= frames
+
+
+CURRENT_CALL: ContextVar[CallState | None] = ContextVar("streamkit_call", default=None)
 
 
 class WorkNode(Node):
     """What the nodes of stages and sources share: the user's `work`, as `body`, and its timeout."""
 
     def __init__(
-        self, graph: "Graph", name: str, options: Options, body: Callable[[Any], Awaitable[None]]
+        self, graph: Graph, name: str, options: Options, body: Callable[[Any], Awaitable[None]]
     ) -> None:
         super().__init__(graph, name, options)
         self.body = body
@@ -75,7 +104,7 @@ class StageNode(WorkNode):
     """
 
     def __init__(
-        self, graph: "Graph", name: str, options: Options, body: Callable[[Any], Awaitable[None]]
+        self, graph: Graph, name: str, options: Options, body: Callable[[Any], Awaitable[None]]
     ) -> None:
         super().__init__(graph, name, options, body)
         self.current: Parcel | None = None

@@ -1,17 +1,26 @@
 """Several inputs taken in turn."""
 
+import itertools
+import math
 from typing import Any, TypeVar, Union, final
 
 from streamkit._arguments import whole
 from streamkit.flow._pipeline import Pipeline
 from streamkit.flow._pipeline_base import check_inputs
-from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._backlog import backlog, is_at_rest, nodes_after, park_and_watch
+from streamkit.flow.engine._graph import Builder, Graph
+from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._merge_node import MergeNode
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._options import OnError, Options
-from streamkit.flow.parts._latest import LatestMergeNode
+from streamkit.flow.engine._parcel import Parcel
+from streamkit.flow.parts._buffer import BufferNode
 
 T = TypeVar("T")
+# This allows one item to be prepared, one to be in the model, and one to be finished off.
+_MOST_AHEAD = 3
+# An input that was slow or silent may make up for this many turns, ahead of the others.
+_MOST_OWED = 2
 
 
 @final
@@ -65,3 +74,98 @@ class Merge(Pipeline[T]):
         for last, nodes in built:
             merge.connect(last, nodes, in_rotation=True)
         return merge
+
+
+class LatestMergeNode(MergeNode):
+    """Takes the newest item of the input with the fewest turns, when the backlog is short.
+
+    Every link and stage between a camera and a slow model could hold a frame, and each would add
+    the model's time to the age of the results. So frames wait here, where a newer one can replace
+    them, until the later stages have nearly run out of work.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # For each input: how many turns it has had, and when it had the last.
+        self._rank: dict[Link, tuple[int, int]] = {}
+        self._dropped: dict[Link, int] = {}  # as of each input's last turn
+        self._losing: set[Link] = set()  # the inputs that have had items replaced of late
+        self._most_turns = 0
+        self._clock = itertools.count()
+
+    def add_input(self, link: Link) -> None:
+        super().add_input(link)
+        self._rank[link], self._dropped[link] = (self._most_turns, next(self._clock)), 0
+
+    def break_cycles(self) -> None:
+        super().break_cycles()
+        self._rank, self._dropped, self._losing = {}, {}, set()
+
+    @staticmethod
+    def build_input(graph: Graph, builder: Builder) -> tuple[Node, list[Node]]:
+        last, nodes = graph.build(builder)
+        name = next((node.source_name for node in nodes if node.source is not None), last.name)
+        newest = BufferNode(graph, f"Latest [{name}]", 1, math.inf, "drop_oldest")
+        last.feed(newest)
+        return newest, [*nodes, newest]
+
+    async def work(self) -> None:
+        self.graph.watches_waits = True
+        output = self.outputs[0]
+        output.shrink_for_live_source()
+        while self.inputs or self.expects_more():
+            await self.wait_for_room()
+            if not self._ready:
+                await self.park("starved", () if self.expects_more() else self.inputs)
+            elif not self._may_go_on():
+                await park_and_watch(self, "blocked", lambda node: node.position > self.position)
+            else:
+                # The link has room for one item, or for one batch of the next stage.
+                while not (output.full or self.stopping) and (link := self._next_input()):
+                    await self._take_from(link)
+
+    def _may_go_on(self) -> bool:
+        ahead = backlog(self)
+        # If nothing is moving, any items ahead are waiting for more to come, as in a `Fork` whose
+        # branches batch differently.
+        if not ahead or all(map(is_at_rest, nodes_after(self.outputs))):
+            self._losing.clear()  # Waiting for an input now would leave the model idle.
+            return True
+        return ahead < _MOST_AHEAD and self._next_input() is not None
+
+    def _next_input(self) -> Link | None:
+        """Return the ready input with the fewest turns, unless one that loses items has fewer.
+
+        Otherwise the spare places in a batch would always go to the camera that ticks first.
+        """
+        if (link := min(self._ready, key=self._rank.__getitem__, default=None)) is None:
+            return None
+        fewest, _ = min(map(self._rank.__getitem__, self._losing), default=self._rank[link])
+        return link if self._rank[link][0] < fewest + _MOST_OWED else None
+
+    def _count_turn(self, link: Link) -> None:
+        turns = max(self._rank[link][0], self._most_turns - _MOST_OWED) + 1
+        self._rank[link] = turns, next(self._clock)
+        self._most_turns = max(self._most_turns, turns)
+        if (dropped := link.upstream.ledger.outcomes["dropped"]) > self._dropped[link]:
+            self._dropped[link] = dropped
+            self._losing.add(link)
+
+    async def _take_from(self, link: Link) -> None:
+        if self.is_held_back(link):
+            self._ready.remove(link)
+            return
+        entry = link.pop()
+        if not (link.entries or link.ended):
+            self._ready.remove(link)
+        if isinstance(entry, Parcel):
+            self.outputs[0].push(entry)
+            self.record_outcome(entry, "consumed")
+            self._count_turn(link)
+        elif entry is not None:
+            self.mark_arrived(link, entry)
+        elif link.ended:
+            await self.input_ended(link)
+            self._remove_input(link)
+            del self._rank[link], self._dropped[link]
+            self._losing.discard(link)

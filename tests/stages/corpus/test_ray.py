@@ -166,9 +166,9 @@ def test_a_node_that_is_killed_midway_loses_and_repeats_nothing(ray, read_videos
 
 
 def test_a_task_waits_longer_after_each_death(ray):
-    from stages.corpus._task import Job, run_task
+    from stages.corpus._task import DatasetJob, run_task
 
-    job = Job(b"", None, [])
+    job = DatasetJob(b"", None, [])
 
     def waits_after(deaths):
         task = ray.get_runtime_context().get_task_id()

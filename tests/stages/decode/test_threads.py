@@ -123,7 +123,7 @@ async def test_local_sources_are_opened_a_few_at_a_time(tmp_path, monkeypatch):
         return original(session, *arguments)
 
     monkeypatch.setattr(Session, "open", slowly)
-    monkeypatch.setattr("stages.decode._budget._LONGEST_TURN", 60)
+    monkeypatch.setattr("stages.decode._budget._LONGEST_OPENING", 60)
     await Merge(*[Decode(path)] * 20, concurrency=20).run(Device(threads=2))
     assert (len(most), max(most) <= 2) == (20, True)
 

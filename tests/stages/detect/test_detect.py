@@ -22,7 +22,7 @@ from stages import (
     Result,
     Tile,
 )
-from stages.detect import _boxes
+from stages.detect import _stage
 from streamkit import ArgumentError, InputError, Map, Merge, Source, Unbatch
 
 STYLES = ["detr", "rt-detr", "yolov5", "yolov8", "yolov10"]
@@ -204,8 +204,8 @@ def test_supervision_gets_a_copy():
 
 
 async def test_suppression_makes_one_pass_for_each_object_that_it_keeps(monkeypatch):
-    calls, areas = [], _boxes.areas
-    monkeypatch.setattr(_boxes, "areas", lambda boxes: calls.append(0) or areas(boxes))
+    calls, areas = [], _stage.areas
+    monkeypatch.setattr(_stage, "areas", lambda boxes: calls.append(0) or areas(boxes))
     found = await detect(random_outputs("yolov8", 0, 84_000), "yolov8", iou=1, limit=5)
     assert (len(found), len(calls)) == (5, 6)
 

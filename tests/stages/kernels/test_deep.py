@@ -5,8 +5,7 @@ import pytest
 from PIL import Image
 
 from stages import kernels
-from stages.kernels._format import GENERAL_COLUMNS, FormatJob, format_planes
-from stages.kernels._interleave import interleave_chroma
+from stages.kernels._format import GENERAL_COLUMNS, FormatJob, format_planes, interleave_chroma
 from stages.kernels._resize import PlaneJob, PreparedResize, resize_planes
 from stages.kernels._table import native
 from stages.kernels._taps import make_taps

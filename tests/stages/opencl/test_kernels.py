@@ -16,14 +16,14 @@ from stages.items._info import moved
 from stages.items._pixel_format import PixelFormat, rgb_format
 from stages.kernels._checks import chroma_shape
 from stages.kernels._concat import concat_channels
+from stages.opencl._backend import Program
 from stages.opencl._grid import SLOTS, kernel_source
 from stages.opencl._jobs import concat_grids, format_grids, resize_grids
-from stages.opencl._program import Program
 from stages.resize._operator import resize_batch
 from stages.tensors._format import format_batch
-from stages.transform._cropping import Window
+from stages.transform._cropping import Rectangle
 from stages.transform._resizing import resize_step, resized_format
-from stages.transform._specs import FormatSpec, ResizeSpec, Transform
+from stages.transform._specs import FormatSpec, RenderSpec, ResizeSpec
 from streamkit.tensor import Quant
 from tests.support.media import noise_frame, tensors
 
@@ -147,7 +147,7 @@ def check_format(run, spec, frames):
     sized, infos = (frames, frames.infos) if is_batch else (frames[0], [f.info for f in frames])
     expected = np.empty((len(infos), *spec.row_shape(sized.width, sized.height)), spec.storage)
     format_batch(spec, frames, SimpleNamespace(array=expected))
-    out = Transform(None, spec).batch(blank(expected.shape, expected.dtype), infos)
+    out = RenderSpec(None, spec).batch(blank(expected.shape, expected.dtype), infos)
     assert run(format_grids, spec, frames, out) == 1
     assert same(out.array, expected), spec
 
@@ -188,7 +188,7 @@ def test_frames_of_any_depth_and_subsampling_are_resized_in_one_launch_and_forma
 def test_a_window_of_the_picture_is_resized(run):
     chance = random.Random(2)
     for _ in range(15):
-        window = Window(
+        window = Rectangle(
             *(chance.randint(0, 9) for _ in "xy"), *(chance.randint(1, 20) for _ in "wh")
         )
         spec = replace(random_resize(chance), window=window)

@@ -16,7 +16,7 @@ from stages import (
     probe,
     video_inputs,
 )
-from tests.stages.decode.test_damage import spoiled
+from tests.stages.media.codec.test_damage import spoiled
 from tests.stages.reader.support import RGB, assert_same, rows_of, whole_read
 from tests.support.clips import Unseekable, overwrite, packet_places, remux, write_moving
 from tests.support.media import ffmpeg, real_video

@@ -13,7 +13,7 @@ import pytest
 
 from stages import DecodeError, VideoReader, probe
 from stages.media.demux import _index
-from stages.media.io._bytes import Window
+from stages.media.io._bytes import SeekableFile
 from streamkit import ClosedError
 from tests.stages.reader.support import assert_same, whole_read
 from tests.support.clips import write_moving
@@ -22,11 +22,11 @@ from tests.support.systems import posix_only
 
 
 def signal_at_call(number, kind):
-    """Send a signal at the very start of that call of `Window`'s, where no `try` can catch it."""
+    """Send a signal at the very start of that call of the file's, where no `try` can catch it."""
     calls = iter(range(10**6))
 
     def profile(frame, event, _):
-        is_ours = frame.f_code in (Window.read.__code__, Window.seek.__code__)
+        is_ours = frame.f_code in (SeekableFile.read.__code__, SeekableFile.seek.__code__)
         if event == "call" and is_ours and next(calls) == number:
             signal.raise_signal(kind)
 
@@ -100,7 +100,7 @@ def test_ctrl_c_ends_the_wait_for_a_stalled_server(tmp_path):
 
 
 def test_nothing_is_freed_under_a_call_that_is_running(tmp_path, monkeypatch):
-    reached, closed, read = threading.Event(), threading.Event(), Window.read
+    reached, closed, read = threading.Event(), threading.Event(), SeekableFile.read
 
     def slow_read(window, size):
         reached.set()
@@ -109,7 +109,7 @@ def test_nothing_is_freed_under_a_call_that_is_running(tmp_path, monkeypatch):
         return read(window, size)
 
     video, errors = VideoReader(write_moving(tmp_path / "h264.mkv", 300)), []
-    monkeypatch.setattr(Window, "read", slow_read)
+    monkeypatch.setattr(SeekableFile, "read", slow_read)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         call = pool.submit(video.frames, [])  # This opens the file once more.
         reached.wait()

@@ -8,7 +8,7 @@ import pytest
 
 from stages import Decode, DecodeError, VideoReader
 from stages.media.codec._codec import Codec, CodecTemplate
-from stages.media.demux._skipping import ways_to_skip
+from stages.media.plan._tasks import ways_to_skip
 from tests.stages.media.io.support import write_noise
 from tests.stages.reader.support import assert_same, whole_read
 from tests.support.clips import X265, digest, read_plainly, write_moving

@@ -46,13 +46,13 @@ PROGRAM = """
 import asyncio, signal, sys, time, trio
 from stages import VideoSink
 from stages.sinks._encoding import Pictures
-from stages.sinks._video import _Writer
+from stages.sinks._video import _VideoFileWriter
 from streamkit import Source
 from tests.stages.sinks.test_video_after_a_stop import numbered_frames
 from tests.support.parts import then_silent
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-picture_of, encode = Pictures.of, _Writer._encode
+picture_of, encode = Pictures.of, _VideoFileWriter._encode
 
 def slow_picture(pictures, frame, pts):
     if frame.info.index == 29:
@@ -64,7 +64,7 @@ def slow_flush(writer, picture):
     encode(writer, picture)
     time.sleep(1.2 if picture is None else 0)
 
-Pictures.of, _Writer._encode = slow_picture, slow_flush
+Pictures.of, _VideoFileWriter._encode = slow_picture, slow_flush
 pipeline = Source(then_silent(numbered_frames(30, 64, 48))) | VideoSink(sys.argv[1])
 """
 

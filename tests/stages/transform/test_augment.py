@@ -20,11 +20,11 @@ from stages import (
 )
 from stages.items._frame_run import FrameRun
 from stages.kernels._taps import make_taps
-from stages.transform._cropping import Window
+from stages.transform._cropping import Rectangle
 from stages.transform._from_stages import transform_of
 from stages.transform._geometry import resize_geometry
 from stages.transform._renderer import Renderer
-from stages.transform._specs import ResizeSpec, Transform
+from stages.transform._specs import RenderSpec, ResizeSpec
 from streamkit import ArgumentError, UsageError
 from tests.support import reference
 from tests.support.clips import write_moving
@@ -133,7 +133,7 @@ def test_flips_are_as_likely_as_asked_and_independent(p):
 
 
 def resized(spec, frame):
-    return Renderer(Transform(spec, None)).resize(FrameRun.of(frame)).frames()[0]
+    return Renderer(RenderSpec(spec, None)).resize(FrameRun.of(frame)).frames()[0]
 
 
 def some_cases(count):
@@ -147,7 +147,7 @@ def some_cases(count):
             chance.randint(1, 20),
             interpolation=chance.choice(["bilinear", "bicubic"]),
             antialias=chance.random() < 0.7,
-            window=Window(left, top, width, height),
+            window=Rectangle(left, top, width, height),
             flip_x=chance.random() < 0.5,
             flip_y=chance.random() < 0.5,
         )
@@ -180,7 +180,7 @@ def test_luma_and_chroma_come_from_where_the_geometry_says(size, window, flips, 
     centres = 6 * np.arange(1, 40, 2, dtype=np.uint8)
     uv = np.stack(np.meshgrid(centres, centres), axis=2).reshape(20, 40)
     frame = Frame(np.tile(3 * np.arange(1, 80, 2, dtype=np.uint8), (40, 1)), uv)
-    spec = ResizeSpec(*size, antialias=False, full_chroma=full_chroma, window=Window(*window))
+    spec = ResizeSpec(*size, antialias=False, full_chroma=full_chroma, window=Rectangle(*window))
     result = resized(replace(spec, flip_x=flips[0], flip_y=flips[1]), frame)
 
     def positions(shape, pitch):
@@ -196,7 +196,7 @@ def test_luma_and_chroma_come_from_where_the_geometry_says(size, window, flips, 
 @pytest.mark.parametrize("flip_x", [False, True])
 @pytest.mark.parametrize("flip_y", [False, True])
 def test_points_and_boxes_map_back_to_the_source(flip_x, flip_y):
-    spec = ResizeSpec(20, 10, window=Window(30, 8, 40, 40), flip_x=flip_x, flip_y=flip_y)
+    spec = ResizeSpec(20, 10, window=Rectangle(30, 8, 40, 40), flip_x=flip_x, flip_y=flip_y)
     geometry = resize_geometry(spec, 100, 50, 1.0)
     assert geometry.to_source([0, 0]).tolist() == [70 if flip_x else 30, 48 if flip_y else 8]
     left, right = (60, 68) if flip_x else (32, 40)

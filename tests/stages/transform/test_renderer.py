@@ -15,7 +15,7 @@ from stages.kernels._taps import make_taps
 from stages.transform import _formatting, _resizing
 from stages.transform._from_stages import transform_of
 from stages.transform._renderer import Renderer
-from stages.transform._specs import FormatSpec, ResizeSpec, Transform
+from stages.transform._specs import FormatSpec, RenderSpec, ResizeSpec
 from streamkit import Device, Faults, InputError, Source, UsageError
 from streamkit.tensor import Quant
 from tests.support import reference
@@ -126,7 +126,7 @@ def test_a_run_is_cut_where_one_of_its_frames_would_keep_too_much_alive():
     like = noise_frame(8, 8)
     run = FrameRun(Stack(planes, like._format, 9), "bt601", "full", Infos((like.info,) * 9))
     for side, lengths in {64: [9], 560: [4, 4, 1], 2000: [1] * 9}.items():
-        renderer = Renderer(Transform(ResizeSpec(side, side), None))
+        renderer = Renderer(RenderSpec(ResizeSpec(side, side), None))
         assert list(map(len, renderer.pieces(run))) == lengths
 
 
@@ -198,6 +198,6 @@ def test_bad_rows_and_planes_never_reach_c(stages):
 
 def test_a_missing_step_is_named():
     with pytest.raises(UsageError, match="no resize"):
-        Renderer(Transform(None, FormatSpec())).resize(FrameRun.of(noise_frame(4, 4)))
+        Renderer(RenderSpec(None, FormatSpec())).resize(FrameRun.of(noise_frame(4, 4)))
     with pytest.raises(UsageError, match="no format"):
-        render(Renderer(Transform(ResizeSpec(4, 4), None)), noise_frame(4, 4), np.empty(1))
+        render(Renderer(RenderSpec(ResizeSpec(4, 4), None)), noise_frame(4, 4), np.empty(1))

@@ -5,7 +5,7 @@ import pytest
 
 from stages import Activation, Format, Resize, Tile
 from stages.transform._from_stages import transform_of
-from stages.transform._specs import FormatSpec, ResizeSpec, Transform
+from stages.transform._specs import FormatSpec, RenderSpec, ResizeSpec
 from streamkit import ArgumentError, Fork, Map
 from streamkit.tensor import Quant
 
@@ -14,10 +14,10 @@ def test_stages_give_their_pixel_settings_and_no_others():
     resize = Resize(8, 6, fit="crop", batch_size=4, cores=2, channel=1)
     format_stage = Format(layout="nchw", mean=np.array([1, 2, 3]), batch_size=2)
     specs = ResizeSpec(8, 6, "crop"), FormatSpec(layout="nchw", mean=(1, 2, 3))
-    assert transform_of("Owner", resize | format_stage) == Transform(*specs)
-    assert transform_of("Owner", (resize | format_stage).configure(retries=1)) == Transform(*specs)
-    assert transform_of("Owner", format_stage) == Transform(None, specs[1])
-    assert transform_of("Owner", resize) == Transform(specs[0], FormatSpec(dtype="uint8"))
+    assert transform_of("Owner", resize | format_stage) == RenderSpec(*specs)
+    assert transform_of("Owner", (resize | format_stage).configure(retries=1)) == RenderSpec(*specs)
+    assert transform_of("Owner", format_stage) == RenderSpec(None, specs[1])
+    assert transform_of("Owner", resize) == RenderSpec(specs[0], FormatSpec(dtype="uint8"))
 
 
 def test_a_transform_is_a_plain_value():

@@ -11,7 +11,7 @@ from stages import Decode, DecodeError
 from stages.media.io._access import Access
 from stages.media.io._input import Input
 from stages.media.io._options import OpenOptions
-from stages.media.io._source import Source
+from stages.media.io._source import GivenSource
 from tests.support.clips import digest, read_plainly
 from tests.support.media import ffmpeg
 from tests.support.servers import PASSWORD
@@ -63,7 +63,7 @@ def write_hls(folder, clip, *options):
 
 def access_to(source, stopping=lambda: False, **keywords):
     options = OpenOptions.checked("VideoReader", **keywords)
-    return contextlib.closing(Access(Source("VideoReader", source), options, stopping))
+    return contextlib.closing(Access(GivenSource("VideoReader", source), options, stopping))
 
 
 def opened(access):

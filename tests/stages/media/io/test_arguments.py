@@ -10,7 +10,7 @@ from PIL import Image
 
 from stages import Decode
 from stages.media.io._input import Input
-from stages.media.io._source import Source
+from stages.media.io._source import GivenSource
 from streamkit import ArgumentError, UsageError
 from tests.stages.media.io.support import access_to, digests, expected, refusal, write_noise
 from tests.support.clips import Unseekable
@@ -170,6 +170,6 @@ def test_format_options_reach_a_demuxer_that_knows_them_and_yield_to_the_users(t
 
 def test_errors_name_the_owner():
     with pytest.raises(ArgumentError, match=r"^probe: source must be .* not list$"):
-        Source("probe", ["a.mp4"])
+        GivenSource("probe", ["a.mp4"])
     with pytest.raises(ArgumentError, match=r"^Decode: .* not list; for many, see Merge$"):
         Decode(["a.mp4"])

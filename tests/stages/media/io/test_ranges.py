@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from stages import DecodeError, SourceNotFoundError, VideoReader
-from stages.media.io import _files, _stores
+from stages.media.io import _access, _files
 from tests.stages.media.io.support import (
     GOP,
     access_to,
@@ -200,14 +200,14 @@ def in_store(s3, monkeypatch):
 
 
 def test_an_object_store_is_read_by_ranges(in_store, large, stored, monkeypatch):
-    fetched, fetch = [], _stores.StoredFile.fetch
+    fetched, fetch = [], _access.StoredFile.fetch
 
     def counting(*arguments):
         reply = fetch(*arguments)
         fetched.append(reply.stop - reply.start)
         return reply
 
-    monkeypatch.setattr(_stores.StoredFile, "fetch", counting)
+    monkeypatch.setattr(_access.StoredFile, "fetch", counting)
     with VideoReader(in_store(large)) as video, VideoReader(large) as local:
         assert (video[490] == local[490]).all()
     assert 0 < sum(fetched) < large.stat().st_size / 10

@@ -1,1 +1,0 @@
-"""The simulated card: the back end of every built-in profile except "host"."""
