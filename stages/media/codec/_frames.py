@@ -46,6 +46,7 @@ class FrameOptions:
         source: The name for `info.source`.
         clock: Gives `info.arrived`.
         stamp: Is given a live frame's time, and returns more fields for its info. It may wait.
+            Each frame is then a run of one.
         keep_frame: Put each frame into its own `info.frame`.
     """
 
@@ -178,7 +179,8 @@ class RunMaker:
             color_primaries="bt709" if is_sdr else _PRIMARIES.get(picture.color_primaries),
         )
         nbytes = sum([plane.buffer_size for plane in picture.planes])
-        most = min(_RUN_FRAMES, _RUN_BYTES // nbytes) if spec.is_as_decoded else 1
+        may_wait = spec.is_as_decoded and self._options.stamp is None
+        most = max(1, min(_RUN_FRAMES, _RUN_BYTES // nbytes)) if may_wait else 1
         return _PictureKind(spec, like, most)
 
     def _where_they_lie(self, pictures: list[av.VideoFrame]) -> Stack | None:
