@@ -7,7 +7,7 @@ NELUX ?= $(CURDIR)/build/nelux
 PY := $(VENV)/bin/python
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard stages/kernels/c/*.[ch])
 
-.PHONY: run test test-slow test-full test-torch test-models lint docs dist asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race race-reading race-training race-prompting bench-idle clean
+.PHONY: run test test-slow test-full test-torch test-models lint docs dist asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race race-reading race-training race-prompting race-writing bench-idle clean
 .PRECIOUS: $(VENV)/.has-%
 
 run: $(VENV)/.has-examples
@@ -30,6 +30,7 @@ test-torch: $(VENV)/.has-test-torch
 	MKL_NUM_THREADS=1 OMP_NUM_THREADS=1 $(PYTEST) tests/examples/test_train_clips.py tests/stages/corpus/test_clip_dataset.py \
 		tests/stages/corpus/test_torch.py \
 		tests/stages/prompting/test_against_transformers.py \
+		tests/stages/sinks/test_with_torch.py \
 		tests/stages/resize/test_following_sizes.py tests/stages/transform/test_augment.py
 
 # Fetches real models from Hugging Face, and exports them once.
@@ -110,6 +111,9 @@ race-training: $(VENV)/.has-bench $(VENV)/.has-torch $(PEERS)/.complete $(TORCHC
 
 race-prompting: $(VENV)/.has-bench $(TORCHCODEC)/.complete
 	$(PY) benchmarks/race/prompting.py $${VIDEOS:?give MP4 files as VIDEOS=...} --peers $(TORCHCODEC)
+
+race-writing: $(VENV)/.has-bench $(TORCHCODEC)/.complete
+	$(PY) benchmarks/writing.py $${VIDEOS:?give MP4 files as VIDEOS=...} --torchcodec $(TORCHCODEC)
 
 bench-idle: $(VENV)/.has-test
 	PYTHONPATH=. $(PY) benchmarks/idle_cameras.py

@@ -24,6 +24,7 @@ from stages.items._packet import Packet, StreamInfo
 from stages.items._results import Result, ResultBatch
 from stages.items._tensor_batch import TensorBatch
 from stages.media._video_info import VideoInfo
+from stages.media.write._cutting import Cut
 from stages.motion._stage import Motion, is_moving
 from stages.prompting._inputs import async_video_inputs, video_inputs
 from stages.prompting._metadata import VideoMetadata
@@ -40,9 +41,11 @@ from stages.sinks._images import ImageSink
 from stages.sinks._json_lines import JsonLinesSink
 from stages.sinks._npy import NpySink
 from stages.sinks._recorder import Recording
+from stages.sinks._recordings import Recordings, Span
 from stages.sinks._segments import SegmentSink
 from stages.sinks._stream import StreamSink
 from stages.sinks._video import VideoSink
+from stages.sinks._writer import VideoWriter
 from stages.sources._raw import RawFrames, RawTensors
 from stages.sources._synthetic import Synthetic
 from stages.tensors._arranging import Pad, Reorder, Split
@@ -60,6 +63,7 @@ __all__ = [
     "ClipSink",
     "Clips",
     "Concat",
+    "Cut",
     "Decode",
     "DecodeError",
     "DecodePackets",
@@ -88,6 +92,7 @@ __all__ = [
     "RawFrames",
     "RawTensors",
     "Recording",
+    "Recordings",
     "Reorder",
     "Resize",
     "ResizeAttr",
@@ -96,6 +101,7 @@ __all__ = [
     "SegmentSink",
     "SourceNotFoundError",
     "SourceTimeoutError",
+    "Span",
     "Split",
     "StreamInfo",
     "StreamSink",
@@ -109,6 +115,7 @@ __all__ = [
     "VideoMetadata",
     "VideoReader",
     "VideoSink",
+    "VideoWriter",
     "async_video_inputs",
     "is_moving",
     "preprocessing",

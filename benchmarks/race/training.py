@@ -41,7 +41,7 @@ def streamkit(job, threads, geometry=False):
     from stages.torch import ClipDataset
 
     finish = Format(dtype="uint8") if job["uint8"] else Format(mean=MEAN, std=STD)
-    return ClipDataset(
+    dataset = ClipDataset(
         [job["path"]] * job["count"],
         frames=FRAMES,
         stride=STRIDE,
@@ -49,6 +49,8 @@ def streamkit(job, threads, geometry=False):
         threads=threads,
         geometry=geometry,
     )
+    dataset.set_epoch(0)  # The peers are given the same draws.
+    return dataset
 
 
 class Peer:

@@ -19,11 +19,12 @@ from streamkit import ArgumentError, Stage, StageContext
 
 @final
 class DecodePackets(Stage[Packet, Frame]):
-    """Decodes what `Demux` emits to the frames that `Decode` would give. Sound ends here.
+    """Decodes what `Demux` emits to the frames that `Decode` would give.
 
-    Each source has a decoder of its own, so this may follow a `Merge`. It never makes a live source
-    wait: for a slow pipeline it drops frames, and if decoding itself is too slow, whole GOPs. The
-    arguments that are not listed here are those of `Decode`, and apply to each source.
+    Sound goes no further, except to a `VideoSink`. Each source has a decoder of its own, so this
+    may follow a `Merge`. It never makes a live source wait: for a slow pipeline it drops frames,
+    and if decoding itself is too slow, whole GOPs. The arguments that are not listed here are those
+    of `Decode`, and apply to each source.
 
     Args:
         motion: Mark the frames as this `Motion` would, and decode only keyframes while nothing

@@ -15,7 +15,7 @@ from stages.media.codec._damage import Damage, DamagePolicy
 from stages.media.codec._decoder import Decoder
 from stages.media.codec._frames import FrameOptions
 from stages.media.codec._planned import Decoded
-from stages.media.demux._demuxer import Interrupted, PacketSource
+from stages.media.demux._demuxer import Demuxer, Interrupted, PacketSource
 from stages.media.demux._timeline import Timeline
 from stages.media.io._access import Access
 from stages.media.plan._sampling import Sampler
@@ -65,6 +65,7 @@ class Session:
         access: Access | PacketFeed,
         stream: int | None,
         timeline_for: Callable[[PacketSource], Timeline],
+        on_open: Callable[[Demuxer, Timeline], None] | None = None,
     ) -> ForwardRead:
         """`source` is the name for the frames' infos."""
         self._source = source
@@ -74,6 +75,7 @@ class Session:
             pixels=self.settings.pixels,
             stopping=self._stopping,
             on_unwanted=partial(self._count, "filtered"),
+            on_open=on_open,
         )
         read = self.read = ForwardRead(setup, self.sampler, timeline_for)
         on_damage = self.settings.on_damage or ("skip" if read.coding.is_camera else "raise")

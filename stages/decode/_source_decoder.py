@@ -18,6 +18,7 @@ from stages.items._frame import Frame
 from stages.items._packet import Packet
 from stages.media._forward import ForwardRead
 from stages.media._packet_feed import PacketFeed
+from stages.media._source_sound import SoundFeed, SoundIsWanted
 from stages.media.codec._decoder import Decoder
 from stages.media.demux._demuxer import Interrupted
 from stages.media.demux._timeline import Timeline
@@ -73,6 +74,9 @@ class SourceDecoder:
         self._is_halted = self._was_moving = False
         self._next_index: int | None = 0
         self._wall_time = -math.inf
+        self._sound = SoundFeed() if context.may_be_offered(SoundIsWanted) else None
+        if self._sound is not None:
+            context.share(self._sound)
 
     # The event loop calls these.
 
@@ -89,6 +93,9 @@ class SourceDecoder:
         with self._counting:
             self._unsettled += 1
         if packet.kind != "video":
+            if self._sound is not None:
+                self._sound.is_live = self.is_live
+                self._sound.put(packet)
             self._count("consumed", 1)
             return
         is_idle = self.is_live and self._source in self._idle

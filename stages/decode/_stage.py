@@ -12,6 +12,7 @@ from stages.decode._driver import DecodeDriver
 from stages.decode._reaching import reaching
 from stages.decode._session import Session
 from stages.decode._settings import LiveOptions, Settings
+from stages.decode._sharing_sound import SoundSharing
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
 from stages.media._forward import ForwardRead
@@ -152,7 +153,10 @@ class Decode(Producer[Frame]):
             stopping = partial(getattr, context, "stopping")
             session = Session(settings, context, context.count, stopping)
             context.queue.defer(session.close)
-            opener = partial(session.open, context.source, access, settings.stream)
+            sound = SoundSharing(self._source, access, settings.stream, context)
+            opener = partial(
+                session.open, context.source, access, settings.stream, on_open=sound.on_open
+            )
             connections = Connections(access, settings.live, context, opener)
             with decoding_on(context.device):
                 read, failure = await connections.open_first()

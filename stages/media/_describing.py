@@ -1,7 +1,8 @@
 """Describes the streams of a source as plain values."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -51,6 +52,8 @@ class VideoDescriber:
         self._template = template
         context, facts = demuxer.stream.codec_context, demuxer.facts
         self.facts, self.decoder = facts, context.name
+        # Decoding a picture takes milliseconds, so it is done once at most.
+        first_picture = functools.cache(lambda: self._first_picture(first))
         aspect = ratio(demuxer.stream.sample_aspect_ratio) or ratio(context.sample_aspect_ratio)
         self.info = StreamInfo(
             kind="video",
@@ -62,7 +65,7 @@ class VideoDescriber:
             width=context.width,
             height=context.height,
             pixel_aspect=aspect or None,
-            display_matrix=self._display_matrix(demuxer, first),
+            display_matrix=_display_matrix(demuxer, first_picture),
             reorder_depth=context.reorder_depth,
             color=(
                 context.color_range,
@@ -85,7 +88,7 @@ class VideoDescriber:
             self._start_unwrapping()
         self.is_intra_only = self.info.codec in ("rawvideo", "mjpeg")
         # FFmpeg describes the latest pictures that it has seen, or none, and not the first.
-        if is_nal and (picture := self._first_picture(first)) is not None:
+        if is_nal and (picture := first_picture()) is not None:
             self.info = replace(self.info, width=picture.width, height=picture.height)
 
     def bytes_of(self, packet: Packet) -> bytes:
@@ -128,18 +131,6 @@ class VideoDescriber:
             return self.info.extradata
         return b"".join(b"\0\0\0\1" + unit for unit in units)
 
-    def _display_matrix(self, demuxer: Demuxer, first: Sequence[Packet]) -> tuple[int, ...] | None:
-        if not demuxer.quirks.may_turn:
-            return None
-        data = None
-        if (
-            side_data := getattr(demuxer.stream.codec_context, "coded_side_data", None)
-        ) is not None:
-            data = side_data.get("display_matrix")
-        elif (picture := self._first_picture(first)) is not None:  # PyAV 18 shows it only there.
-            data = SideDataContainer(picture).get("DISPLAYMATRIX")  # type: ignore[call-arg]
-        return None if data is None else MATRIX.unpack_from(bytes(data))
-
     def _first_picture(self, packets: Sequence[Packet]) -> av.VideoFrame | None:
         context = self._template.new_context(1)
         for packet in (*packets, None):
@@ -157,3 +148,16 @@ class VideoDescriber:
         self.info = replace(self.info, codec="rawvideo")
         self.facts = replace(self.facts, codec="rawvideo")
         self.decoder, self.settings = "rawvideo", ()
+
+
+def _display_matrix(
+    demuxer: Demuxer, first_picture: Callable[[], av.VideoFrame | None]
+) -> tuple[int, ...] | None:
+    if not demuxer.quirks.may_turn:
+        return None
+    data = None
+    if (side_data := getattr(demuxer.stream.codec_context, "coded_side_data", None)) is not None:
+        data = side_data.get("display_matrix")
+    elif (picture := first_picture()) is not None:  # PyAV 18 shows it only there.
+        data = SideDataContainer(picture).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    return None if data is None else MATRIX.unpack_from(bytes(data))

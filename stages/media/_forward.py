@@ -43,6 +43,7 @@ class ReadSetup:
         stream: The number of the video stream, or None for the main one.
         stopping: Is asked before each packet. If it says yes, the read raises `Interrupted`.
         on_unwanted: Is told how many frames the sampler has left out. Any thread may call it.
+        on_open: Is given the container once its timeline exists, before any packet is read.
     """
 
     access: Access | PacketFeed
@@ -50,6 +51,7 @@ class ReadSetup:
     pixels: PixelOptions
     stopping: Callable[[], bool] = field(default=lambda: False)
     on_unwanted: Callable[[int], None] = field(default=lambda frames: None)
+    on_open: Callable[[Demuxer, Timeline], None] | None = None
 
 
 class ForwardRead:
@@ -81,6 +83,8 @@ class ForwardRead:
         )
         video = self._video = OpenVideo(demuxer, setup.pixels, timeline_for, unwanted, unwanted)
         self.demuxer, self.scanner, sampling = demuxer, video.scanner, sampler.sampling
+        if isinstance(demuxer, Demuxer) and setup.on_open is not None:
+            setup.on_open(demuxer, self.timeline)
         # A scan reads a GOP ahead. That holds back frames that trickle in, so unless some are not
         # wanted, a stream is scanned only for as long as its sender is ahead.
         trickles = sampling == Sampling() and not (demuxer.is_local or demuxer.can_seek)
@@ -95,7 +99,8 @@ class ForwardRead:
         self.lost_at_start = Damage("lost", frames=0 if sampling.part_start else self.scanner.lost)
         needs_indices = bool(sampling.part_start) or sampling.indices is not None
         self._seeker: Seeker | None = None
-        if demuxer.can_seek:  # Only a container can.
+        # A seek would pass over the sound that a tap is waiting for.
+        if isinstance(demuxer, Demuxer) and demuxer.can_seek and demuxer.tap is None:
             self._seeker = Seeker(cast("Scanner[Demuxer]", self.scanner), keep_count=needs_indices)
         if sampling.count is not None and sampler.picks is None:
             try:
@@ -242,7 +247,7 @@ class ForwardRead:
             return listed
         counter = Sampler(sampling)
         counter.only_count()
-        setup = replace(self._setup, on_unwanted=lambda _: None)
+        setup = replace(self._setup, on_unwanted=lambda _: None, on_open=None)
         options = FrameOptions(source=shown, pixels=setup.pixels)
         cause: av.FFmpegError | None = None
         with closing(ForwardRead(setup, counter)) as first:

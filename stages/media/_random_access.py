@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from fractions import Fraction
 from functools import partial
@@ -13,7 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from stages._errors import DecodeError, TruncatedError
 from stages.items._frame_run import FrameRun
+from stages.items._packet import Packet, StreamInfo
+from stages.media._describing import VideoDescriber
 from stages.media._open_video import OpenVideo
+from stages.media._source_sound import SoundClock, SoundStamper
 from stages.media._tail_reader import TailReader
 from stages.media._video_info import (
     VideoInfo,
@@ -41,6 +44,7 @@ Deliver = Callable[[list[int], FrameRun], None]
 """Is given each run with the indices of its frames, on the thread that decoded it."""
 _DeliverOrFail = Callable[[list[int], FrameRun | DecodeError], None]
 Job = TypeVar("Job")
+_ENOUGH_FOR_A_PICTURE = 2  # packets, which may be the two fields of a keyframe
 
 
 class NoSuchFrame(Exception):
@@ -73,8 +77,8 @@ class RandomAccess:
         name: str,
         stopping: Callable[[], bool],
     ) -> None:
-        self.access = access
-        self._stopping = stopping
+        self.access, self.pixels = access, pixels
+        self._stream, self._stopping = stream, stopping
         self._options = FrameOptions(source=name, pixels=pixels)
         self._index_lock, self._tail_lock, self._pool_lock = (threading.Lock() for _ in range(3))
         self._idle_decoders: list[Decoder] = []
@@ -84,6 +88,7 @@ class RandomAccess:
         with ExitStack() as stack:
             video = stack.enter_context(closing(_open(access, stream, pixels, stopping)))
             self.coding, self._header = video.coding, describe_header(video.demuxer)
+            self.stores_pts = video.demuxer.quirks.stores_pts
             self._declared_duration = declared_duration(video.demuxer)
             self._index = FrameIndex(video.scanner, self._reopen)
             stack.pop_all()
@@ -187,6 +192,42 @@ class RandomAccess:
         with self._tail_lock:
             tail.explore(until=lambda: bool(tail.times) and tail.times[-1] >= seconds)
             return index.scanned_frames + bisect.bisect_left(tail.times, seconds)
+
+    def gop_at(self, frame: int) -> Gop | None:
+        """Return the GOP of the frame with this index, unless that is in a sequential tail."""
+        with self._index_lock:
+            return self._index.gop_at_index(frame)
+
+    def keyframe_times(self) -> list[float]:
+        count, times, index = self.frame_count(), list[float](), 0
+        while index < count and (gop := self.gop_at(index)) is not None:
+            times += itertools.compress(gop.times, gop.keyframes)
+            index += len(gop.times)
+        with self._tail_lock:
+            return times + self._tail.keyframe_times
+
+    def describe(self, gop: Gop | None) -> StreamInfo:
+        """Describe the video's packets to a muxer, as they are in this GOP or else at the start."""
+        with self._index_lock:
+            demuxer = self._index.demuxer
+            packets = [] if gop is None else gop.packets[:_ENOUGH_FOR_A_PICTURE]
+            return VideoDescriber(demuxer, self.coding.template, packets).info
+
+    def with_pixels(self, pixels: PixelOptions) -> "RandomAccess":
+        """Open the video again, to decode it in another way."""
+        name = self._options.source
+        return RandomAccess(self.access, self._stream, pixels, name, self._stopping)
+
+    def sound_packets(self, start: float) -> Generator[Packet, None, None]:
+        """Give the packets of the sound with their times, from somewhat before `start` on."""
+        if self.sound_format() is None:
+            return
+        clock = SoundClock(self._origins)
+        with closing(self._sound.packets(start + self._origins(0)[0])) as packets:
+            stamper = None
+            for packet in packets:
+                stamper = stamper or SoundStamper(packet.stream)
+                yield from map(clock.placed, stamper.of(packet))
 
     def sound_format(self) -> SoundFormat | None:
         """Return the sound's own format, or None if there is no sound."""

@@ -22,7 +22,7 @@ class TailReader:
         reopen: Opens the source again, and returns a scanner that has found the stream's start.
 
     Attributes:
-        times: Those of the frames that have been seen so far.
+        times: Those of the frames that have been seen so far. `keyframe_times` are among them.
         is_complete: That is all of them.
         cut: How the video ends too soon, if that has been found.
         origins: What each of the source's clocks so far would have read at the first frame.
@@ -35,6 +35,7 @@ class TailReader:
         self, reopen: Callable[[], Scanner[Demuxer]], new_decoder: Callable[[], Decoder]
     ) -> None:
         self.times = array("d")
+        self.keyframe_times: list[float] = []
         self.is_complete = False
         self.cut: TruncatedError | None = None
         self.origins: list[float] = []
@@ -103,6 +104,7 @@ class TailReader:
         position, self._next = self._next, self._next + 1
         if position == len(self.times):
             self.times.append(time)
+            self.keyframe_times += [time] * is_key
             origin = self._scanner.timeline.origin
             if origin is not None and self.origins[-1:] != [origin]:
                 self.origins.append(origin)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Self, SupportsIndex, TypeVar, Unpack, final
 
 import anyio
@@ -14,6 +15,9 @@ from stages.media._video_info import VideoInfo
 from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._transparency import WHITE, Background
 from stages.media.io._source import VideoSource
+from stages.media.write._cutting import Cut
+from stages.media.write._encoding import EncodingArguments
+from stages.media.write._video_file import VideoTarget
 from stages.reader._arguments import OpenArguments
 from stages.reader._lookup import Match
 from stages.reader._reader import TransformStages, VideoReader
@@ -108,6 +112,26 @@ class AsyncVideoReader:
         return await self._call(
             lambda: self._reader.audio(start, end, rate=rate, channels=channels)
         )
+
+    async def keyframes(self) -> list[float]:
+        """See `VideoReader.keyframes`."""
+        return await self._call(self._reader.keyframes)
+
+    async def cut(
+        self,
+        target: VideoTarget,
+        start: float = 0.0,
+        end: float | None = None,
+        *,
+        widen: bool = False,
+        audio: bool = True,
+        format: str | None = None,
+        overwrite: bool = False,
+        **encoding: Unpack[EncodingArguments],
+    ) -> Cut:
+        """See `VideoReader.cut`."""
+        cut = partial(self._reader.cut, widen=widen, audio=audio, format=format)
+        return await self._call(lambda: cut(target, start, end, overwrite=overwrite, **encoding))
 
     async def aclose(self) -> None:
         """End the calls that are under way, and free everything. Even if cancelled, it does so."""

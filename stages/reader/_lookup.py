@@ -79,6 +79,12 @@ def time_out_of_range(video: RandomAccess, time: float, relation: str = "") -> I
     return _error(video, f"a time {relation}{time:g} s" if relation else f"{time:g} s", extent)
 
 
+def no_frame_between(video: RandomAccess, start: float, end: float | None) -> IndexError:
+    if (next_time := video.time_of(video.first_from(start))) is None:
+        return time_out_of_range(video, start, "at or after ")
+    return _error(video, f"{start:g} to {end:g} s", f"its next frame is at {next_time:g} s")
+
+
 def _error(video: RandomAccess, asked: str, extent: str) -> IndexError:
     owner, shown = video.access.options.owner, video.access.shown
     cut = "" if video.cut is None else f"; {video.cut}"  # Unless damage is skipped, that raises.

@@ -5,6 +5,7 @@ import operator
 import random
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Self, SupportsIndex, Unpack, final
 
@@ -22,6 +23,9 @@ from stages.media._video_info import VideoInfo
 from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._transparency import WHITE, Background
 from stages.media.io._source import VideoSource
+from stages.media.write._cutting import Cut, stretch_of, write_stretches
+from stages.media.write._encoding import Encoding, EncodingArguments
+from stages.media.write._video_file import Destination, VideoTarget
 from stages.reader import _lookup
 from stages.reader._arguments import OpenArguments, ReaderSource
 from stages.reader._handle import Handle
@@ -35,6 +39,7 @@ from streamkit import ArgumentError, Device, Stage
 TransformStages = Stage[Frame, Any] | Stage[Any, TensorBatch]
 
 _MOST_SAMPLE_RATE, _MOST_CHANNELS = 768_000, 8
+_LATEST = 1e12  # No video lasts this many seconds.
 
 
 @final
@@ -212,6 +217,60 @@ class VideoReader:
         if channels is not None:
             channels = integer(owner, "channels", channels, most=_MOST_CHANNELS)
         return self._handle.call(partial(self._read_sound, float(start), end, rate, channels))
+
+    def keyframes(self) -> list[float]:
+        """Return the time of each keyframe. This reads all the packets."""
+        return self._handle.call(RandomAccess.keyframe_times)
+
+    def cut(
+        self,
+        target: VideoTarget,
+        start: float = 0.0,
+        end: float | None = None,
+        *,
+        widen: bool = False,
+        audio: bool = True,
+        format: str | None = None,
+        overwrite: bool = False,
+        **encoding: Unpack[EncodingArguments],
+    ) -> Cut:
+        """Write the frames from `start` up to `end`, and their sound, as a video that starts at 0.
+
+        The packets are copied, with no loss, if the range starts at a keyframe and its frames need
+        no later ones. Otherwise they are coded again. The reader's `transform` is not applied, and
+        HDR stays HDR.
+
+        Args:
+            target: As for `VideoWriter`. So are `format` and `overwrite`.
+            end: By default, the end of the video.
+            widen: Move the range out to keyframes where that lets it be copied.
+            audio: Keep the sound.
+            encoding: `quality`, `lossless`, `options`, `codec` and `pixel_format`, as for
+                `VideoWriter`, for frames that are coded again. With the last two, all are.
+
+        Raises:
+            IndexError: The range holds no frame.
+            DecodeError: Part of the range is missing, or is coded again and found damaged.
+        """
+        owner = self._owner
+        if (
+            not is_number(start)
+            or start < 0
+            or not (end is None or (is_number(end) and end > start))
+        ):
+            raise ArgumentError(
+                f"{owner}: start and end must be seconds, in that order, not {start!r} and {end!r}"
+            )
+        destination = Destination.checked(owner, target, format, overwrite)
+        choices = Encoding.checked(owner, destination.container, **encoding)
+        stop = _LATEST if end is None else min(float(end), _LATEST)
+
+        def write(video: RandomAccess) -> Cut:
+            if (stretch := stretch_of(lambda: nullcontext(video), start, stop, widen)) is None:
+                raise _lookup.no_frame_between(video, start, end)
+            return write_stretches([stretch], destination, choices, self._cores, audio=audio)
+
+        return self._handle.call(write)
 
     def close(self) -> None:
         """Free the file and the decoders. Later calls raise `ClosedError`."""

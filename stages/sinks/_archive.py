@@ -17,13 +17,14 @@ from pathlib import Path
 from typing import IO, Literal
 
 from stages._arguments import integer, positive
+from stages.media.write._partial_file import checked_path, sync_folder
 from stages.sinks._mp4_file import SIGNATURE
-from stages.sinks._partial_file import checked_path
 
 _log = logging.getLogger("streamkit")
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _STAMP = r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{3}Z"
+RECORDING_NAME = re.compile(_STAMP + r"(?:\.clip)?\.mp4")
 # Windows has devices of some names, and there and on macOS "Door" is the same folder as "door".
 _PLAIN_NAME = re.compile(r"(?!(?:con|prn|aux|nul|com\d|lpt\d)\Z|.*--)[a-z0-9][a-z0-9_-]{0,63}")
 _END_BYTES = 1 << 16
@@ -37,6 +38,16 @@ def folder_name(source: str) -> str:
         return source
     readable = re.sub(r"\W+", "_", source)[-40:].strip("_") or "source"
     return f"{readable}--{hashlib.sha256(source.encode(errors='surrogatepass')).hexdigest()[:8]}"
+
+
+def name_at(milliseconds: int, suffix: str) -> str:
+    """Return the name of a file that starts at this Unix time. Such names sort by their times."""
+    moment = _EPOCH + timedelta(milliseconds=milliseconds)
+    return f"{moment:%Y-%m-%dT%H-%M-%S}.{milliseconds % 1000:03d}Z{suffix}"
+
+
+def time_in_name(name: str) -> float:
+    return datetime.fromisoformat(name[:11] + name[11:24].replace("-", ":")).timestamp()
 
 
 class Archive:
@@ -85,12 +96,12 @@ class Archive:
     def create(self, source: str, milliseconds: int) -> tuple[io.FileIO, int]:
         """Create a file named after this Unix time, or the first later one that is free."""
         folder = self.folder / folder_name(source)
-        folder.mkdir(parents=True, exist_ok=True)
+        if not folder.is_dir():
+            folder.mkdir(parents=True, exist_ok=True)
+            sync_folder(self.folder)
         while True:
-            moment = _EPOCH + timedelta(milliseconds=milliseconds)
-            name = f"{moment:%Y-%m-%dT%H-%M-%S}.{milliseconds % 1000:03d}Z{self._suffix}"
             try:
-                return _HeldFile(str(folder / name)), milliseconds
+                return _HeldFile(str(folder / name_at(milliseconds, self._suffix))), milliseconds
             except FileExistsError:
                 milliseconds += 1
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from stages.items._packet import Packet
-from stages.sinks._muxer import starts_gop
+from stages.sinks._interleaver import Entry, GopStart
 from stages.sinks._outbox import Outbox
 from stages.sinks._recorder import Recorder
 
@@ -47,10 +47,11 @@ def with_window(windows: list[ClipTimes], new: ClipTimes) -> list[ClipTimes]:
 
 @dataclass(slots=True)
 class _Kept:
-    """A packet may be in two clips, so it is counted only the first time that it is used."""
+    """A packet may be in two clips, so its `count` becomes 0 the first time that it is used."""
 
     packet: Packet
-    is_counted: bool = False
+    count: int
+    start: GopStart | None
 
 
 @dataclass(slots=True)
@@ -95,14 +96,14 @@ class ClipCutter:
     def is_busy(self) -> bool:
         return self._open is not None
 
-    def add(self, packet: Packet) -> None:
+    def add(self, entry: Entry) -> None:
+        packet, kept = entry.packet, _Kept(*entry)
         now = self._last_arrival = monotonic()
         self._is_live = packet._opening is not None and packet._opening.is_live
-        if starts_gop(packet):
+        if entry.start is not None:
             if self._ring and packet.time < self._ring[-1].packets[0].packet.time:
                 self.finish()  # The source's time has started again.
             self._ring.append(_KeptGop([]))
-        kept = _Kept(packet)
         if packet.kind == "video" and packet.time > self.newest:
             self.newest = packet.time
             self._arrivals.append((now, packet.time))
@@ -136,6 +137,7 @@ class ClipCutter:
             # A file cannot grow at its start, so the clip is written again from the ring.
             self._waiting = with_window(self._waiting, self._open)
             self._recorder.take_back()
+            self._unwritten.clear()
             self._close_clip()
         self._waiting = with_window(self._waiting, window)
         self._advance()
@@ -203,11 +205,17 @@ class ClipCutter:
                 if is_far or self._written >= end - _TIME_SLACK:
                     return
                 self._written = packet.time
-            self._unwritten.popleft()
-            self._recorder.add(packet, not kept.is_counted)
-            kept.is_counted = True
+            self._record(self._unwritten.popleft())
+
+    def _record(self, kept: _Kept) -> None:
+        self._recorder.add(Entry(kept.packet, kept.count, kept.start))
+        kept.count = 0
 
     def _close_clip(self) -> None:
+        for kept in self._unwritten:  # The sound of its last frames may have come after later ones.
+            end = self._written + 1 / kept.packet.streams[0].rate
+            if kept.packet.kind == "audio" and kept.packet.time < end:
+                self._record(kept)
         self._open = None
         self._unwritten.clear()
         self._recorder.finish()
@@ -231,4 +239,4 @@ class ClipCutter:
             self._close_clip()
 
     def _forget(self, packets: list[_Kept]) -> None:
-        self._outbox.count("filtered", sum(not kept.is_counted for kept in packets))
+        self._outbox.count("filtered", sum(kept.count for kept in packets))

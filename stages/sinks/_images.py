@@ -15,16 +15,17 @@ from stages._arguments import one_of
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch, frames_of
 from stages.items._picture import Picture
-from stages.sinks._json_lines import fields_of, lines_of
-from stages.sinks._partial_file import (
+from stages.media.write._encoding import check_quality, quantiser_for
+from stages.media.write._partial_file import (
     PartialFile,
     checked_path,
     has_data,
     log_kept,
     refuse_to_replace,
 )
+from stages.sinks._json_lines import fields_of, lines_of
 from stages.sinks._resume import RowKey, StoredRows, check_resumes, file_to_resume, write_all
-from streamkit import Sink, StageContext
+from streamkit import ArgumentError, Sink, StageContext
 
 _INDEX = "index.jsonl"
 _OURS = re.compile(r"frame_(\d{6,})\.(jpg|png)(\.partial)?")
@@ -37,6 +38,7 @@ class ImageSink(Sink[Frame | FrameBatch]):
     Args:
         format: "jpg" or "png". A PNG has 16 bits a sample if the frame has more than 8 and is
             gray, RGB or in full range.
+        quality: Of a JPEG, from 0 to 100, much as in libjpeg. The default is 90.
         overwrite: Remove such files of an earlier run first. Otherwise they fail the run at its
             start; or, if that run was left unfinished, they are moved into a subfolder.
         resume: Add to the images of an earlier run, and pass over the frames that it has.
@@ -47,11 +49,16 @@ class ImageSink(Sink[Frame | FrameBatch]):
         folder: str | os.PathLike[str],
         *,
         format: Literal["jpg", "png"] = "jpg",
+        quality: float | None = None,
         overwrite: bool = False,
         resume: bool = False,
     ) -> None:
         self._folder = checked_path("ImageSink", folder)
         self._format = one_of("ImageSink", "format", format, ("jpg", "png"))
+        if quality is not None and format == "png":
+            raise ArgumentError("ImageSink: a PNG is lossless, and takes no quality")
+        check_quality("ImageSink", quality := 90 if quality is None else quality)
+        self._quantiser = quantiser_for(quality)
         self._overwrite = overwrite
         self._resume = one_of("ImageSink", "resume", resume, (True, False))
 
@@ -65,7 +72,9 @@ class ImageSink(Sink[Frame | FrameBatch]):
         return rows.last_times()
 
     async def work(self, context: StageContext[Frame | FrameBatch, Never]) -> None:
-        writer = _ImageWriter(self._folder.absolute(), self._format, self._overwrite)
+        writer = _ImageWriter(
+            self._folder.absolute(), self._format, self._quantiser, self._overwrite
+        )
         context.queue.defer(writer.index.close)
         await context.queue.run(writer.open, self._resume)
         await write_all(context, writer.append, writer.stored)
@@ -96,11 +105,11 @@ def _read_index(folder: Path, overwrite: bool) -> tuple[StoredRows, set[str]]:
 
 
 class _ImageWriter:
-    def __init__(self, folder: Path, suffix: str, overwrite: bool) -> None:
+    def __init__(self, folder: Path, suffix: str, quantiser: int, overwrite: bool) -> None:
         self.index = PartialFile(folder / _INDEX, overwrite=overwrite)
         self.stored = StoredRows()
         self._folder = folder
-        self._suffix = suffix
+        self._suffix, self._quantiser = suffix, quantiser
         self._overwrite = overwrite
         self._reformatter = VideoReformatter()
         self._count = 0
@@ -177,7 +186,7 @@ class _ImageWriter:
             picture = _for_png(frame._picture())
         else:
             picture = self._for_jpeg(frame)
-            encoder.qmin = encoder.qmax = 2
+            encoder.qmin = encoder.qmax = self._quantiser
         encoder.width, encoder.height, encoder.pix_fmt = (
             frame.width,
             frame.height,

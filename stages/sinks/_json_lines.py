@@ -18,7 +18,7 @@ from stages._arguments import one_of
 from stages.items._clip_batch import ClipInfo
 from stages.items._info import FrameInfo
 from stages.items._results import Result, ResultBatch
-from stages.sinks._partial_file import PartialFile, checked_path
+from stages.media.write._partial_file import PartialFile, checked_path
 from stages.sinks._resume import (
     RowKey,
     StoredRows,

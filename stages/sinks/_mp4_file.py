@@ -3,9 +3,9 @@
 It grows by fragments of one GOP. Closing it adds an index, which makes it a plain MP4.
 """
 
-import bisect
-import functools
 import io
+import json
+import math
 import os
 import struct
 from collections import deque
@@ -13,13 +13,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import av
+from stages.items._packet import Packet
+from stages.media.write._muxer import Muxer, reorder_depth, starts_gop
+from stages.media.write._partial_file import sync_folder
 
-from stages.items._packet import Packet, StreamInfo
-from stages.sinks._muxer import Muxer, starts_gop
-
-VIDEO_CODECS = ("h264", "hevc", "av1", "vp9", "mpeg4", "mpeg2video", "mpeg1video", "mjpeg")
-_SOUND_CODECS = ("aac", "opus", "mp3", "mp2", "ac3", "eac3", "flac", "alac")
 # Each file has this comment near its start or its end, so no other file is taken for ours.
 SIGNATURE = "Recorded by streamkit"
 
@@ -34,80 +31,83 @@ _FRAGMENTED = {
 }
 _SOUND_WAIT = 0.5  # The seconds of video after which a file starts without its sound.
 _BOX = struct.Struct(">I4s")
-
-
-@functools.lru_cache(256)
-def can_hold(sound: StreamInfo) -> bool:
-    """Sound that FFmpeg refuses must not cost the video, so it is tried in a file of its own."""
-    if sound.codec not in _SOUND_CODECS or not sound.rate:
-        return False
-    try:
-        Muxer(io.BytesIO(), "mp4", {}, (sound,), 0).close()
-    except (av.FFmpegError, ValueError):
-        return False
-    return True
+_LARGEST_INDEX = 64 << 20
 
 
 class Mp4File:
-    """Takes a keyframe first, or sound that came just before one.
-
-    After an error, only `abandon` may be called.
+    """Takes packets in the order of an `Interleaver`. After an error, only `abandon` may be called.
 
     Args:
-        keyframe: The first keyframe, which has yet to be added.
-        create: Creates the file. That is put off until there is a whole fragment for it.
-        on_stored: Is told how many of the counted packets have just reached the file.
+        keyframe: The keyframe that it starts at, which has yet to be added.
+        start: Frames before this time are stored only so that later ones can be decoded.
+        create: Creates the file, given its wall time. That is put off until there is a whole
+            fragment for it.
+        on_stored: Is told how many of the source's packets have just reached the file.
 
     Attributes:
         path: None until the file exists.
         size: The bytes in the file.
+        start: The `time` of the first frame that is shown. `wall_time` is that frame's too.
         end: The `time` at which the last frame in the file ends.
         takes_sound: False once the file has been started without sound.
-        unstored: How many counted packets are only in memory.
+        shows_early_sound: Sound from before the first frame is played, and not hidden.
+        unstored: How many of the source's packets are only in memory.
     """
 
     def __init__(
-        self, keyframe: Packet, create: Callable[[], io.FileIO], on_stored: Callable[[int], None]
+        self,
+        keyframe: Packet,
+        start: float,
+        create: Callable[[float], io.FileIO],
+        on_stored: Callable[[int], None],
     ) -> None:
         self.keyframe = keyframe
         self.path: Path | None = None
         self.size = self.unstored = 0
-        self.end = keyframe.time
-        self.takes_sound = True
+        self.start = self.end = start
+        self.wall_time = keyframe.wall_time
+        self.takes_sound, self.shows_early_sound = True, False
         self._create, self._on_stored = create, on_stored
         self._file: io.FileIO | None = None
         self._output = _CollectedBytes()
         self._muxer: Muxer | None = None
         self._first: list[Packet] = []  # all the packets, until a fragment has been stored
         self._first_bytes = 0
-        # For each track: whether each packet that is only in memory is counted, and its time.
-        self._waiting: list[deque[tuple[bool, float]]] = [deque(), deque()]
+        self._last_sound: Packet | None = None  # It waits, since the file may end within it.
+        self._has_written_sound = False  # FFmpeg stores nothing until then.
+        # For each track: the count and the time of each packet that is only in memory.
+        self._waiting: list[deque[tuple[int, float]]] = [deque(), deque()]
 
-    def add(self, packet: Packet, is_counted: bool) -> None:
-        self._waiting[packet.kind == "audio"].append((is_counted, packet.time))
-        self.unstored += is_counted
+    def add(self, packet: Packet, count: int) -> None:
+        self._waiting[packet.kind == "audio"].append((count, packet.time))
+        self.unstored += count
         if not self.size:
             self._first.append(packet)
             self._first_bytes += packet.nbytes
         if self._muxer is not None:
-            self._muxer.write(packet)
+            self._write(packet)
         elif self._has_first_fragment(packet):
             self._start(_FRAGMENTED)
         self._store()
 
-    def close(self) -> None:
+    def close(self, end: float = math.inf) -> None:
+        """Finish the file. Its sound stops at the time `end`."""
         if not self.size:
             # FFmpeg loses the packets of a hybrid file that has only one fragment.
             if self._muxer is not None:
                 self._muxer.close()
-            self._output = _CollectedBytes()
+            self._output, self._last_sound = _CollectedBytes(), None
+            self._has_written_sound = False
             self._start({})
         assert self._muxer is not None
+        if self._last_sound is not None:
+            self._muxer.write(self._last_sound, end)
         self._muxer.close()
         self._store(is_last=True)
         assert self._file is not None
         os.fsync(self._file.fileno())
         self._file.close()
+        sync_folder(Path(self._file.name).parent)
 
     def abandon(self) -> None:
         """Leave the file with its whole fragments, or remove it if it has none."""
@@ -125,7 +125,7 @@ class Mp4File:
     def _has_first_fragment(self, latest: Packet) -> bool:
         if self._first_bytes > _FRAGMENT_BYTES or len(self._first) > _FIRST_FRAGMENT_PACKETS:
             return True
-        awaits_sound = not self._waiting[1] and any(map(can_hold, latest.streams[1:]))
+        awaits_sound = not self._waiting[1] and len(latest.streams) > 1
         least = _SOUND_WAIT if awaits_sound else 0
         return starts_gop(latest) and latest.time > self.keyframe.time + least
 
@@ -133,22 +133,33 @@ class Mp4File:
         """The header is settled by the first GOP, which the muxer would keep in memory anyway."""
         packets = self._first
         sounds = [packet for packet in packets if packet.kind == "audio"]
-        times = [packet.time for packet in packets if packet.kind == "video"]
-        video = self.keyframe.stream
-        video = replace(video, reorder_depth=max(video.reorder_depth, _reorder_depth(times)))
+        frames = [packet for packet in packets if packet.kind == "video"]
+        video, depth = self.keyframe.stream, reorder_depth(packet.time for packet in frames)
+        video = replace(video, reorder_depth=max(video.reorder_depth, depth))
         # FFmpeg writes nothing until every stream has had a packet.
         self.takes_sound = bool(sounds)
         streams = (video, sounds[0].stream) if sounds else (video,)
-        # Frames that are shown before their keyframe need the last file, so they are hidden.
-        shown = (
-            packet.time
-            for packet in packets
-            if not packet.is_discard and (packet.kind == "audio" or packet.time >= times[0])
+        shown = [p for p in frames if not p.is_discard and p.time >= self.start] or frames
+        self.start = min(packet.time for packet in shown)
+        # The first frames of a connection do not yet tell how late they have come.
+        latest = [p for p in shown if p.connection == shown[0].connection][:-1] or shown
+        self.wall_time = latest[-1].wall_time + (self.start - latest[-1].time)
+        origin = (
+            min(self.start, sounds[0].time) if self.shows_early_sound and sounds else self.start
         )
-        origin = min(shown, default=times[0])
-        self._muxer = Muxer(self._output, "mp4", options, streams, origin, {"comment": SIGNATURE})
+        tags = {"comment": SIGNATURE, "description": json.dumps(self.keyframe.source)}
+        self._muxer = Muxer(self._output, "mp4", options, streams, origin, tags)
         for packet in packets:
-            self._muxer.write(packet)
+            self._write(packet)
+
+    def _write(self, packet: Packet) -> None:
+        assert self._muxer is not None
+        ready: Packet | None = packet
+        if packet.kind == "audio" and self._has_written_sound:
+            ready, self._last_sound = self._last_sound, packet
+        self._has_written_sound |= packet.kind == "audio"
+        if ready is not None:
+            self._muxer.write(ready)
 
     def _store(self, *, is_last: bool = False) -> None:
         """Move whole fragments from memory to the file."""
@@ -159,7 +170,7 @@ class Mp4File:
         if not counts:
             return
         if self._file is None:
-            self._file = self._create()
+            self._file = self._create(self.wall_time)
             self.path = Path(self._file.name)
         self._write_at(self.size, data)
         self.size += len(data)
@@ -167,8 +178,8 @@ class Mp4File:
         stored, period = 0, float(1 / self.keyframe.stream.rate)
         for track, count in counts:
             for _ in range(count):
-                is_counted, time = self._waiting[track].popleft()
-                stored += is_counted
+                packets, time = self._waiting[track].popleft()
+                stored += packets
                 if not track:
                     self.end = max(self.end, time + period)
         self.unstored -= stored
@@ -224,14 +235,44 @@ class _CollectedBytes:
         return patches
 
 
-def _reorder_depth(times: list[float]) -> int:
-    """Return the most frames that come before any one frame, and are shown after it."""
-    earlier: list[float] = []
-    depth = 0
-    for time in times:
-        depth = max(depth, len(earlier) - bisect.bisect(earlier, time))
-        bisect.insort(earlier, time)
-    return depth
+def indexed_duration(path: str) -> float | None:
+    """Return the seconds of a finished file's video, or None if the file is not finished.
+
+    FFmpeg takes many times as long to tell this, and a week has ten thousand files.
+    """
+    with open(path, "rb") as file:
+        while len(header := file.read(16)) == 16:
+            size, kind = _BOX.unpack_from(header)
+            size = int.from_bytes(header[8:]) if size == 1 else size
+            if size < _BOX.size:
+                break
+            file.seek(size - 16 if kind != b"moov" else -16, os.SEEK_CUR)
+            if kind == b"moov" and size < _LARGEST_INDEX:
+                return _shown_seconds(memoryview(file.read(size))[_BOX.size :])
+            if kind == b"moov":
+                break
+    return None
+
+
+def _shown_seconds(movie: memoryview) -> float | None:
+    """Add up the edits of the first track that show something."""
+    try:
+        (header,), track = _boxes(movie, b"mvhd"), next(_boxes(movie, b"trak"))
+        (edits,) = _boxes(next(_boxes(track, b"edts")), b"elst")
+        scale = int.from_bytes(header[20:24] if header[0] else header[12:16])
+        entries = struct.iter_unpack(">QqI" if edits[0] else ">IiI", edits[8:])
+        seconds: float = sum(length for length, start, _ in entries if start >= 0) / scale
+    except (ValueError, StopIteration, IndexError, ZeroDivisionError, struct.error):
+        return None
+    return None if any(_boxes(movie, b"mvex")) else seconds
+
+
+def box_offset(data: bytes, kind: bytes) -> int:
+    """Return where the first box of this kind starts."""
+    at = 0
+    while (header := _BOX.unpack_from(data, at))[1] != kind:
+        at += header[0]
+    return at
 
 
 def _sample_counts(data: bytes) -> Iterator[tuple[int, int]]:

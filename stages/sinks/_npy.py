@@ -21,8 +21,7 @@ from stages.items._info import FrameInfo
 from stages.items._results import ResultBatch
 from stages.items._tensor_batch import TensorBatch
 from stages.kernels._checks import describe
-from stages.sinks._json_lines import lines_of
-from stages.sinks._partial_file import (
+from stages.media.write._partial_file import (
     PartialFile,
     checked_path,
     has_data,
@@ -31,6 +30,7 @@ from stages.sinks._partial_file import (
     refuse_to_replace,
     unused_path,
 )
+from stages.sinks._json_lines import lines_of
 from stages.sinks._resume import (
     RowKey,
     StoredRows,

@@ -12,7 +12,7 @@ from streamkit import StageContext
 
 _log = logging.getLogger("streamkit")
 
-Outcome = Literal["consumed", "filtered", "dropped", "discarded"]
+Outcome = Literal["consumed", "filtered", "dropped", "failed", "discarded"]
 _SECONDS = 0.2
 
 
@@ -26,6 +26,7 @@ class Outbox:
         self._context = context
         self._outcomes: deque[tuple[Outcome, int]] = deque()
         self._held = 0
+        self._has_told_of_damage = False
 
     def hold(self) -> int:
         """Leave the current item in flight until it is counted. Return its number of frames."""
@@ -43,6 +44,13 @@ class Outbox:
     def warn(self, kind: str, message: str) -> None:
         _log.warning("%s: %s", self._context.name, message)
         self.report(kind, message)
+
+    def lose(self, packets: int, damage: str | None) -> None:
+        """Count packets that a conversion has made nothing of."""
+        self.count("filtered" if damage is None else "failed", packets)
+        if damage is not None and not self._has_told_of_damage:
+            self._has_told_of_damage = True
+            self.warn("damaged", f"a source has packets that are left out: {damage}")
 
     def publish(self) -> None:
         while self._outcomes:

@@ -5,22 +5,21 @@ import io
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import final
 
 import av
 
 from stages.items._packet import Packet
+from stages.media.write._muxer import all_code_alike, codes_alike
 from stages.sinks._archive import Archive
-from stages.sinks._mp4_file import Mp4File, can_hold
-from stages.sinks._muxer import all_code_alike, starts_gop
+from stages.sinks._interleaver import Entry, GopStart
+from stages.sinks._mp4_file import Mp4File
 from stages.sinks._outbox import Outbox
 
 _TIME_SLACK = 0.002  # Containers round times to milliseconds.
-# Up to this many packets of sound wait for a file. Sound that came while no file was open is kept
-# only from this many seconds before the picture.
-_EARLY_PACKETS, _EARLY_SECONDS = 2048, 1.0
+_EARLY_PACKETS = 2048  # This much sound may wait for a file that has a track for it.
 
 
 @final
@@ -67,33 +66,33 @@ class Recorder:
         self._seconds = seconds
         self._joins_connections = joins_connections
         self._file: Mp4File | None = None
-        self._early_sound: deque[tuple[Packet, bool]] = deque()
+        self._early_sound: deque[tuple[Packet, int]] = deque()
         self._latest_keyframe = -math.inf
         self._latest_name = 0  # in Unix milliseconds
-        self._is_failing = self._has_warned_of_sound = False
+        self._is_failing = False
         archive.adopt(source)
 
-    def add(self, packet: Packet, is_counted: bool = True) -> None:
-        """Record `packet`. If it `is_counted`, its outcome goes to the outbox, now or later."""
-        if starts_gop(packet):
-            self._cut_if_due(packet)
-        file = self._file
-        if packet.kind == "video" and file is None:
-            self._pass_over(is_counted)
+    def add(self, entry: Entry) -> None:
+        """Record a packet. The outcome of those that it stands for goes to the outbox in time."""
+        packet, count, start = entry
+        if start is not None and self._cut_if_due(packet, start) and start.is_gradual:
+            packet = replace(packet, is_keyframe=False)
+        if (file := self._file) is None:
+            self._pass_over(count)
         elif packet.kind == "video":
-            self._write(packet, is_counted)
-        elif not can_hold(packet.stream):
-            self._leave_out(packet, is_counted)
-        elif file is not None and file.takes_sound and not self._needs_new_file(file, packet):
-            self._write(packet, is_counted)
+            self._write(packet, count)
+        elif not self._has_same_sound(file, packet):
+            self._pass_over(count)
+        elif file.takes_sound:
+            self._write(packet, count)
         else:
-            self._early_sound.append((packet, is_counted))
+            self._early_sound.append((packet, count))
             if len(self._early_sound) > _EARLY_PACKETS:
                 self._pass_over(self._early_sound.popleft()[1])
 
     def finish(self) -> None:
         """Finish the open file. A later keyframe starts another."""
-        self._close_file()
+        self._close_file(math.inf)
         while self._early_sound:
             self._pass_over(self._early_sound.popleft()[1])
         self._latest_name = 0  # A late trigger may ask for a clip from before this one.
@@ -109,50 +108,64 @@ class Recorder:
                     self._archive.delete(file.path)
         self.finish()
 
-    def _cut_if_due(self, keyframe: Packet) -> None:
-        earliest_sound = keyframe.time - (0 if self._is_failing else _EARLY_SECONDS)
+    def _cut_if_due(self, keyframe: Packet, start: GopStart) -> bool:
+        """Return whether a file starts here."""
         if (file := self._file) is not None:
-            length = keyframe.time - file.keyframe.time + _TIME_SLACK
-            is_long = length >= self._seconds
-            if self._needs_new_file(file, keyframe) or keyframe.time < self._latest_keyframe:
-                self._close_file()
-            elif is_long or self._early_sound:
-                earliest_sound = -math.inf
-                self._close_file()
+            is_long = keyframe.time - file.keyframe.time + _TIME_SLACK >= self._seconds
+            is_same = file.keyframe.connection == keyframe.connection
+            if not (is_same or self._joins_connections) or keyframe.time < self._latest_keyframe:
+                self._close_file(math.inf)
+            elif (
+                is_long
+                or self._early_sound
+                or not all_code_alike(file.keyframe.streams, keyframe.streams)
+            ):
+                self._close_file(start.time)
         self._latest_keyframe = keyframe.time
-        if self._file is None:
-            self._file = Mp4File(keyframe, lambda: self._create(keyframe), self._note_stored)
-            sounds, self._early_sound = self._early_sound, deque()
-            for sound, is_counted in sounds:
-                fits = sound.time >= earliest_sound and sound.stream in keyframe.streams
-                if fits and self._file is not None:
-                    self._write(sound, is_counted)
-                else:
-                    self._pass_over(is_counted)
+        if self._file is not None:
+            return False
+        self._file = Mp4File(keyframe, start.time, self._create, self._note_stored)
+        # A player would start at a later keyframe, and pass over the packets before it.
+        lead_in = [
+            (replace(packet, is_keyframe=False) if n and packet.kind == "video" else packet, 0)
+            for n, packet in enumerate(start.lead_in)
+            if packet.kind == "video" or not self._early_sound
+        ]
+        # Sound that began in the middle of the last file has waited for this one.
+        self._file.shows_early_sound = bool(self._early_sound)
+        early, self._early_sound = self._early_sound, deque()
+        for packet, count in (*lead_in, *early):
+            file = self._file
+            if file is not None and (packet.kind == "video" or self._has_same_sound(file, packet)):
+                self._write(packet, count)
+            else:
+                self._pass_over(count)
+        return True
 
-    def _needs_new_file(self, file: Mp4File, packet: Packet) -> bool:
-        if not self._joins_connections and packet.connection != file.keyframe.connection:
-            return True
-        return not all_code_alike(file.keyframe.streams, packet.streams)
+    def _has_same_sound(self, file: Mp4File, sound: Packet) -> bool:
+        first = file.keyframe
+        if not (self._joins_connections or sound.connection == first.connection):
+            return False
+        return any(codes_alike(stream, sound.stream) for stream in first.streams[1:])
 
-    def _create(self, keyframe: Packet) -> io.FileIO:
+    def _create(self, wall_time: float) -> io.FileIO:
         # Names keep their order even if the clock is set back.
-        earliest = max(math.floor(keyframe.wall_time * 1000), self._latest_name + 1)
+        earliest = max(round(wall_time * 1000), self._latest_name + 1)
         file, self._latest_name = self._archive.create(self._source, earliest)
         return file
 
-    def _write(self, packet: Packet, is_counted: bool) -> None:
+    def _write(self, packet: Packet, count: int) -> None:
         assert self._file is not None
         try:
-            self._file.add(packet, is_counted)
+            self._file.add(packet, count)
         except (OSError, av.FFmpegError) as error:
             self._give_up(error)
 
-    def _close_file(self) -> None:
+    def _close_file(self, end: float) -> None:
         if (file := self._file) is None:
             return
         try:
-            file.close()
+            file.close(end)
         except (OSError, av.FFmpegError) as error:
             self._give_up(error)
         else:
@@ -186,23 +199,12 @@ class Recorder:
 
     def _announce(self, file: Mp4File) -> None:
         if file.path is not None:
-            first = file.keyframe
             self._archive.note_size(file.path, file.size, is_finished=True)
             self._on_saved(
                 Recording(
-                    self._source, file.path, first.time, first.wall_time, file.end - first.time
+                    self._source, file.path, file.start, file.wall_time, file.end - file.start
                 )
             )
 
-    def _pass_over(self, is_counted: bool) -> None:
-        self._outbox.count("dropped" if self._is_failing else "filtered", is_counted)
-
-    def _leave_out(self, sound: Packet, is_counted: bool) -> None:
-        self._outbox.count("filtered", is_counted)
-        if not self._has_warned_of_sound:
-            self._has_warned_of_sound = True
-            self._outbox.warn(
-                "audio_left_out",
-                f"MP4 cannot hold the {sound.stream.codec} sound of {self._source!r}, so only its "
-                "video is recorded; set the camera to AAC or Opus, or pass Demux(audio=False)",
-            )
+    def _pass_over(self, count: int) -> None:
+        self._outbox.count("dropped" if self._is_failing else "filtered", count)

@@ -4,14 +4,17 @@ import contextlib
 import inspect
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, Never, Protocol, TypeVar
 
 import anyio
 
 from stages.items._packet import Packet
+from stages.media.write._adapter import Adapter, Counted
+from stages.media.write._containers import MP4
+from stages.media.write._encoding import Encoding
 from stages.sinks._archive import Archive
-from stages.sinks._mp4_file import VIDEO_CODECS
+from stages.sinks._interleaver import Entry, Interleaver
 from stages.sinks._outbox import Outbox, ticking
 from stages.sinks._recorder import Recorder, Recording
 from streamkit import ArgumentError, InputError, StageContext
@@ -27,7 +30,7 @@ _CLOSING_SECONDS = 5
 class PacketWriter(Protocol):
     """Takes the packets of one source, with blocking calls."""
 
-    def add(self, packet: Packet) -> None: ...
+    def add(self, entry: Entry) -> None: ...
     def finish(self) -> None: ...
 
 
@@ -60,6 +63,7 @@ class RecordingRun(Generic[W]):
     ) -> None:
         self.writers: dict[str, W] = {}
         self.outbox = Outbox(context)
+        self._inputs: dict[str, tuple[Adapter, Interleaver]] = {}
         self._context = context
         self._archive = archive
         self._on_saved = on_saved
@@ -89,7 +93,13 @@ class RecordingRun(Generic[W]):
 
     def finish(self, source: str) -> None:
         self._keep_alive()
-        self.writers.pop(source).finish()
+        (adapter, interleaver), writer = self._inputs.pop(source), self.writers.pop(source)
+        try:
+            _pass_on(adapter.finish(), interleaver, writer)
+            for entry in interleaver.flush():
+                writer.add(entry)
+        finally:
+            writer.finish()
 
     async def serve(self) -> None:
         context = self._context
@@ -113,8 +123,6 @@ class RecordingRun(Generic[W]):
                 f"{name} takes the packets of Demux, not a {type(packet).__name__}; "
                 "VideoSink encodes frames"
             )
-        if (codec := packet.streams[0].codec) not in VIDEO_CODECS:
-            raise InputError(f"{name}: MP4 cannot hold the {codec} video of {packet.source!r}")
         self._names.setdefault(self._context.source, set()).add(packet.source)
         self.outbox.hold()
         await self._call(self._add, packet)
@@ -162,9 +170,12 @@ class RecordingRun(Generic[W]):
         self._context.keep_alive(_DISK_SECONDS)
 
     def _add(self, packet: Packet) -> None:
-        if packet.source not in self.writers:
-            self.writers[packet.source] = self.new_writer(packet.source)
-        self.writers[packet.source].add(packet)
+        if (source := packet.source) not in self.writers:
+            encoding = Encoding.checked(self._context.name, MP4)
+            self._inputs[source] = Adapter(encoding, 1, self.outbox.lose), Interleaver()
+            self.writers[source] = self.new_writer(source)
+        adapter, interleaver = self._inputs[source]
+        _pass_on(adapter.add(packet), interleaver, self.writers[source])
         self.do_chores()
 
     def _finish_these(self, sources: set[str]) -> None:
@@ -176,3 +187,9 @@ class RecordingRun(Generic[W]):
 
     def _finish_all(self) -> None:
         self._finish_these(set(self.writers))
+
+
+def _pass_on(packets: Iterable[Counted], interleaver: Interleaver, writer: PacketWriter) -> None:
+    for packet, count in packets:
+        for entry in interleaver.add(packet, count):
+            writer.add(entry)

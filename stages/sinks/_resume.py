@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from stages._arguments import is_number
 from stages.items._info import FrameInfo
-from stages.sinks._partial_file import PartialFile, has_data, partial_of, refuse_to_replace
+from stages.media.write._partial_file import PartialFile, has_data, partial_of, refuse_to_replace
 from streamkit import InputError, StageContext, UsageError
 
 T = TypeVar("T")

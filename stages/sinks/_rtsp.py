@@ -20,7 +20,9 @@ from stages.items._packet import Packet, StreamInfo
 from stages.media.io._passwords import without_password
 from stages.media.io._tls import Trust
 from stages.media.io._transfer import TransferError, has_lasted
-from stages.sinks._muxer import Muxer
+from stages.media.write._containers import RTSP
+from stages.media.write._muxer import Muxer
+from stages.sinks._outbox import Outbox
 from stages.sinks._stream_output import OutputError
 
 # Ctrl-C reaches the child too, but it is the parent that decides when to end.
@@ -37,12 +39,10 @@ _IO_ERROR = os.strerror(errno.EIO)
 class RtspOutput:
     """A `StreamOutput`. The URL goes to the child through a pipe, so no process list shows it."""
 
-    sound_codecs: tuple[str, ...] = (
-        *("aac", "opus", "mp3", "mp2", "ac3"),
-        *("pcm_alaw", "pcm_mulaw", "pcm_s16be", "adpcm_g722"),
-    )
+    container = RTSP
 
-    def __init__(self, url: str, trust: Trust, timeout: float) -> None:
+    def __init__(self, url: str, trust: Trust, timeout: float, outbox: Outbox) -> None:
+        self._outbox = outbox
         self.shown = without_password(url)
         self._url, self._trust, self._timeout = url, trust, timeout
         self._child: subprocess.Popen[bytes] | None = None
@@ -78,8 +78,9 @@ class RtspOutput:
                 raise OutputError(str(refusal)) from None
             raise
 
-    def write(self, packet: Packet) -> None:
+    def write(self, packet: Packet, count: int) -> None:
         self._ask("write", replace(packet, _opening=None))
+        self._outbox.count("consumed", count)
 
     def finish(self) -> None:
         if self._child is not None:

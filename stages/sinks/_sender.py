@@ -1,14 +1,17 @@
 """Takes a `StreamSink`'s backlog to its output, and connects again after a failure."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import partial
 
 from stages.items._backlog import Backlog
 from stages.items._frame import Frame
 from stages.items._packet import Packet, StreamInfo
-from stages.sinks._live_encoder import LiveEncoder
-from stages.sinks._muxer import all_code_alike, starts_gop
+from stages.media.write._adapter import Adapter, Counted
+from stages.media.write._encoding import Encoding
+from stages.media.write._muxer import all_code_alike, codes_alike, starts_gop
+from stages.media.write._timing import USUAL_RATE, FrameClock
+from stages.media.write._video_encoder import Still, VideoEncoder
 from stages.sinks._outbox import Outbox
 from stages.sinks._stream_output import OutputError, StreamOutput
 
@@ -24,28 +27,37 @@ class Sender:
         self,
         output: StreamOutput,
         outbox: Outbox,
-        new_encoder: Callable[[Frame], LiveEncoder],
+        encoding: Encoding,
+        threads: int,
         backoff: tuple[float, float],
     ) -> None:
         self.backlog = Backlog[Frame | Packet](partial(outbox.count, "dropped"))
-        self._output = output
-        self._outbox = outbox
-        self._new_encoder = new_encoder
+        self._output, self._outbox = output, outbox
+        self._new_encoder = partial(
+            VideoEncoder, encoding, rate=USUAL_RATE, threads=threads, live=True
+        )
+        self._adapter = Adapter(encoding, threads, outbox.lose)
         self._backoff = backoff
         self._delay = 0.0
-        self._encoder: LiveEncoder | None = None
+        self._encoder: VideoEncoder | None = None
+        self._clock = FrameClock()
         self._streams: tuple[StreamInfo, ...] = ()  # Those of the source, while connected.
         self._latest_keyframe = -math.inf
-        self._is_interrupted = self._has_warned_of_sound = False
+        self._is_interrupted = False
 
     def run(self) -> None:
         try:
             while not self._is_interrupted and self.backlog.wait():
-                if (item := self.backlog.take()) is not None:
-                    self._send(self._encoded(item) if isinstance(item, Frame) else [item])
+                if isinstance(item := self.backlog.take(), Frame):
+                    self._send(self._encoded(item))
+                elif item is not None:
+                    self._send(self._adapter.add(item))
                 del item
-            if self._encoder is not None and self._streams and not self._is_interrupted:
-                self._send(self._encoder.encode(None))
+            if self._streams and not self._is_interrupted:
+                self._send(self._adapter.finish())
+                self._send(
+                    (packet, 1) for packet in (self._encoder.flush() if self._encoder else ())
+                )
         finally:
             self._output.finish()
 
@@ -55,22 +67,27 @@ class Sender:
         self.backlog.close()
         self._output.interrupt()
 
-    def _encoded(self, frame: Frame) -> list[Packet]:
+    def _encoded(self, frame: Frame) -> Iterable[Counted]:
+        still, time = Still.of_frame(frame), self._clock.place(frame.info)
         if self._encoder is None:
-            self._encoder = self._new_encoder(frame)
+            self._encoder = self._new_encoder(still)
         if not self._streams:
             self._encoder.start_gop()
-        return self._encoder.encode(frame)
+        return ((packet, 1) for packet in self._encoder.encode(still, time, self._clock.gap))
 
-    def _send(self, packets: list[Packet]) -> None:
-        for packet in packets:
+    def _send(self, packets: Iterable[Counted]) -> None:
+        for packet, count in packets:
             try:
                 if starts_gop(packet):
                     self._connect_if_due(packet)
-                self._write(packet)
+                # Each track goes on for as long as its own coding is what the output was told.
+                if any(codes_alike(packet.stream, stream) for stream in self._streams):
+                    self._output.write(packet, count)
+                else:
+                    self._outbox.count("dropped", count)
             except OutputError as error:
                 if not self._is_interrupted:
-                    self._outbox.count("dropped")
+                    self._outbox.count("dropped", count)
                     self._wait_after(error)
 
     def _connect_if_due(self, keyframe: Packet) -> None:
@@ -79,27 +96,9 @@ class Sender:
         if goes_on and all_code_alike(self._streams, keyframe.streams):
             self._delay = 0.0  # A whole GOP has gone through.
             return
-        video, *sounds = keyframe.streams
-        carried = [sound for sound in sounds if sound.codec in self._output.sound_codecs]
-        self._output.open((video, *carried), keyframe.time)
+        self._output.open(keyframe.streams, keyframe.time)
         self._streams = keyframe.streams
         self._outbox.report("stream_connected", self._output.shown)
-
-    def _write(self, packet: Packet) -> None:
-        if packet.kind == "audio" and packet.stream.codec not in self._output.sound_codecs:
-            self._outbox.count("filtered")
-            if not self._has_warned_of_sound:
-                self._has_warned_of_sound = True
-                self._outbox.warn(
-                    "audio_left_out",
-                    f"{self._output.shown} cannot carry the {packet.stream.codec} sound of "
-                    f"{packet.source!r}, so only its video is sent",
-                )
-        elif all_code_alike(self._streams, packet.streams):
-            self._output.write(packet)
-            self._outbox.count("consumed")
-        else:
-            self._outbox.count("dropped")
 
     def _wait_after(self, error: OutputError) -> None:
         self._streams = ()

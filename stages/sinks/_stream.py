@@ -1,8 +1,10 @@
 """Live output."""
 
+import copy
 import os
-import re
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Never, final
 
@@ -12,15 +14,17 @@ import av
 from stages._arguments import integer, is_number, positive
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch, frames_of
+from stages.items._info import changed
 from stages.items._packet import Packet
 from stages.media.io._options import OpenOptions
 from stages.media.io._passwords import URL
 from stages.media.io._tls import Trust
-from stages.sinks._encoding import checked_options
+from stages.media.write._containers import HLS, RTSP, Container
+from stages.media.write._encoding import Encoding
+from stages.media.write._partial_file import checked_path
+from stages.media.write._timing import has_time
 from stages.sinks._hls import HlsOutput
-from stages.sinks._live_encoder import LiveEncoder
 from stages.sinks._outbox import Outbox, ticking
-from stages.sinks._partial_file import checked_path
 from stages.sinks._rtsp import RtspOutput
 from stages.sinks._sender import Sender
 from stages.sinks._stream_output import StreamOutput
@@ -28,7 +32,6 @@ from streamkit import ArgumentError, InputError, Sink, StageContext
 
 Item = Frame | FrameBatch | Packet
 
-_VIDEO_CODECS = ("h264", "hevc")
 _BACKLOG_FRAMES, _BACKLOG_PACKETS = 32, 512
 _LONGEST_WAIT = 3600  # seconds
 
@@ -37,14 +40,17 @@ _LONGEST_WAIT = 3600  # seconds
 class StreamSink(Sink[Item]):
     """Sends one source's frames or packets to an RTSP server, or writes them as live HLS.
 
-    Packets go as they are, with their sound. Frames are encoded, at the first one's size. The sink
-    never makes the pipeline wait, and a failure to send never ends the run: it connects again, and
-    counts what it could not send as dropped. Nothing is paced, so play a file with `live=True`.
+    Packets go as they are, with their sound, and a track that the target cannot carry is converted.
+    Frames are encoded at the first one's size, and those with no times are timed as they arrive.
+    The sink never makes the pipeline wait, and a failure to send never ends the run: it connects
+    again, and counts what it could not send as dropped. Nothing is paced, so play a file with
+    `live=True`.
 
     Args:
         target: An rtsp:// or rtsps:// URL to publish to, or the path of an .m3u8 playlist.
-        codec: For frames, FFmpeg's name for an encoder of H.264 or HEVC.
-        options: The encoder's own options, such as {"crf": 28}. Unknown ones give a warning.
+        codec: For video that is encoded, FFmpeg's name for an encoder of H.264 or HEVC.
+        quality: For such video, from 0 to 100, as in `VideoWriter`.
+        options: The encoder's own options, such as {"crf": 28}.
         backlog: How many may wait to be sent: by default 32 frames or 512 packets, and never more
             than 64 MiB. Beyond that the oldest frame or GOP is dropped.
         backoff: The first and the longest wait before connecting again, in seconds.
@@ -57,17 +63,13 @@ class StreamSink(Sink[Item]):
         target: str | os.PathLike[str],
         *,
         codec: str = "libx264",
+        quality: float | None = None,
         options: Mapping[str, object] | None = None,
         backlog: int | None = None,
         backoff: tuple[float, float] = (0.25, 8.0),
         timeout: float = 10.0,
         verify: bool | str | os.PathLike[str] = True,
     ) -> None:
-        self._options = checked_options("StreamSink", codec, options)
-        encoder = av.Codec(codec, "w")
-        if encoder.canonical_name not in _VIDEO_CODECS:
-            raise ArgumentError(f"StreamSink: codec must encode H.264 or HEVC, not {codec!r}")
-        self._codec = encoder.name
         self._backlog = None if backlog is None else integer("StreamSink", "backlog", backlog)
         is_pair = isinstance(backoff, tuple | list) and len(backoff) == 2
         if not (is_pair and all(map(is_number, backoff)) and 0 < backoff[0] <= backoff[1]):
@@ -77,13 +79,18 @@ class StreamSink(Sink[Item]):
         self._backoff = min(backoff[0], _LONGEST_WAIT), min(backoff[1], _LONGEST_WAIT)
         self._timeout = min(positive("StreamSink", "timeout", timeout), _LONGEST_WAIT)
         trust = Trust.of(OpenOptions.checked("StreamSink", verify=verify))
-        self._new_output = _output_for(target, trust, self._timeout)
+        container, self._new_output = _output_for(target, trust, self._timeout)
+        encoding = Encoding.checked(
+            "StreamSink", container, codec=codec, quality=quality, options=options
+        )
+        if av.Codec(codec, "w").canonical_name not in container.video_codecs:
+            raise ArgumentError(f"StreamSink: codec must encode H.264 or HEVC, not {codec!r}")
+        self._encoding = replace(encoding, pixel_format="yuv420p")  # Every viewer can show that.
 
     async def work(self, context: StageContext[Item, Never]) -> None:
-        output, outbox = self._new_output(), Outbox(context)
+        output = self._new_output(outbox := Outbox(context))
         threads = min(4, context.device.threads)
-        new_encoder = partial(LiveEncoder, self._codec, self._options, threads=threads)
-        sender = Sender(output, outbox, new_encoder, self._backoff)
+        sender = Sender(output, outbox, self._encoding, threads, self._backoff)
         first: tuple[str, str] | None = None
 
         async def take(item: Item) -> None:
@@ -96,7 +103,7 @@ class StreamSink(Sink[Item]):
             most = self._backlog or (_BACKLOG_PACKETS if is_packet else _BACKLOG_FRAMES)
             sender.backlog.most_items = most
             for sendable in each:
-                sender.backlog.put(sendable)
+                sender.backlog.put(sendable if isinstance(sendable, Packet) else _timed(sendable))
             outbox.publish()
 
         async def look_at_sender() -> None:
@@ -121,18 +128,24 @@ class StreamSink(Sink[Item]):
 
 def _output_for(
     target: str | os.PathLike[str], trust: Trust, timeout: float
-) -> Callable[[], StreamOutput]:
+) -> tuple[Container, Callable[[Outbox], StreamOutput]]:
     rule = "StreamSink: target must be an rtsp:// or rtsps:// URL, or the path of an .m3u8 file"
     if isinstance(target, str) and (url := URL.match(target)):
         if (scheme := url[1].lower()) not in ("rtsp", "rtsps"):
             raise ArgumentError(f"{rule}, not {scheme}://...")
-        return partial(RtspOutput, scheme + target[len(scheme) :], trust, timeout)
+        return RTSP, partial(RtspOutput, scheme + target[len(scheme) :], trust, timeout)
     path = checked_path("StreamSink", target)
     if path.suffix.lower() != ".m3u8":
         raise ArgumentError(rule)  # It may be a URL with a mistake, and with a password.
-    if found := re.search(r"%\d*[dv]", str(path.absolute()), re.I):
-        raise ArgumentError(f"StreamSink: FFmpeg would replace {found[0]!r} in {str(path)!r}")
-    return partial(HlsOutput, path.absolute())
+    return HLS, partial(HlsOutput, path.absolute())
+
+
+def _timed(frame: Frame) -> Frame:
+    if has_time(frame.info):
+        return frame
+    twin, now = copy.copy(frame), time.monotonic()
+    twin.info = changed(frame.info, time=now, arrived=now)
+    return twin
 
 
 def _checked(item: Frame | Packet, first: tuple[str, str] | None) -> tuple[str, str]:
@@ -143,10 +156,5 @@ def _checked(item: Frame | Packet, first: tuple[str, str] | None) -> tuple[str, 
         raise InputError(
             f"StreamSink takes one source, but got {this[0]} of {this[1]!r} after {first[0]} of "
             f"{first[1]!r}; PerSource gives each a sink of its own"
-        )
-    if isinstance(item, Packet) and (codec := item.streams[0].codec) not in _VIDEO_CODECS:
-        raise InputError(
-            f"StreamSink sends packets of H.264 or HEVC, but {item.source!r} is {codec}; decode "
-            "it, and the sink will encode its frames"
         )
     return this

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from stages.items._packet import Packet, StreamInfo
+from stages.media.write._containers import Container
 
 
 class OutputError(Exception):
@@ -14,11 +15,11 @@ class StreamOutput(Protocol):
 
     Attributes:
         shown: Its name in messages.
-        sound_codecs: The sound that it can carry.
+        container: What it can carry.
     """
 
     shown: str
-    sound_codecs: tuple[str, ...]
+    container: Container
 
     def prepare(self) -> None:
         """Do what can be done before the first packet. An error here fails the run."""
@@ -26,7 +27,8 @@ class StreamOutput(Protocol):
     def open(self, streams: tuple[StreamInfo, ...], origin: float) -> None:
         """Start a stream, in which the time `origin` is 0. One that is open is ended first."""
 
-    def write(self, packet: Packet) -> None: ...
+    def write(self, packet: Packet, count: int) -> None:
+        """Unless this raises, the output counts `count` packets, once their outcome is known."""
 
     def finish(self) -> None:
         """End for good. This raises no `OutputError`."""

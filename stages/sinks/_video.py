@@ -1,190 +1,182 @@
-"""Frames as a video."""
+"""Frames as a video, with the sound of their source."""
 
-import contextlib
 import logging
-import os
-from collections.abc import Callable, Mapping
-from fractions import Fraction
+import math
+from collections.abc import Generator, Mapping
+from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any, Never, final
 
-import av
-
+from stages._arguments import one_of
+from stages._errors import DecodeError
 from stages.items._frame import Frame
-from stages.items._frame_batch import FrameBatch, frames_of
-from stages.sinks._encoding import CLOCK, FrameClock, Pictures, checked_options
-from stages.sinks._partial_file import PartialFile, checked_path
-from streamkit import ArgumentError, InputError, Sink, StageContext
+from stages.items._frame_batch import FrameBatch
+from stages.items._info import FrameInfo
+from stages.items._packet import Packet
+from stages.items._tensor_batch import TensorBatch
+from stages.media._source_sound import SoundIsWanted, SourceSound
+from stages.media.write._encoding import Encoding
+from stages.media.write._muxer import seconds_of
+from stages.media.write._timing import FrameClock, has_time
+from stages.media.write._video_file import Destination, VideoFile, VideoTarget
+from stages.sinks._stills import stills_of
+from stages.sinks._writer import checked_rate
+from streamkit import InputError, Sink, StageContext
 
 _log = logging.getLogger("streamkit")
 
-# The seconds that one step may take before a stopped run takes it for stuck. An encoder only
-# computes, but VP9's may work through all the frames that it holds before it gives a packet.
-_ENCODER_SECONDS = 300
-_DISK_SECONDS = 30
-# Each is written in pieces of a second that stand alone. The MP4 becomes a plain one at the end.
-_MATROSKA = {"cluster_time_limit": "1000"}
-_CONTAINERS = {
-    ".mp4": ("mp4", "libx264", {"movflags": "hybrid_fragmented", "frag_duration": "1000000"}),
-    ".mkv": ("matroska", "libx264", _MATROSKA),
-    ".webm": ("webm", "libvpx-vp9", _MATROSKA),
-}
+Item = Frame | FrameBatch | TensorBatch
+
+# Sound is taken this many seconds after its picture, when any jump of the source's clock is known.
+_SOUND_DELAY = 0.5
 
 
 @final
-class VideoSink(Sink[Frame | FrameBatch]):
-    """Encodes one source's frames, with their times, colour tags and pixel aspect.
+class VideoSink(Sink[Item]):
+    """Encodes one source's frames as `VideoWriter` does, and keeps the sound that goes with them.
 
-    Time starts at the first frame, which also sets the size and the tags: later frames are
-    converted to them. An odd size is made even by repeating the last line. If the source's time
-    starts again, as when a camera is removed and added again, the video goes on after the pause.
+    Time starts at the first frame. If the source's time starts again, as when a camera is removed
+    and added again, the video goes on after the pause. Tensors must be RGB or gray, with no `mean`
+    or `std`. The arguments that are not listed here are those of `VideoWriter`.
 
     Args:
-        path: An .mp4, .mkv or .webm file.
-        codec: FFmpeg's name for the encoder. By default H.264, or VP9 in WebM.
-        options: The encoder's own options, such as {"crf": 18}. Unknown ones give a warning.
-        overwrite: Replace `path` if it exists. Otherwise the run fails at its start.
+        path: A path, or a binary file.
+        fps: Show the frames at this rate, and not at their own times. If that changes their speed,
+            the sound is left out.
+        audio: Keep the sound of a stored video, or of whatever `Demux` reads.
     """
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: VideoTarget,
         *,
+        fps: float | None = None,
+        audio: bool = True,
+        quality: float | None = None,
+        lossless: bool = False,
         codec: str | None = None,
+        pixel_format: str | None = None,
         options: Mapping[str, object] | None = None,
+        format: str | None = None,
         overwrite: bool = False,
     ) -> None:
-        self._path = checked_path("VideoSink", path)
-        if (container := _CONTAINERS.get(self._path.suffix.lower())) is None:
-            raise ArgumentError(f"VideoSink: path must end in {', '.join(_CONTAINERS)}: {path!r}")
-        self._format, usual, self._muxing = container
-        self._codec = codec or usual
-        self._options = checked_options("VideoSink", self._codec, options)
-        self._overwrite = overwrite
+        self._destination = Destination.checked("VideoSink", path, format, overwrite)
+        container = self._destination.container
+        self._encoding = Encoding.checked(
+            "VideoSink",
+            container,
+            quality=quality,
+            lossless=lossless,
+            codec=codec,
+            pixel_format=pixel_format,
+            options=options,
+        )
+        self._rate = checked_rate("VideoSink", fps)
+        audio = one_of("VideoSink", "audio", audio, (True, False))
+        self._keeps_sound = audio and container.sound_encoder is not None
 
-    async def work(self, context: StageContext[Frame | FrameBatch, Never]) -> None:
-        file = PartialFile(self._path.absolute(), overwrite=self._overwrite)
-        writer = _VideoFileWriter(self, file, context.device.threads, context.keep_alive)
-        context.queue.defer(file.close)
-        context.queue.defer(writer.give_up)
-        await context.queue.run(file.open)
-        await context.map(writer.append)
-        if context.draining and not writer.has_frames:
-            message = f"no frame came before the drain, so {str(self._path)!r} is not written"
-            _log.warning("%s: %s", context.name, message)
-            context.report("nothing_written", message)
+    async def work(self, context: StageContext[Item, Never]) -> None:
+        if self._keeps_sound:
+            context.offer(SoundIsWanted(), moves=False)
+        run = _VideoRun(self, context)
+        context.queue.defer(run.close)
+        await context.queue.run(run.file.open)
+        await context.map(run.append)
+        if context.draining and not run.file.frames:
+            shown = self._destination.path or "the file"
+            run.warn(
+                "nothing_written", f"no frame came before the drain, so {shown} is not written"
+            )
         else:
-            await context.queue.run(writer.finish)
+            await context.queue.run(run.finish)
 
 
-class _GuardedFile:
-    """The file as FFmpeg wants it. After an error it writes no more, and keeps that for `check`."""
+class _VideoRun:
+    """One run of a `VideoSink`. Its methods block."""
 
-    def __init__(self, file: PartialFile) -> None:
-        self._file = file
-        self._at = 0
-        self._error: OSError | None = None
+    def __init__(self, sink: VideoSink, context: StageContext[Item, Never]) -> None:
+        self.file = VideoFile(
+            sink._destination,
+            sink._encoding,
+            context.device.threads,
+            rate=sink._rate,
+            on_damage=lambda reason: self._warn_of_sound(f"{reason}, so that part is silent"),
+            keep_alive=context.keep_alive,
+        )
+        self._context = context
+        self._clock = FrameClock(sink._rate)
+        self._source: str | None = None
+        self._keeps_sound, self._has_warned = sink._keeps_sound, False
+        # The sound that is being taken, what is added to its times, and where it has got to.
+        self._sound: SourceSound | None = None
+        self._packets: Generator[Packet | None, None, None] | None = None
+        self._shift, self._reached = 0.0, -math.inf
 
-    def write(self, data: bytes) -> int:
-        if self._error is None:
-            try:
-                self._file.write_at(self._at, data)
-            except OSError as error:
-                self._error = error
-        self._at += len(data)
-        return len(data)
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (self._at if whence == os.SEEK_CUR else 0)
-        return self._at
-
-    def tell(self) -> int:
-        return self._at
-
-    def check(self) -> None:
-        if self._error is not None:
-            raise self._error
-
-
-class _VideoFileWriter:
-    _source: str
-    _pictures: Pictures
-
-    def __init__(
-        self, sink: VideoSink, file: PartialFile, threads: int, keep_alive: Callable[[float], None]
-    ) -> None:
-        self._keep_alive = keep_alive
-        self._sink = sink
-        self._file = file
-        self._threads = threads
-        self._output = _GuardedFile(file)
-        self._container: Any = None
-        self._stream: Any = None
-        self._clock = FrameClock()
-
-    @property
-    def has_frames(self) -> bool:
-        return self._container is not None
-
-    def append(self, item: Frame | FrameBatch) -> Any:
-        for frame in frames_of("VideoSink", item):
-            self._keep_alive(_ENCODER_SECONDS)
-            if self._container is None:
-                self._start(frame)
-            if frame.info.source != self._source:
+    def append(self, item: Item) -> Any:
+        if not isinstance(item, Item):
+            raise InputError(f"VideoSink takes frames or a TensorBatch, not {type(item).__name__}")
+        clock = self._clock
+        for still in stills_of(self.file.encoding, item):
+            assert still.info is not None
+            self._source = self._source or still.info.source
+            if still.info.source != self._source:
                 raise InputError(
-                    f"VideoSink takes one source, but got {frame.info.source!r} after "
+                    f"VideoSink takes one source, but got {still.info.source!r} after "
                     f"{self._source!r}; PerSource gives each a sink of its own"
                 )
-            self._encode(self._pictures.of(frame, self._clock.pts_of(frame)))
+            end, time = clock.time + clock.gap, clock.place(still.info)
+            try:
+                if self._keeps_sound:
+                    self._follow(still.info, time, end)
+            finally:
+                self.file.add(still, time, clock.gap)
 
     def finish(self) -> None:
-        if self._container is None:
-            raise InputError("VideoSink was given no frame, and a video cannot be empty")
-        self._close()
-        self._file.commit()
+        self._end_sound(self._clock.time + self._clock.gap)
+        self.file.finish()
 
-    def give_up(self) -> None:
-        """Leave all the frames so far readable in the partial file."""
-        if self._container is not None:
-            with contextlib.suppress(OSError, av.FFmpegError):
-                self._close()
+    def close(self) -> None:
+        with closing(self.file), suppress(DecodeError, OSError):
+            self._end_sound(self._clock.time + self._clock.gap)
 
-    def _start(self, frame: Frame) -> None:
-        sink = self._sink
-        muxing = sink._muxing | {"flush_packets": "1"}
-        container = av.open(self._output, "w", format=sink._format, container_options=muxing)
-        try:
-            stream: Any = container.add_stream(sink._codec, options=dict(sink._options))
-            encoder = stream.codec_context
-            # PyAV cannot tell Matroska the aspect, so there only the codec could carry it.
-            keeps_aspect = sink._format == "mp4" or encoder.codec.canonical_name in ("h264", "hevc")
-            self._pictures = Pictures(encoder, frame, keeps_aspect=keeps_aspect)
-            encoder.thread_count, encoder.thread_type = self._threads, "AUTO"
-            stream.time_base = Fraction(1, CLOCK)
-            container.start_encoding()
-        except (av.FFmpegError, ValueError) as error:
-            container.close()
-            raise InputError(
-                f"VideoSink cannot start {sink._codec} in {sink._format}: {error}"
-            ) from error
-        self._container, self._stream, self._source = container, stream, frame.info.source
+    def warn(self, kind: str, message: str) -> None:
+        _log.warning("%s: %s", self._context.name, message)
+        self._context.report(kind, message)
 
-    def _encode(self, picture: av.VideoFrame | None) -> None:
-        """Encode and write a picture, or with None all the pictures that the encoder holds."""
-        self._keep_alive(_ENCODER_SECONDS)
-        for packet in self._stream.codec_context.encode_lazy(picture):
-            packet.stream = self._stream
-            packet.duration = self._clock.gap  # Only the last packet's duration is stored.
-            self._keep_alive(_DISK_SECONDS)
-            self._container.mux(packet)
-            self._keep_alive(_ENCODER_SECONDS)
-        self._keep_alive(_DISK_SECONDS)
-        self._output.check()
+    def _follow(self, info: FrameInfo, time: float, end_of_last: float) -> None:
+        """Take the sound up to a frame that is shown at `time`."""
+        sound, clock = self._context.shared(SourceSound), self._clock
+        is_in_step = clock.rate is None or abs(info.time + clock.shift - time) <= clock.gap
+        if sound is not None and not (has_time(info) and is_in_step):
+            self._end_sound(-math.inf)
+            self._keeps_sound = False
+            self.file.sound.close()
+            why = "fps changes their speed" if has_time(info) else "they have no info"
+            self._warn_of_sound(f"its sound would not match the frames, since {why}")
+            return
+        if sound is not self._sound or clock.shift != self._shift:
+            self._end_sound(end_of_last)
+            self.file.sound.start_stretch(time)
+            self._sound, self._shift, self._reached = sound, clock.shift, -math.inf
+            self._packets = None if sound is None else sound.packets(info.time)
+            self._take_sound(time + 0.001)
+        self._take_sound(time - _SOUND_DELAY)
 
-    def _close(self) -> None:
-        try:
-            self._encode(None)
-        finally:
-            container, self._container, self._stream = self._container, None, None
-            container.close()
-        self._output.check()
+    def _take_sound(self, until: float) -> None:
+        while self._packets and self._reached < until and (packet := next(self._packets, None)):
+            time = packet.time + self._shift
+            if self._sound and self._sound.lost_until + self._shift > max(0, self._reached):
+                self._warn_of_sound("its frames are so far apart that some sound was dropped")
+            self._reached = time + seconds_of(packet)
+            self.file.add_sound(replace(packet, time=time))
+
+    def _end_sound(self, end: float) -> None:
+        if self._packets is not None:
+            with closing(self._packets):
+                self._take_sound(end)
+            self._packets = None
+
+    def _warn_of_sound(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self.warn("audio_left_out", f"{self._source!r}: {message}")

@@ -11,6 +11,7 @@ from streamkit.device._queue import DeviceQueue
 from streamkit.flow.engine._iterables import IterableEmitter
 from streamkit.flow.engine._mapping import map_items, map_waiting
 from streamkit.flow.engine._node import Node
+from streamkit.flow.engine._parcel import SourceState
 from streamkit.flow.engine._source_node import SourceNode
 from streamkit.flow.engine._source_workers import SourceWorker, SourceWorkers
 from streamkit.flow.engine._stage_node import StageNode, WorkNode
@@ -57,11 +58,7 @@ class StageContext(Generic[In, Out]):
         In a function under `map` or `map_batches`, that is the item of the call that asks. A batch
         that mixes sources gives the source of its last row. Elsewhere it is the latest item.
         """
-        if self._node.source is not None:
-            return self._node.source.name
-        if (current := self._stage.current_call() or self._stage.last_origin) is None:
-            raise UsageError(f"{self.name!r} has had no item yet, so it has no source")
-        return current.source.name
+        return self._source.name
 
     @property
     def stopping(self) -> bool:
@@ -115,6 +112,25 @@ class StageContext(Generic[In, Out]):
         is None, and that stage's statistics say so.
         """
         return take_offer(self._node, kind)
+
+    def may_be_offered(self, kind: type) -> bool:
+        """Whether any later stage has offered a `kind`, or may do so within a `PerSource`."""
+        nodes, seen = list[Node]([self._node]), set()
+        while nodes:
+            seen.add(node := nodes.pop())
+            offer = node.intake.offer if isinstance(node, StageNode) and node.inputs else None
+            if node.builds_stages or isinstance(offer, kind):
+                return True
+            nodes += {link.downstream for link in node.outputs} - seen
+        return False
+
+    def share(self, value: object) -> None:
+        """Leave `value` with the current source, for any later stage to find with `shared`."""
+        self._source.shared += (value,)
+
+    def shared(self, kind: type[T]) -> T | None:
+        """Return the latest `kind` that `share` has left with the current item's source."""
+        return next((each for each in self._source.shared[::-1] if isinstance(each, kind)), None)
 
     def count_fused(self, frames: int, *, why_not: str | None = None) -> None:
         """Record that an earlier stage did this one's work for these frames, or why it does not."""
@@ -283,6 +299,14 @@ class StageContext(Generic[In, Out]):
         """Add an event for those who watch `Run.events`. Any thread may call this."""
         self._node.reports.append((kind, message))
         self._publish()
+
+    @property
+    def _source(self) -> SourceState:
+        if self._node.source is not None:
+            return self._node.source
+        if (current := self._stage.current_call() or self._stage.last_origin) is None:
+            raise UsageError(f"{self.name!r} has had no item yet, so it has no source")
+        return current.source
 
     @property
     def _stage(self) -> StageNode:

@@ -34,8 +34,9 @@ _FORMAT_OF = operator.attrgetter(
 )
 _PLANES_OF, _STRIDE_OF = operator.attrgetter("planes"), operator.attrgetter("line_size")
 
-# A run's pictures must still be in the processor's cache when they are rendered.
-_RUN_FRAMES, _RUN_BYTES = 32, 6_000_000
+# A run's pictures must still be in the processor's cache when they are rendered. Each also takes a
+# buffer from the decoder, and a short video has too few frames to pay for many new ones.
+_RUN_FRAMES, _RUN_BYTES = 32, 2_600_000
 
 
 @dataclass(frozen=True, kw_only=True)

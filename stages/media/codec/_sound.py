@@ -8,8 +8,8 @@ import bisect
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 import av
@@ -18,6 +18,7 @@ from av.stream import Discard
 
 from stages._errors import DecodeError, TruncatedError
 from stages.media.codec._resampler import Resampler, Samples
+from stages.media.demux._adts import mend_times
 from stages.media.demux._demuxer import Interrupted, Packet, open_input, packets_of
 from stages.media.demux._quirks import quirks_of
 from stages.media.demux._streams import choose_sound, ratio
@@ -114,6 +115,25 @@ class SoundReader:
                 out[:, max(0, at) :][:, : part.shape[1]] = part
                 at += chunk.shape[1]
         return bool(reached >= needed)
+
+    def packets(self, clock: float) -> Generator[Packet, None, None]:
+        """Give the sound's packets as they are stored, from a little before this clock time on."""
+        with closing(open_input(self._access)) as source:
+            stream: Any = choose_sound(source.container)
+            start = (source.container.start_time or 0) / av.time_base
+            if self._can_seek and source.can_seek and clock - start > 2 * _PREROLL:
+                with suppress(av.FFmpegError):  # It is then read from the start.
+                    source.container.seek(round((clock - 2 * _PREROLL) * av.time_base))
+            last_pts = None
+            try:
+                for packet in self._packets(source, stream):
+                    if packet.size:
+                        last_pts = packet.pts
+                        yield packet
+                self._check_end(source, stream, last_pts)
+            except TruncatedError:
+                if self._raises:
+                    raise
 
     def _placed(
         self,
@@ -228,6 +248,8 @@ class SoundReader:
             for packet in packets_of(source.container.demux(stream)):
                 if self._stopping():
                     raise Interrupted
+                if packet.size:
+                    mend_times(packet)
                 yield packet
                 started = time.monotonic()
         except av.FFmpegError as caught:

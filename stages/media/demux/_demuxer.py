@@ -14,6 +14,7 @@ import av
 from av.stream import Discard
 
 from stages._errors import DecodeError, TruncatedError
+from stages.media.demux._adts import mend_times
 from stages.media.demux._joining import Joining
 from stages.media.demux._pid_change import PidChanges
 from stages.media.demux._quirks import Quirks, quirks_of
@@ -243,6 +244,7 @@ class Demuxer(PacketSource):
                         self.ended, self.failure = True, late
                         return None
                     if packet.size and self.tap is not None:
+                        mend_times(packet)
                         self.tap(packet)
                         if or_sound:
                             self._awaited_since = started if self._is_awaited else 0.0
@@ -292,6 +294,12 @@ class Demuxer(PacketSource):
                 self._joining = Joining(self.facts, on_hidden)
                 return
             on_skipped(1)
+
+    def listen(self, sound: av.AudioStream, tap: Callable[[Packet], None]) -> None:
+        """Before the first read, have `tap` shown the packets of `sound` too."""
+        self.sound, self.tap, sound.discard = sound, tap, Discard.default
+        if sound not in self._watched:
+            self._watched.append(sound)
 
     def timestamp(self, packet: Packet) -> int | None:
         """Return the packet's pts, or its dts in a container that has only that."""

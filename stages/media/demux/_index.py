@@ -66,6 +66,10 @@ class FrameIndex:
         """The number of frames by the container's table, until a scan knows better."""
         return None if self.is_complete and not self.has_tail else self._listed
 
+    @property
+    def demuxer(self) -> Demuxer:
+        return (self._scanner or self._open_again()).demuxer
+
     def gop_at_index(self, index: int) -> Gop | None:
         """Return the GOP that holds this frame, or None if it comes after the last GOP."""
         for gop in self._recent:

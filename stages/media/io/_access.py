@@ -72,6 +72,7 @@ class Access:
         shown: The source's name, as messages give it.
         upload: Where the bytes of an async source must be put.
         is_remote: It is a URL or a camera, to which the timeouts apply.
+        is_spooled: It had to be copied to a temporary file, so it may not serve a second time.
         may_be_slow: Opening it may have to wait for a network or a sender.
     """
 
@@ -101,9 +102,12 @@ class Access:
         is_stream = location is None and source.start is None
         self.may_be_slow = self.is_remote or self._is_stored or is_stream
 
+        self.is_spooled = False
+
         self._lock = threading.Lock()
         self._files = ExitStack()
         self._session: HttpSession | None = None
+        self._web: WebFile | None = None
         # The first opening reaches the bytes, and leaves this function to give a file on them.
         self._new_file: Callable[[Target], SeekableFile | ReadOnceFile] | None = None
 
@@ -125,7 +129,7 @@ class Access:
                 self._from_http(target, self._location)
 
     def close(self) -> None:
-        self._session = self._new_file = None
+        self._session = self._new_file = self._web = None
         self._files.close()
 
     @contextmanager
@@ -198,7 +202,7 @@ class Access:
     ) -> Callable[[Target], SeekableFile | ReadOnceFile]:
         if not (self.options.rereads or needs_seeking(stream.peek, name, self.options.format)):
             return lambda _: stream
-        spool = Spool(stream, self.options.spool_bytes)
+        spool, self.is_spooled = Spool(stream, self.options.spool_bytes), True
         self._files.callback(spool.close)
         return lambda _: spool.window(self._stopping)
 
@@ -213,7 +217,7 @@ class Access:
     def _from_http(self, target: Target, url: str) -> None:
         session, name = self._http_session(), url.partition("#")[0].partition("?")[0]
         if self._new_file is None:
-            web = WebFile(url, name, self.options, session)
+            web = self._web = WebFile(url, name, self.options, session)
             self._files.callback(web.close)
             self._new_file = web.open
         try:
@@ -230,6 +234,7 @@ class Access:
                 self._http_session, target.phase, self.options, self._on_lost, whole=True
             )
         target.kind, target.uses_http = "web", True
+        self.is_spooled = self._web is not None and self._web.is_spooled
         if self.options.live:
             target.options |= SHORT_ANALYSIS
 

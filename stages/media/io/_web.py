@@ -33,6 +33,10 @@ class WebFile:
         self._spool: Spool | None = None
         self._download = ExitStack()
 
+    @property
+    def is_spooled(self) -> bool:
+        return self._spool is not None
+
     def open(self, target: Target) -> SeekableFile | ReadOnceFile:
         if self._ranged is not None:
             return RangeReader(self._ranged, target.phase).window(target.cleanup)

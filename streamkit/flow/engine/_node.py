@@ -52,6 +52,7 @@ class Node:
         is_consumer: The node stands for the app's own loop over the results.
         is_pass_through: The node has one output, and runs no user code on its items.
         is_tee: The node gives every item to each of its outputs.
+        builds_stages: The node adds stages after itself while the run goes on.
         stage: The `Stage` that the node runs, if it runs one.
         position: Sorts the node after those that feed it.
         source: Set on the nodes that items start at.
@@ -72,7 +73,7 @@ class Node:
 
     runs_kernels = False
     is_consumer = False
-    is_pass_through = is_tee = False
+    is_pass_through = is_tee = builds_stages = False
     ends_last = False
     stage: Any = None
     input_memory = "any"

@@ -11,13 +11,14 @@ from streamkit.observe._ledger import Outcome
 
 
 class SourceState:
-    """The identity of one source in a run, and the error that ended it, if any."""
+    """One source in a run: its identity, any error that ended it, and what `share` has left."""
 
-    __slots__ = ("error", "name")
+    __slots__ = ("error", "name", "shared")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.error: BaseException | None = None
+        self.shared: tuple[object, ...] = ()
 
 
 class Caller:

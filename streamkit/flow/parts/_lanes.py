@@ -124,6 +124,8 @@ class _Lane:
 class _DispatcherNode(StageNode):
     """The first output leads straight to the collector, and the others into the open lanes."""
 
+    builds_stages = True
+
     def __init__(
         self, graph: Graph, name: str, options: Options, stage: PerSource[Any, Any]
     ) -> None:

@@ -78,7 +78,9 @@ def checksums(*paths):
         command = ["ffmpeg", "-v", "error", "-nostdin", "-xerror", "-i", path, "-map", "0"]
         command += ["-fps_mode", "passthrough", "-autoscale", "0", "-f", "framecrc", "-"]
         result = subprocess.run(command, capture_output=True, text=True)
-        assert (result.returncode, result.stderr) == (0, ""), result.stderr
+        # H.264 that starts at an open GOP speaks of pictures before that, and needs none of them.
+        faults = [line for line in result.stderr.splitlines() if "mmco: unref short" not in line]
+        assert (result.returncode, faults) == (0, []), result.stderr
         lines = [line.split(",") for line in result.stdout.splitlines() if line.startswith("0,")]
         sums += [line[5].strip() for line in lines]
     return sums

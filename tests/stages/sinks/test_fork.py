@@ -59,7 +59,7 @@ def test_the_lock_ends_with_the_parents_run(tmp_path, is_killed):
 MEDDLER = """
 import contextlib, os, sys
 from pathlib import Path
-from stages.sinks._partial_file import PartialFile
+from stages.media.write._partial_file import PartialFile
 
 file = PartialFile(Path(sys.argv[1]), overwrite=True)
 file.open()

@@ -23,7 +23,7 @@ from stages import (
     Resize,
     TensorBatch,
 )
-from stages.sinks._partial_file import PartialFile
+from stages.media.write._partial_file import PartialFile
 from streamkit import ArgumentError, Inlet, InputError, Merge, Source, UsageError
 from tests.support import ROOT
 from tests.support.media import noise_frame, write_clip
@@ -343,7 +343,7 @@ def job(clips, sink, sampling):
 CHILD = """
 import anyio, itertools, sys
 from pathlib import Path
-from stages.sinks._locking import locked_file
+from stages.media.write._locking import locked_file
 from tests.stages.sinks.test_resume import job, sink_in
 from tests.support.systems import die
 

@@ -6,13 +6,12 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stages._errors import OutputExistsError
+from stages._errors import ArgumentError, OutputExistsError
 from stages.media.io._passwords import quoted
-from stages.sinks._locking import locked_file
-from streamkit import ArgumentError
+from stages.media.write._locking import locked_file
 
 _log = logging.getLogger("streamkit")
 # `Path` makes one slash of a URL's two. A single letter before the colon is a Windows drive.
@@ -52,6 +51,16 @@ def unused_path(path: Path, *endings: str) -> Path:
     paths = (path.with_stem(f"{path.stem}.unfinished-{n}") for n in itertools.count(1))
     endings = ("", ".partial", *endings)
     return next(new for new in paths if not any(os.path.lexists(f"{new}{end}") for end in endings))
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in `folder` outlast a loss of power. Windows has no way to, and no need."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def log_kept(path: Path, kept: Path) -> None:
@@ -140,6 +149,23 @@ class PartialFile:
         self.refuse_to_replace()
         self._file.rename(self.path)
         self._committed = True
+        if durably:
+            sync_folder(self.path.parent)
+
+    def take_over(self, other: "PartialFile") -> None:
+        """Make what `other` has written the partial file, in place of what this one has."""
+        self._check_open()
+        other._file.release()
+        if not self._file.replace_with(other.partial):
+            raise self._taken()
+
+    def discard(self) -> None:
+        """Close, and leave no partial file."""
+        try:
+            if self._file.descriptor >= 0:
+                self._file.delete()
+        finally:
+            self._file.release()
 
     def make_way(self) -> None:
         self._check_open()
