@@ -40,9 +40,9 @@ class Player:
         monkeypatch.setattr(_clip_cutter, "monotonic", lambda: self.now)
         add = _clip_cutter.ClipCutter.add
 
-        def add_and_note(cutter, packet):
-            self.now = max(self.now, packet.time)
-            add(cutter, packet)
+        def add_and_note(cutter, entry):
+            self.now = max(self.now, entry.packet.time)
+            add(cutter, entry)
             self.added += 1
 
         monkeypatch.setattr(_clip_cutter.ClipCutter, "add", add_and_note)

@@ -84,11 +84,12 @@ async def test_sound_that_hls_cannot_carry_is_left_out(tmp_path):
 def output(monkeypatch):
     """Notes the times written. A write waits for `go`, and fails at the `failing` times."""
 
-    def write(_, packet):
+    def write(output, packet, count):
         write.waiting = True
         write.go.wait()
         if round(packet.time, 1) in write.failing:
             raise OutputError("Broken pipe")
+        output._outbox.count("consumed", count)
         write.times.append(round(packet.time, 1))
 
     vars(write).update(go=threading.Event(), waiting=False, failing=(), times=[])

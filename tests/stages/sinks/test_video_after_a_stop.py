@@ -45,26 +45,25 @@ async def test_an_error_leaves_all_the_frames_before_it(
 PROGRAM = """
 import asyncio, signal, sys, time, trio
 from stages import VideoSink
-from stages.sinks._encoding import Pictures
-from stages.sinks._video import _VideoFileWriter
+from stages.media.write._video_encoder import VideoEncoder
 from streamkit import Source
 from tests.stages.sinks.test_video_after_a_stop import numbered_frames
 from tests.support.parts import then_silent
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-picture_of, encode = Pictures.of, _VideoFileWriter._encode
+encode, flush = VideoEncoder.encode, VideoEncoder.flush
 
-def slow_picture(pictures, frame, pts):
-    if frame.info.index == 29:
+def slow_encode(encoder, still, *when):
+    if still.info.index == 29:
         print("ready", flush=True)
         time.sleep(1.2)
-    return picture_of(pictures, frame, pts)
+    return encode(encoder, still, *when)
 
-def slow_flush(writer, picture):
-    encode(writer, picture)
-    time.sleep(1.2 if picture is None else 0)
+def slow_flush(encoder):
+    time.sleep(1.2)
+    return flush(encoder)
 
-Pictures.of, _VideoFileWriter._encode = slow_picture, slow_flush
+VideoEncoder.encode, VideoEncoder.flush = slow_encode, slow_flush
 pipeline = Source(then_silent(numbered_frames(30, 64, 48))) | VideoSink(sys.argv[1])
 """
 
