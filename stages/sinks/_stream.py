@@ -92,6 +92,7 @@ class StreamSink(Sink[Item]):
         threads = min(4, context.device.threads)
         sender = Sender(output, outbox, self._encoding, threads, self._backoff)
         first: tuple[str, str] | None = None
+        timed = _ArrivalClock().timed
 
         async def take(item: Item) -> None:
             nonlocal first
@@ -103,7 +104,7 @@ class StreamSink(Sink[Item]):
             most = self._backlog or (_BACKLOG_PACKETS if is_packet else _BACKLOG_FRAMES)
             sender.backlog.most_items = most
             for sendable in each:
-                sender.backlog.put(sendable if isinstance(sendable, Packet) else _timed(sendable))
+                sender.backlog.put(sendable if isinstance(sendable, Packet) else timed(sendable))
             outbox.publish()
 
         async def look_at_sender() -> None:
@@ -140,12 +141,20 @@ def _output_for(
     return HLS, partial(HlsOutput, path.absolute())
 
 
-def _timed(frame: Frame) -> Frame:
-    if has_time(frame.info):
-        return frame
-    twin, now = copy.copy(frame), time.monotonic()
-    twin.info = changed(frame.info, time=now, arrived=now)
-    return twin
+class _ArrivalClock:
+    """Gives frames that have no times those at which they come, from 0."""
+
+    def __init__(self) -> None:
+        self._start: float | None = None
+
+    def timed(self, frame: Frame) -> Frame:
+        now = time.monotonic()
+        if has_time(frame.info) or self._start is None:
+            self._start = None if has_time(frame.info) else now
+            return frame
+        twin = copy.copy(frame)
+        twin.info = changed(frame.info, time=now - self._start, arrived=now)
+        return twin
 
 
 def _checked(item: Frame | Packet, first: tuple[str, str] | None) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import av
@@ -82,7 +83,9 @@ class Adapter:
             if sound and not self._container.holds(sound[0]):
                 self._convert_sound(sound[0])
         if not self._container.holds(video):
-            self._video = _VideoConverter(self._encoding, self._threads, self._note_damage)
+            self._video = _VideoConverter(
+                self._encoding, self._threads, partial(self._lose, "video")
+            )
 
     def _convert_sound(self, given: StreamInfo) -> None:
         """Plain AAC goes on in the same track, so that a change within it starts no new file."""
@@ -91,7 +94,8 @@ class Adapter:
         self._sound_stream = given if is_plain else self._new_encoder(given, 0).stream
 
     def _new_encoder(self, given: StreamInfo, start: float) -> SoundEncoder:
-        return SoundEncoder("aac", int(given.rate), channels_of(given), start, self._note_damage)
+        on_damage = partial(self._lose, "audio")
+        return SoundEncoder("aac", int(given.rate), channels_of(given), start, on_damage)
 
     def _converted_sound(self, packet: Packet) -> Iterator[Packet]:
         if self._sound is not None and abs(packet.time - self._sound.end) > _LONGEST_SILENCE:
@@ -112,9 +116,6 @@ class Adapter:
             self._sound = None
         self._lose("audio", None)
 
-    def _note_damage(self, reason: str) -> None:
-        self._lose("audio" if "sound" in reason else "video", reason)
-
     def _lose(self, kind: str, reason: str | None) -> None:
         lost, self._uncounted[kind] = self._uncounted[kind], 0
         if lost:
@@ -124,12 +125,14 @@ class Adapter:
         """Make an encoder's packets those of the source."""
         for packet in packets:
             given = self._latest
+            stream = packet.stream if packet.kind == "video" else self._sound_stream
             assert given is not None
+            assert stream is not None
             yield self._counted(
                 replace(
                     packet,
                     source=given.source,
-                    stream=packet.stream if packet.kind == "video" else self._sound_stream,  # type: ignore[arg-type]
+                    stream=stream,
                     streams=given.streams,
                     wall_time=given.wall_time + packet.time - given.time,
                     connection=given.connection,

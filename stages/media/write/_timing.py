@@ -12,7 +12,7 @@ _MILLISECOND = 0.001  # Matroska and FLV round times to it.
 
 
 def has_time(info: FrameInfo | None) -> bool:
-    """A frame that was made with no info has nothing but zeros."""
+    """A frame that was made with no info has only zeros. So may one at which a time starts."""
     return info is not None and bool(info.time or info.arrived or info.index is not None)
 
 
@@ -55,7 +55,7 @@ class FrameClock:
         self.rate = rate
         self.time = self.shift = 0.0
         self.gap = float(1 / (rate or USUAL_RATE))
-        self._count = 0
+        self._count, self._had_time = 0, False
         self._start_time = self._latest_time = self._latest_arrival = 0.0
 
     def place(self, info: FrameInfo | None) -> float:
@@ -66,11 +66,11 @@ class FrameClock:
             self._start_time = self._latest_time = time
         elif self.rate is not None:
             self.time = float(self._count / self.rate)
-        elif not has_time(info):
+        elif not (has_time(info) or self._had_time):
             self.time += self.gap
         else:
             self._follow(time, arrived)
-        self._count += 1
+        self._count, self._had_time = self._count + 1, has_time(info)
         return self.time
 
     def _follow(self, time: float, arrived: float) -> None:

@@ -187,9 +187,7 @@ class _Pictures:
         pixels, info = first.pixels, first.info
         self._owner = encoding.owner
         self._exact = _shape_of(pixels) if encoding.lossless else None
-        self._palette = _palette_filter if pixel_format == "pal8" else None
-        self._graph: Graph | None = None
-        self._name = "rgb24" if self._palette else pixel_format
+        self._name = "rgb24" if pixel_format == "pal8" else pixel_format
         target = self._target = storage_of(self._name, wants_alpha=False).format
         self._pitch = (target.pitch_x, target.pitch_y) if target.model == "yuv" else (1, 1)
         self._reformatter = VideoReformatter()
@@ -201,6 +199,7 @@ class _Pictures:
             width, aspect = width if encoding.lossless else max(1, round(width * aspect)), 1
         self._size = width + width % self._pitch[0], height + height % self._pitch[1]
         self.aspect = Fraction(aspect).limit_denominator(9999)
+        self._palette = _palette_filter(*self._size) if pixel_format == "pal8" else None
 
         self._matrix: ColorMatrix = "bt601" if pixel_format.startswith("yuvj") else pixels.matrix
         self._range: ColorRange = pixels.color_range if pixels.format.model == "yuv" else "limited"
@@ -249,10 +248,9 @@ class _Pictures:
         )
         if self._palette is None:
             return picture
-        graph = self._graph = self._graph or self._palette(*self._size)
         picture.pts = 0
-        graph.vpush(picture)
-        return graph.vpull()
+        self._palette.vpush(picture)
+        return self._palette.vpull()
 
     def _with_our_matrix(self, pixels: Picture) -> Picture:
         """libswscale changes no YUV to another matrix, and has no YCgCo, so those go by our RGB."""

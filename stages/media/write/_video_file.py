@@ -64,15 +64,15 @@ class Destination:
         if format is not None:
             one_of(owner, "format", format, FILES)
         endings = ", ".join(f".{ending}" for ending in FILES)
-        if callable(getattr(target, "write", None)):
-            file: Any = target
+        file: Any = target
+        if callable(getattr(file, "write", None)):
             try:
                 file.write(b"")
             except (TypeError, ValueError, OSError):
                 raise ArgumentError(f"{owner}: the file must be open for writing bytes") from None
             name, path = str(getattr(file, "name", "")), None
         else:
-            file, path = None, checked_path(owner, target)  # type: ignore[arg-type]
+            file, path = None, checked_path(owner, file)
             name = str(path)
         if (container := FILES.get(format or Path(name).suffix[1:].lower())) is None:
             if path is None:
@@ -115,7 +115,7 @@ class VideoFile:
         self._threads, self._rate = threads, rate
         self._on_damage, self._keep_alive = on_damage, keep_alive
         self._cleanup = contextlib.ExitStack()
-        self._first: tuple[Still, float] | None = None
+        self._first: Still | None = None
         self._encoder: VideoEncoder | None = None
         self._pieces: tuple[Muxer, _GuardedFile] | None = None
         self._early_sound: list[Packet] | None = []  # None once it is not written in pieces
@@ -144,10 +144,7 @@ class VideoFile:
         if not self.frames and self._rate is None:
             # The second picture tells the encoder the rate. The caller may reuse its array.
             planes = tuple(plane.copy() for plane in still.pixels.planes)
-            self._first = (
-                still._replace(pixels=still.pixels._replace(planes=planes), packed=None),
-                0,
-            )
+            self._first = still._replace(pixels=still.pixels._replace(planes=planes), packed=None)
         else:
             encoder = self._encoder or self._start(still, time)
             self._store(encoder.encode(still, time, seconds))
@@ -199,7 +196,7 @@ class VideoFile:
 
     def _start(self, still: Still, time: float) -> VideoEncoder:
         held, self._first = self._first, None
-        first = still if held is None else held[0]
+        first = still if held is None else held
         rate = self._rate or even_rate([0, time]) or exact_rate(1 / time)
         is_even = self._rate is not None
         self._is_whole = True  # If this fails, nothing can be saved.
@@ -245,7 +242,7 @@ class VideoFile:
 
     def _make_whole(self) -> None:
         if self._first is not None:
-            self._start(self._first[0], self._end)
+            self._start(self._first, self._end)
         assert self._encoder is not None
         assert self._pieces is not None
         encoder, (muxer, output), self._is_whole = self._encoder, self._pieces, True
@@ -306,11 +303,12 @@ class VideoFile:
         states_rate: bool,
     ) -> None:
         container, output = self._container, _GuardedFile(file)
-        streams, is_primed, sound_end = (video,), False, end
+        streams: tuple[StreamInfo, ...] = (video,)
+        is_primed, sound_end = False, end
         if (track := self.sound.finish(end)) is not None:
             sound, sounds, sound_end = track
             if (first := next(sounds, None)) is not None:
-                streams, is_primed = (video, sound), first.time < -0.001 and not container.is_mp4  # type: ignore[assignment]
+                streams, is_primed = (video, sound), first.time < -0.001 and not container.is_mp4
                 sounds = itertools.chain([first], sounds)
                 packets = heapq.merge(packets, sounds, key=operator.attrgetter("time"))
         with contextlib.ExitStack() as stack:

@@ -65,6 +65,11 @@ def stored(paths, kind="video"):
     return found
 
 
+def stored_once(paths, kind):
+    """A file stores again the packets before it that a decoder needs. No others are equal."""
+    return list(dict.fromkeys(stored(paths, kind)))
+
+
 def shown(path):
     """Return the time and the pixels of each frame that a player shows."""
     with av.open(str(path)) as container:

@@ -152,7 +152,7 @@ async def test_random_triggers_within_the_lag_give_the_union_of_their_times(play
 @pytest.mark.parametrize(("ring_bytes", "most"), [(64 << 20, 52), (25 * 10_400, 25), (1, 0)])
 async def test_the_ring_is_bounded_by_seconds_and_by_bytes(player, packets, ring_bytes, most):
     play, held = player(ring_bytes=ring_bytes), []
-    large = [replace(packet, data=bytes(10_000)) for packet in packets]
+    large = [replace(packet, data=packet.data.ljust(10_000, b"\0")) for packet in packets]
     async with (Inlet() | play.sink).open() as run:
         for start in range(0, 200, 9):
             await play.send(run, large[start : start + 9])
@@ -239,7 +239,8 @@ async def test_the_app_triggers_one_of_several_sources_by_name_from_a_thread(tmp
     (file,) = files_in(tmp_path)
     start = next(n for n, p in enumerate(door) if p.kind == "video" and p.time == 2)
     assert stored([file]) == data_of(door[start:])
-    assert stored([file], "audio")[:12] == data_of(door[start:], "audio")[:12]
+    sounds = [packet.data for packet in door if packet.kind == "audio" and packet.time > 1.75]
+    assert stored([file], "audio")[:12] == sounds[:12]  # A decoder needs one before the first.
     assert not sink.trigger("door")
 
 

@@ -216,6 +216,20 @@ async def test_images_have_the_frames_colours_and_spare_other_files(tmp_path, su
         await (Source([frame]) | ImageSink(tmp_path)).run()
 
 
+async def test_a_higher_quality_gives_a_larger_and_closer_jpeg(tmp_path):
+    frame, sizes, errors = noise_frame(64, 64), [], []
+    for quality in (20, 60, 95):
+        await (Source([frame]) | ImageSink(tmp_path / str(quality), quality=quality)).run()
+        with Image.open(path := tmp_path / str(quality) / "frame_000000.jpg") as image:
+            errors.append(abs(np.asarray(image).astype(int) - frame.to_rgb()).mean())
+        sizes.append(path.stat().st_size)
+    assert sizes[0] < sizes[1] < sizes[2]
+    assert errors[0] > errors[1] > errors[2]
+    for keywords in ({"quality": 101}, {"quality": 50, "format": "png"}):
+        with pytest.raises(ArgumentError, match=r"ImageSink: .*quality"):
+            ImageSink(tmp_path, **keywords)
+
+
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.webm"])
 async def test_a_video_keeps_its_timing_and_tags(tmp_path, name):
     tags = "colormatrix=bt709:colorprim=bt2020:transfer=smpte2084:fullrange=on:sar=2/1"
@@ -254,11 +268,11 @@ async def test_what_a_video_sink_refuses(tmp_path):
     for source, keywords, message in [
         (Merge(Decode(clip), Decode(clip)), {}, "takes one source"),
         (Source([]), {}, "no frame"),
-        (Decode(clip), {"codec": "png"}, "cannot start png"),
+        (Decode(clip), {"options": {"preset": "hasty"}}, "cannot start libx264"),
     ]:
         with pytest.raises(InputError, match=message):
             await (source | VideoSink(tmp_path / "a.mp4", **keywords)).run()
-    for path, codec in [("a.gif", None), ("a.mp4", "aac"), ("a.mp4", "nothing")]:
+    for path, codec in [("a.avi", None), ("a.mp4", "aac"), ("a.mp4", "nothing")]:
         with pytest.raises(ArgumentError, match="VideoSink: "):
             VideoSink(path, codec=codec)
 

@@ -22,6 +22,7 @@ from tests.stages.sinks.recordings import (
     sample,
     shown,
     stored,
+    stored_once,
     write_video,
 )
 from tests.support.media import ffmpeg, write_clip
@@ -59,7 +60,7 @@ def test_a_file_is_recorded_and_pruned_with_no_other_program(tmp_path):
     assert recorded(tmp_path / "newest", max_bytes=room) == (2, luma[24:])
 
 
-async def test_segments_start_at_keyframes_and_hold_each_packet_once(tmp_path, packets):
+async def test_segments_start_at_keyframes_and_hold_every_packet(tmp_path, packets):
     saved = []
     sink = SegmentSink(tmp_path, seconds=1.5, on_saved=saved.append)
     stats, events = await events_of(Source(packets) | sink)
@@ -68,8 +69,9 @@ async def test_segments_start_at_keyframes_and_hold_each_packet_once(tmp_path, p
         "door/2026-03-01T12-00-00.000Z.mp4",
         "door/2026-03-01T12-00-02.000Z.mp4",
     ]
-    for kind in ("video", "audio"):
-        assert stored(files, kind) == data_of(packets, kind)
+    assert stored(files) == data_of(packets)
+    assert stored_once(files, "audio") == data_of(packets, "audio")
+    assert len(stored(files, "audio")) <= len(data_of(packets, "audio")) + 2
     assert stats.consumed == len(packets)
     assert events["segment_saved"] == list(map(str, files))
     assert [(r.source, r.path, r.time, round(r.duration, 3)) for r in saved] == [
@@ -116,7 +118,7 @@ def test_every_frame_of_other_codings_is_played_back(tmp_path, name):
     files = files_in(tmp_path / "out")
     assert len(files) >= 2
     assert checksums(*files) == checksums(video)
-    assert len(stored(files, "audio")) == len(data_of(given, "audio"))
+    assert len(stored_once(files, "audio")) == len(data_of(given, "audio"))
 
 
 @pytest.mark.parametrize("depth", [0, 2])
@@ -140,15 +142,14 @@ def test_b_frames_that_start_unannounced_are_soon_timed_rightly(tmp_path, silent
     assert (len(times), times[11:]) == (31, [n / 10 for n in range(20, 40)])
 
 
-def test_open_gops_lose_no_packet_and_show_no_broken_frame(tmp_path):
+def test_open_gops_lose_no_packet_and_show_every_frame(tmp_path):
     more = ["-x264-params", "open-gop=1:keyint=11"]
     given = packets_in(video := write_video(tmp_path / "in.mp4", 3, sound=None, more=more))
     record(given, tmp_path / "out", seconds=1)
     files = files_in(tmp_path / "out")
-    assert stored(files) == data_of(given)
+    assert stored_once(files, "video") == data_of(given)
     played, whole = ([p for f in fs for _, p in shown(f)] for fs in (files, [video]))
-    assert set(played) < set(whole)
-    assert len(played) >= len(whole) - 4
+    assert played == whole
 
 
 def test_rotation_and_frames_that_an_edit_list_hides_are_kept(tmp_path):
@@ -169,18 +170,17 @@ def test_sound_that_lags_or_starts_late_is_all_kept(tmp_path, packets):
     for name, given in (("lagging", [p for _, p in lagging]), ("late", late)):
         assert record(given, tmp_path / name, seconds=2).consumed == len(given)
         for kind in ("video", "audio"):
-            assert stored(files_in(tmp_path / name), kind) == data_of(given, kind)
-        with av.open(str(files_in(tmp_path / name)[1])) as container:
-            assert next(container.demux(audio=0)).pts >= 0  # A player would skip an earlier one.
+            assert stored_once(files_in(tmp_path / name), kind) == data_of(given, kind)
+    with av.open(str(files_in(tmp_path / "late")[1])) as container:
+        assert next(container.demux(audio=0)).pts >= 0  # A player would skip an earlier one.
 
 
-def test_g711_is_left_out_counted_and_warned_of_once(tmp_path, caplog):
+def test_g711_is_converted_and_its_packets_are_counted(tmp_path, caplog):
     given = sample(2, sound="pcm_alaw", suffix=".mkv")
-    stats = record(given, tmp_path, seconds=1)
-    assert (stats.consumed, stats.filtered) == (20, len(given) - 20)
+    assert record(given, tmp_path, seconds=1).consumed == len(given)
     assert stored(files_in(tmp_path)) == data_of(given)
-    (message,) = caplog.messages
-    assert "MP4 cannot hold the pcm_alaw sound of 'door'" in message
+    assert [ffprobe(f)["streams"][1]["codec_name"] for f in files_in(tmp_path)] == ["aac"] * 2
+    assert caplog.messages == []
 
 
 def test_a_change_of_size_within_a_connection_starts_a_file(tmp_path):
@@ -266,8 +266,8 @@ def test_an_open_file_lacks_at_most_the_last_gop(tmp_path, packets, monkeypatch,
     packets = [packet for packet in packets if packet.kind == "video" or packet.time < sound_ends]
     add, given, lacking = Mp4File.add, [], []
 
-    def add_and_look(file, packet, is_counted):
-        add(file, packet, is_counted)
+    def add_and_look(file, packet, count):
+        add(file, packet, count)
         given.append(packet)
         lacking.append(len(data_of(given)) - len(stored(files_in(tmp_path))))
 
@@ -280,9 +280,9 @@ async def test_a_full_disk_drops_and_counts_whole_gops_until_there_is_room(tmp_p
     given = silent + later(silent, 4)
     write = Mp4File.add
 
-    def add(file, packet, is_counted):
+    def add(file, packet, count):
         disk.is_full = 2.5 < packet.time < 5.5
-        write(file, packet, is_counted)
+        write(file, packet, count)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Mp4File, "add", add)
@@ -313,7 +313,5 @@ async def test_what_it_refuses(tmp_path):
         Decode(video) | SegmentSink(tmp_path)
     with pytest.raises(InputError, match="takes the packets of Demux, not a int"):
         await (Source([1]) | SegmentSink(tmp_path)).run()
-    with pytest.raises(InputError, match="MP4 cannot hold the ffv1 video of 'door'"):
-        await (Demux(video, name="door") | SegmentSink(tmp_path)).run()
     with pytest.raises(FileExistsError, match=r"a\.mkv"):
         await (Source([]) | SegmentSink(video)).run()

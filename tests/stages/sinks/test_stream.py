@@ -36,7 +36,7 @@ def played(playlist):
 
 
 async def test_packets_become_hls_as_they_are_with_their_sound(tmp_path):
-    packets, playlist = sample(), tmp_path / "100% live" / "front door.m3u8"
+    packets, playlist = sample(), tmp_path / "100%d live" / "front door.m3u8"
     stats, events = await events_of(Source(packets) | StreamSink(playlist))
     assert (stats.consumed, events["stream_connected"]) == (len(packets), [str(playlist)])
     assert [f.to_ndarray().tobytes() for f in played(playlist)] == decoded(packets)
@@ -71,13 +71,6 @@ async def test_a_playlist_goes_on_after_a_change_and_keeps_few_segments(tmp_path
     assert [len(checksums(tmp_path / name)) for name in names[2:4]] == [20, 20]
     assert (tmp_path / "a-live-notes.ts").exists()
     assert len(list(tmp_path.iterdir())) <= 9
-
-
-async def test_sound_that_hls_cannot_carry_is_left_out(tmp_path):
-    packets = sample(2, sound="pcm_alaw", suffix=".mkv")
-    stats, events = await events_of(Source(packets) | StreamSink(tmp_path / "a.m3u8"))
-    assert (stats.consumed, stats.filtered) == (20, len(packets) - 20)
-    assert len(events["audio_left_out"]) == 1
 
 
 @pytest.fixture
@@ -176,8 +169,6 @@ async def test_what_it_refuses(tmp_path):
             StreamSink(target)
         assert "secret" not in str(caught.value)
     playlist = tmp_path / "a.m3u8"
-    with pytest.raises(ArgumentError, match="would replace '%d'"):
-        StreamSink(tmp_path / "%d" / "a.m3u8")
     wrong = {"codec": "png", "backlog": 0, "backoff": 1, "timeout": 0, "verify": 3}
     for name, value in wrong.items():
         with pytest.raises(ArgumentError, match=f"StreamSink: {name} must"):
@@ -185,7 +176,6 @@ async def test_what_it_refuses(tmp_path):
     packet = sample()[0]
     for items, keywords, message in [
         ([packet, replace(packet, source="yard")], {}, "takes one source.*PerSource"),
-        ([replace(packet, streams=(replace(packet.streams[0], codec="vp9"),))], {}, "is vp9"),
         (frames(1), {"options": {"preset": "hasty"}}, "cannot start libx264"),
         ([1], {}, "StreamSink"),
     ]:

@@ -17,6 +17,7 @@ from tests.stages.sinks.recordings import (
     files_in,
     packets_in,
     stored,
+    stored_once,
     write_video,
 )
 from tests.support import ROOT
@@ -24,6 +25,7 @@ from tests.support.parts import until
 from tests.support.servers import PASSWORD, CameraServer
 
 pytestmark = pytest.mark.slow
+LONG_OPUS = ["-b:a", "250k", "-frame_duration", 120]
 
 
 @pytest.fixture
@@ -68,7 +70,7 @@ async def test_a_camera_that_comes_back_larger_loses_no_packet(tmp_path, camera)
     assert started < segments[0].wall_time < segments[-1].wall_time < time.time()
     count = run.stats()["SegmentSink"].consumed
     assert count >= len(seen) - 16  # A cancel discards what has not reached the sink.
-    sounds = stored(files, "audio")
+    sounds = stored_once(files, "audio")
     assert sounds[: len(data_of(seen, "audio"))] == data_of(seen, "audio")[: len(sounds)]
     assert len(sounds) + len(stored(files)) == count
     before = len([p for p in seen if p.kind == "video" and not p.connection])
@@ -132,6 +134,20 @@ def test_packets_are_published_unchanged_with_their_sound(tmp_path, camera, name
     sent = b"".join(data[start:] for data in stored([video], "audio"))
     assert heard.stat().st_size > 1000
     assert heard.read_bytes() in sent
+
+
+@pytest.mark.parametrize(
+    ("sound", "more"), [("ac3", []), ("libopus", ["-ac", 6]), ("libopus", LONG_OPUS)], ids=str
+)
+def test_sound_that_rtsp_cannot_carry_is_converted_and_costs_no_video(
+    tmp_path, camera, sound, more
+):
+    video = write_video(tmp_path / "a.mkv", 8, sound=sound, more=["-g", 5, "-ar", 48000, *more])
+    source = Demux(video, live=True, loop=True)
+    with (source | StreamSink(camera.url("out"))).open_blocking() as run:
+        while run.stats()["StreamSink"].consumed < 30:
+            time.sleep(0.02)
+        assert [codec for codec, _ in watched(camera.url("out"))] == ["h264", "aac"]
 
 
 async def test_frames_are_published_again_after_the_server_restarts(tmp_path, camera, caplog):
@@ -211,7 +227,7 @@ def test_a_kill_costs_only_the_last_gop(tmp_path):
         files = files_in(tmp_path / folder)
         assert len(files) == count
         assert checksums(*files) == checksums(video)[:30]
-        assert stored(files, "audio")[:22] == sounds[:22]
+        assert stored_once(files, "audio")[:22] == sounds[:22]
 
 
 LIMITED = """
