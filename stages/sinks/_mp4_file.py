@@ -73,7 +73,7 @@ class Mp4File:
         self._muxer: Muxer | None = None
         self._first: list[Packet] = []  # all the packets, until a fragment has been stored
         self._first_bytes = 0
-        self._last_sound: Packet | None = None  # It waits, since the file may end within it.
+        self._held: dict[str, Packet] = {}  # The last of each kind waits to learn its length.
         self._has_written_sound = False  # FFmpeg stores nothing until then.
         # For each track: the count and the time of each packet that is only in memory.
         self._waiting: list[deque[tuple[int, float]]] = [deque(), deque()]
@@ -91,17 +91,22 @@ class Mp4File:
         self._store()
 
     def close(self, end: float = math.inf) -> None:
-        """Finish the file. Its sound stops at the time `end`."""
+        """Finish the file. If the next starts at the time `end`, this one lasts until then."""
         if not self.size:
             # FFmpeg loses the packets of a hybrid file that has only one fragment.
             if self._muxer is not None:
                 self._muxer.close()
-            self._output, self._last_sound = _CollectedBytes(), None
+            self._output, self._held = _CollectedBytes(), {}
             self._has_written_sound = False
             self._start({})
         assert self._muxer is not None
-        if self._last_sound is not None:
-            self._muxer.write(self._last_sound, end)
+        for packet in self._held.values():
+            if packet.kind == "video" and packet.time < end < math.inf:
+                packet = replace(
+                    packet, duration=round((end - packet.time) / packet.stream.time_base)
+                )
+                self.end = end
+            self._muxer.write(packet, end)
         self._muxer.close()
         self._store(is_last=True)
         assert self._file is not None
@@ -154,12 +159,14 @@ class Mp4File:
 
     def _write(self, packet: Packet) -> None:
         assert self._muxer is not None
-        ready: Packet | None = packet
-        if packet.kind == "audio" and self._has_written_sound:
-            ready, self._last_sound = self._last_sound, packet
+        if (held := self._held.pop(packet.kind, None)) is not None:
+            self._muxer.write(held)
+        ends_fragment = starts_gop(packet) and held is not None and not held.is_keyframe
+        if ends_fragment or (packet.kind == "audio" and not self._has_written_sound):
+            self._muxer.write(packet)
+        else:
+            self._held[packet.kind] = packet
         self._has_written_sound |= packet.kind == "audio"
-        if ready is not None:
-            self._muxer.write(ready)
 
     def _store(self, *, is_last: bool = False) -> None:
         """Move whole fragments from memory to the file."""

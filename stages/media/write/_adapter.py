@@ -14,6 +14,7 @@ from stages.media._packet_feed import PacketFeed
 from stages.media.codec._pictures import PictureSpec, PixelOptions, PlaneReader, orientation_of
 from stages.media.codec._transparency import WHITE
 from stages.media.demux._adts import has_adts, strays_from_its_stream
+from stages.media.demux._streams import Crop
 from stages.media.write._encoding import Encoding
 from stages.media.write._muxer import all_code_alike
 from stages.media.write._sound_encoder import SoundEncoder, channels_of
@@ -82,7 +83,8 @@ class Adapter:
             self._converts_sound, self._sound_stream = False, None
             if sound and not self._container.holds(sound[0]):
                 self._convert_sound(sound[0])
-        if not self._container.holds(video):
+        # A crop that only the source's container states would not go along with the packets.
+        if not self._container.holds(video) or any(_crop_of(packet)):
             self._video = _VideoConverter(
                 self._encoding, self._threads, partial(self._lose, "video")
             )
@@ -152,6 +154,10 @@ class Adapter:
         return replace(packet, streams=self._streams), count
 
 
+def _crop_of(packet: Packet) -> Crop:
+    return Crop() if packet._opening is None else packet._opening.facts.crop
+
+
 class _VideoConverter:
     """Decodes packets of one coding, turns their pictures upright, and encodes those."""
 
@@ -192,7 +198,7 @@ class _VideoConverter:
             yield from self.encoder.flush()
 
     def _still(self, picture: av.VideoFrame, first: Packet) -> Still:
-        spec = PictureSpec.of(picture, _AS_SEEN, first._opening.facts.crop, orientation_of(picture))
+        spec = PictureSpec.of(picture, _AS_SEEN, _crop_of(first), orientation_of(picture))
         planes = tuple(self._planes.read(picture, spec))
         pixels = Picture(planes, spec.format, spec.matrix, spec.levels).tone_mapped()
         aspect = float(first.stream.pixel_aspect or 1)

@@ -1,6 +1,7 @@
 """Packets for the recording sinks, and what other programs read from their files."""
 
 import functools
+import itertools
 import json
 import subprocess
 import tempfile
@@ -66,8 +67,12 @@ def stored(paths, kind="video"):
 
 
 def stored_once(paths, kind):
-    """A file stores again the packets before it that a decoder needs. No others are equal."""
-    return list(dict.fromkeys(stored(paths, kind)))
+    """A file stores again the last packets before it that a decoder needs. Leave those out."""
+    found = []
+    for path in paths:
+        own = stored([path], kind)
+        found += itertools.dropwhile(found[-16:].__contains__, own)
+    return found
 
 
 def shown(path):

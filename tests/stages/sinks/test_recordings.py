@@ -6,17 +6,24 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from stages import ClipSink, Decode, Recordings, SegmentSink, SourceNotFoundError
 from stages.sinks import _recordings
 from streamkit import ArgumentError, Inlet, Source
 from tests.stages.sinks.recordings import NOON, checksums, files_in, later, packets_in, stored
+from tests.support import oddities
 from tests.support.films import (
+    CLOSED,
     assert_plays,
     by_opencv,
     facts,
+    has_beep,
+    listen,
     number_in,
+    picture,
+    raw_frames,
     watch,
     write_film,
 )
@@ -95,6 +102,19 @@ def test_segments_that_need_their_neighbours_show_every_frame_once(tmp_path, cod
     assert_plays(tmp_path / "all.mp4", range(100))
 
 
+@pytest.mark.parametrize("coding", [["-bf", 0], ["-bf", 2], ["-g", 1]], ids=str)
+def test_a_pause_before_a_keyframe_does_not_break_the_recording(tmp_path, coding):
+    pausing = ["-vf", "select='not(between(n,25,49))'", "-fps_mode", "passthrough"]
+    film = write_film(tmp_path / "in.mkv", more=[*CLOSED, *coding, *pausing])
+    record(packets_in(film), tmp_path / "out")
+    recordings = Recordings(tmp_path / "out")
+    assert recordings.spans("door") == [pytest.approx((NOON, NOON + 4), abs=0.002)]
+    assert number_in(recordings.frame_at("door", NOON + 1.6).y) == 24
+    recordings.export("door", NOON, NOON + 4, path := tmp_path / "all.mp4")
+    assert watch(path) == pytest.approx({n: n / 25 for n in [*range(25), *range(50, 100)]})
+    assert listen(path) == pytest.approx([n / 25 for n in range(100) if has_beep(n)], abs=0.005)
+
+
 def test_sound_that_changes_its_format_can_be_decoded(tmp_path):
     parts = [
         write_film(tmp_path / "a.ts", 50),
@@ -110,6 +130,14 @@ def test_video_that_mp4_cannot_hold_is_encoded(tmp_path):
     for n, file in enumerate(record(packets_in(film), tmp_path / "out")):
         assert_plays(file, range(25 * n, 25 * n + 25))
     assert n == 1
+
+
+def test_a_crop_that_only_the_container_states_is_kept(tmp_path):
+    cropped = oddities.with_clean_aperture(write_film(tmp_path / "in.mp4", 25), 8, 4, 48, 32)
+    (file,) = record(packets_in(cropped), tmp_path / "out")
+    assert (facts(file)["video"]["width"], facts(file)["video"]["height"]) == (48, 32)
+    expected = np.stack([picture(n)[4:36, 8:56, 1] for n in range(25)]).ravel()
+    assert abs(raw_frames(file, "gray") - expected.astype(int)).mean() < 4
 
 
 def test_the_first_file_of_a_connection_is_not_named_late(tmp_path, packets):

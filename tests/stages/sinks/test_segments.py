@@ -273,7 +273,7 @@ def test_an_open_file_lacks_at_most_the_last_gop(tmp_path, packets, monkeypatch,
 
     monkeypatch.setattr(Mp4File, "add", add_and_look)
     record(packets, tmp_path, seconds=2)
-    assert 10 <= max(lacking) <= 11  # The next keyframe waits for the packet after it.
+    assert 10 <= max(lacking) <= 12  # The next keyframe waits for the two packets after it.
 
 
 async def test_a_full_disk_drops_and_counts_whole_gops_until_there_is_room(tmp_path, silent, disk):
