@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Never
 
-from stages.items._packet import Packet
+from stages.media._payload import Payload
 from stages.media._random_access import RandomAccess
 from stages.media._source_sound import (
     SoundClock,
@@ -77,7 +77,7 @@ class SoundSharing:
 
 def _read_again(
     source: GivenSource, options: OpenOptions, stream: int | None, start: float
-) -> Generator[Packet, None, None]:
+) -> Generator[Payload, None, None]:
     def never() -> bool:
         return False
 

@@ -18,6 +18,7 @@ from stages.items._frame import Frame
 from stages.items._packet import Packet
 from stages.media._forward import ForwardRead
 from stages.media._packet_feed import PacketFeed
+from stages.media._payload import Payload
 from stages.media._source_sound import SoundFeed, SoundIsWanted
 from stages.media.codec._decoder import Decoder
 from stages.media.demux._demuxer import Interrupted
@@ -95,7 +96,7 @@ class SourceDecoder:
         if packet.kind != "video":
             if self._sound is not None:
                 self._sound.is_live = self.is_live
-                self._sound.put(packet)
+                self._sound.put(Payload.of(packet))
             self._count("consumed", 1)
             return
         is_idle = self.is_live and self._source in self._idle

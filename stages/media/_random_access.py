@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from stages._errors import DecodeError, TruncatedError
 from stages.items._frame_run import FrameRun
-from stages.items._packet import Packet, StreamInfo
+from stages.items._packet import StreamInfo
 from stages.media._describing import VideoDescriber
 from stages.media._open_video import OpenVideo
+from stages.media._payload import Payload
 from stages.media._source_sound import SoundClock, SoundStamper
 from stages.media._tail_reader import TailReader
 from stages.media._video_info import (
@@ -218,7 +219,7 @@ class RandomAccess:
         name = self._options.source
         return RandomAccess(self.access, self._stream, pixels, name, self._stopping)
 
-    def sound_packets(self, start: float) -> Generator[Packet, None, None]:
+    def sound_packets(self, start: float) -> Generator[Payload, None, None]:
         """Give the packets of the sound with their times, from somewhat before `start` on."""
         if self.sound_format() is None:
             return

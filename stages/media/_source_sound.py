@@ -11,8 +11,8 @@ from typing import Any
 
 import av
 
-from stages.items._packet import Packet
 from stages.media._describing import describe_sound
+from stages.media._payload import Payload, seconds_in
 from stages.media.codec._resampler import Resampler
 from stages.media.demux import _demuxer
 
@@ -30,16 +30,17 @@ class SoundStamper:
     def __init__(self, stream: Any) -> None:
         self._context: Any = stream.codec_context
         self._stream = describe_sound(stream)
-        self._resampler: Resampler | None = None
+        self._is_described = self._stream.codec.startswith(_DESCRIBED) and bool(self._stream.rate)
+        self._tick = self._stream.time_base.as_integer_ratio()
         self._follows = 0.0
 
-    def of(self, packet: _demuxer.Packet) -> list[Packet]:
-        stream = self._stream
-        time = self._follows if packet.pts is None else float(packet.pts * stream.time_base)
-        if stream.codec.startswith(_DESCRIBED) and stream.rate:
-            seconds = float((packet.duration or 0) * stream.time_base)
-            self._follows = time + (seconds or stream.frame_size / int(stream.rate))
-            return [_plain(stream, bytes(packet), time, packet.duration or 0)]
+    def of(self, packet: _demuxer.Packet) -> list[Payload]:
+        stream, pts = self._stream, packet.pts
+        time = self._follows if pts is None else pts * self._tick[0] / self._tick[1]
+        if self._is_described:
+            seconds = seconds_in(stream, data := bytes(packet), packet.duration or 0)
+            self._follows = time + seconds
+            return [Payload(stream, data, time, seconds)]
         try:
             frames = self._context.decode(packet)
         except av.FFmpegError:
@@ -59,26 +60,10 @@ class SoundStamper:
             )
             frame.pts = None
             for samples in Resampler(frame, layout, rate).convert(frame):
-                packets.append(
-                    _plain(plain, samples.T.astype("<f4").tobytes(), time, len(samples.T))
-                )
-                time = self._follows = time + samples.shape[1] / rate
+                seconds = samples.shape[1] / rate
+                packets.append(Payload(plain, samples.T.astype("<f4").tobytes(), time, seconds))
+                time = self._follows = time + seconds
         return packets
-
-
-def _plain(stream: Any, data: bytes, time: float, duration: int) -> Packet:
-    return Packet(
-        source="",
-        stream=stream,
-        streams=(stream,),
-        data=data,
-        pts=None,
-        dts=None,
-        duration=duration,
-        is_keyframe=True,
-        time=time,
-        wall_time=0.0,
-    )
 
 
 class SoundClock:
@@ -94,18 +79,14 @@ class SoundClock:
         self._origin = 0.0
         self._latest: float | None = None
 
-    def placed(self, packet: Packet) -> Packet:
+    def placed(self, packet: Payload) -> Payload:
         if (latest := self._latest) is None:
             self._origin = self._origins(0)[0]
-        elif abs(packet.time - self._origin - latest) > _SAME_CLOCK + _seconds(packet):
+        elif abs(packet.time - self._origin - latest) > _SAME_CLOCK + packet.seconds:
             origins = self._origins(latest + 2)
             self._origin = min(origins, key=lambda origin: abs(packet.time - origin - latest))
         self._latest = packet.time - self._origin
-        return replace(packet, time=self._latest)
-
-
-def _seconds(packet: Packet) -> float:
-    return float(packet.duration * packet.stream.time_base)
+        return packet.at(self._latest)
 
 
 class SoundIsWanted:
@@ -121,7 +102,7 @@ class SourceSound:
 
     lost_until = -math.inf
 
-    def packets(self, start: float) -> Generator[Packet | None, None, None]:
+    def packets(self, start: float) -> Generator[Payload | None, None, None]:
         """Give the packets from just before a time on, or None while the next has not come."""
         raise NotImplementedError
 
@@ -130,9 +111,9 @@ class SourceSound:
 class StoredSound(SourceSound):
     """The sound of a source that can be opened again."""
 
-    read: Callable[[float], Generator[Packet, None, None]]
+    read: Callable[[float], Generator[Payload, None, None]]
 
-    def packets(self, start: float) -> Generator[Packet | None, None, None]:
+    def packets(self, start: float) -> Generator[Payload | None, None, None]:
         return self.read(start)
 
 
@@ -150,7 +131,7 @@ class SoundFeed(SourceSound):
         self._dropped = 0
         self._readers: weakref.WeakSet[_Reader] = weakref.WeakSet()
 
-    def put(self, packet: Packet, clock: SoundClock | None = None) -> None:
+    def put(self, packet: Payload, clock: SoundClock | None = None) -> None:
         with self._lock:
             self._waiting.append([packet, clock])
             read = min((reader.count for reader in self._readers), default=0) - self._dropped
@@ -161,7 +142,7 @@ class SoundFeed(SourceSound):
                 self._waiting.popleft()
                 self._dropped += 1
 
-    def packets(self, start: float) -> Generator[Packet | None, None, None]:
+    def packets(self, start: float) -> Generator[Payload | None, None, None]:
         reader = _Reader()
         with self._lock:
             self._readers.add(reader)
@@ -173,12 +154,12 @@ class SoundFeed(SourceSound):
                 reader.count += packet is not None
             yield packet
 
-    def _placed(self, place: int) -> Packet:
+    def _placed(self, place: int) -> Payload:
         """A packet is placed as late as may be, since the video's clock is known only then."""
         entry = self._waiting[place]
         if entry[1] is not None:
             entry[:] = entry[1].placed(entry[0]), None
-        packet: Packet = entry[0]
+        packet: Payload = entry[0]
         return packet
 
 

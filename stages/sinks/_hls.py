@@ -17,8 +17,9 @@ import av
 
 from stages._errors import OutputExistsError
 from stages.items._packet import Packet, StreamInfo
+from stages.media._payload import Payload
 from stages.media.write._containers import HLS
-from stages.media.write._muxer import Muxer, seconds_of, starts_gop
+from stages.media.write._muxer import Muxer, starts_gop
 from stages.sinks._mp4_file import box_offset
 from stages.sinks._outbox import Outbox
 from stages.sinks._stream_output import OutputError
@@ -189,6 +190,7 @@ class HlsOutput:
             self._begin(origin, True, None)
 
     def write(self, packet: Packet, count: int) -> None:
+        payload = Payload.of(packet)
         with self._failing_as_output():
             if packet.kind == "video":
                 # A frame that is shown later than all so far needs none of those that follow it.
@@ -196,11 +198,11 @@ class HlsOutput:
                     self._cut_if_due(packet)
                 self._connection, self._has_video = packet.connection, True
                 self._newest = max(self._newest, packet.time)
-                seconds = min(seconds_of(packet) or 1 / packet.stream.rate, _SECONDS)
+                seconds = min(payload.seconds or 1 / packet.stream.rate, _SECONDS)
                 self._end = max(self._end, packet.time + seconds)
             if packet.time > self._origin:
                 assert self._muxer is not None
-                self._muxer.write(packet)
+                self._muxer.write(payload)
         self._unstored += count
 
     def finish(self) -> None:

@@ -12,9 +12,10 @@ from typing import Literal, NamedTuple
 
 from stages.items._backlog import MOST_BYTES, MOST_ITEMS
 from stages.items._packet import Packet
+from stages.media._payload import Payload
 from stages.media.demux._nal import NalSyntax, recovers_at_once
 from stages.media.write._adapter import Counted
-from stages.media.write._muxer import codes_alike, is_needed_from, seconds_of
+from stages.media.write._muxer import codes_alike, is_needed_from
 
 # A keyframe waits for sound that is up to this many seconds behind the video.
 _MOST_LAG = 2.0
@@ -78,7 +79,7 @@ class Interleaver:
             self._newest = max(self._newest, packet.time)
         else:
             self._sound.append((packet, count))
-            self._sound_end = packet.time + seconds_of(packet)
+            self._sound_end = packet.time + Payload.of(packet).seconds
         yield from self._release(may_wait=len(self._video) < _MOST_WAITING)
         while len(self._sound) > _MOST_WAITING:
             yield self._next_sound()
@@ -99,9 +100,8 @@ class Interleaver:
                 self._first = packet.time if self._first is None else self._first
                 # The sound that the first pictures need follows them, so that it finds a file.
                 while self._sound and (sound := self._sound[0][0]).time < time - 1e-4:
-                    if is_first and is_needed_from(
-                        max(time, 0) if packet.is_discard else time, sound
-                    ):
+                    shown = max(time, 0) if packet.is_discard else time
+                    if is_first and is_needed_from(shown, Payload.of(sound)):
                         break
                     yield self._next_sound()
                 start, self._complete = self._gop_start(packet, kind, time), time
@@ -136,7 +136,7 @@ class Interleaver:
             self._gops.clear()
         self._gops.append([])
         self._gop_bytes = 0
-        sound = [packet for packet in self._recent_sound if is_needed_from(time, packet)]
+        sound = [p for p in self._recent_sound if is_needed_from(time, Payload.of(p))]
         return GopStart(
             time if video else keyframe.time, (*video, *sound), kind == "gradual" and bool(video)
         )

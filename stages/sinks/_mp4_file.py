@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stages.items._packet import Packet
+from stages.media._payload import Payload
 from stages.media.write._muxer import Muxer, reorder_depth, starts_gop
 from stages.media.write._partial_file import sync_folder
 
@@ -73,7 +74,7 @@ class Mp4File:
         self._muxer: Muxer | None = None
         self._first: list[Packet] = []  # all the packets, until a fragment has been stored
         self._first_bytes = 0
-        self._held: dict[str, Packet] = {}  # The last of each kind waits to learn its length.
+        self._held: dict[str, Payload] = {}  # The last of each kind waits to learn its length.
         self._has_written_sound = False  # FFmpeg stores nothing until then.
         # For each track: the count and the time of each packet that is only in memory.
         self._waiting: list[deque[tuple[int, float]]] = [deque(), deque()]
@@ -100,13 +101,10 @@ class Mp4File:
             self._has_written_sound = False
             self._start({})
         assert self._muxer is not None
-        for packet in self._held.values():
-            if packet.kind == "video" and packet.time < end < math.inf:
-                packet = replace(
-                    packet, duration=round((end - packet.time) / packet.stream.time_base)
-                )
-                self.end = end
-            self._muxer.write(packet, end)
+        for kind, held in self._held.items():
+            if kind == "video" and held.time < end < math.inf:
+                held, self.end = held._replace(seconds=end - held.time), end
+            self._muxer.write(held, end)
         self._muxer.close()
         self._store(is_last=True)
         assert self._file is not None
@@ -163,9 +161,9 @@ class Mp4File:
             self._muxer.write(held)
         ends_fragment = starts_gop(packet) and held is not None and not held.is_keyframe
         if ends_fragment or (packet.kind == "audio" and not self._has_written_sound):
-            self._muxer.write(packet)
+            self._muxer.write(Payload.of(packet))
         else:
-            self._held[packet.kind] = packet
+            self._held[packet.kind] = Payload.of(packet)
         self._has_written_sound |= packet.kind == "audio"
 
     def _store(self, *, is_last: bool = False) -> None:

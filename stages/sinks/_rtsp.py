@@ -11,12 +11,12 @@ import pickle
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from typing import Any
 
 import av
 
 from stages.items._packet import Packet, StreamInfo
+from stages.media._payload import Payload
 from stages.media.io._passwords import without_password
 from stages.media.io._tls import Trust
 from stages.media.io._transfer import TransferError, has_lasted
@@ -79,7 +79,7 @@ class RtspOutput:
             raise
 
     def write(self, packet: Packet, count: int) -> None:
-        self._ask("write", replace(packet, _opening=None))
+        self._ask("write", Payload.of(packet))
         self._outbox.count("consumed", count)
 
     def finish(self) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from stages.items._backlog import Backlog
 from stages.items._frame import Frame
 from stages.items._packet import Packet, StreamInfo
+from stages.media._payload import Payload
 from stages.media.write._adapter import Adapter, Counted
 from stages.media.write._encoding import Encoding
 from stages.media.write._muxer import all_code_alike, codes_alike, starts_gop
@@ -55,9 +56,7 @@ class Sender:
                 del item
             if self._streams and not self._is_interrupted:
                 self._send(self._adapter.finish())
-                self._send(
-                    (packet, 1) for packet in (self._encoder.flush() if self._encoder else ())
-                )
+                self._send(_counted(self._encoder.flush() if self._encoder else ()))
         finally:
             self._output.finish()
 
@@ -73,7 +72,7 @@ class Sender:
             self._encoder = self._new_encoder(still)
         if not self._streams:
             self._encoder.start_gop()
-        return ((packet, 1) for packet in self._encoder.encode(still, time, self._clock.gap))
+        return _counted(self._encoder.encode(still, time, self._clock.gap))
 
     def _send(self, packets: Iterable[Counted]) -> None:
         for packet, count in packets:
@@ -110,3 +109,7 @@ class Sender:
         has_ended = self.backlog.closed.wait(self._delay)
         # Viewers want the present, so what has waited is not sent late.
         self.backlog.keep_newest(0 if has_ended else 1)
+
+
+def _counted(frames: Iterable[Payload]) -> Iterable[Counted]:
+    return ((frame.to_packet(""), 1) for frame in frames)

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
-from dataclasses import replace
 from typing import Any, Never, final
 
 from stages._arguments import one_of
@@ -12,11 +11,10 @@ from stages._errors import DecodeError
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
 from stages.items._info import FrameInfo
-from stages.items._packet import Packet
 from stages.items._tensor_batch import TensorBatch
+from stages.media._payload import Payload
 from stages.media._source_sound import SoundIsWanted, SourceSound
 from stages.media.write._encoding import Encoding
-from stages.media.write._muxer import seconds_of
 from stages.media.write._timing import FrameClock, has_time
 from stages.media.write._video_file import Destination, VideoFile, VideoTarget
 from stages.sinks._stills import stills_of
@@ -109,7 +107,7 @@ class _VideoRun:
         self._keeps_sound, self._has_warned = sink._keeps_sound, False
         # The sound that is being taken, what is added to its times, and where it has got to.
         self._sound: SourceSound | None = None
-        self._packets: Generator[Packet | None, None, None] | None = None
+        self._packets: Generator[Payload | None, None, None] | None = None
         self._shift, self._reached = 0.0, -math.inf
 
     def append(self, item: Item) -> Any:
@@ -167,8 +165,8 @@ class _VideoRun:
             time = packet.time + self._shift
             if self._sound and self._sound.lost_until + self._shift > max(0, self._reached):
                 self._warn_of_sound("its frames are so far apart that some sound was dropped")
-            self._reached = time + seconds_of(packet)
-            self.file.add_sound(replace(packet, time=time))
+            self._reached = time + packet.seconds
+            self.file.add_sound(packet.at(time))
 
     def _end_sound(self, end: float) -> None:
         if self._packets is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import av
 
-from stages.items._packet import Packet, StreamInfo
+from stages.items._packet import StreamInfo
 
 _RATES = (96000, 88200, 64000, 48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000, 7350)
 _LOW_COMPLEXITY, _BLOCK = 2, 1024
@@ -24,7 +24,7 @@ def seconds_by_header(data: bytes | memoryview) -> float | None:
 def mend_times(packet: Any) -> None:
     """Correct a PyAV packet of any sound, if FFmpeg has timed it by a rate that no longer holds."""
     context = packet.stream.codec_context
-    if context.name != "aac" or not packet.duration or context.extradata_size:
+    if context.extradata_size or context.name != "aac" or not packet.duration:
         return
     if (seconds := seconds_by_header(memoryview(packet))) is not None:
         duration = round(seconds * packet.time_base.denominator / packet.time_base.numerator)
@@ -42,20 +42,18 @@ def with_config(info: StreamInfo) -> StreamInfo:
     return replace(info, extradata=(_LOW_COMPLEXITY << 11 | index << 7 | channels << 3).to_bytes(2))
 
 
-def strays_from_its_stream(sound: Packet) -> bool:
-    """Whether the packet's own header gives another rate or other channels than its stream."""
-    if not (has_adts(sound.stream) and _has_header(data := sound.data)):
+def strays_from(info: StreamInfo, data: bytes) -> bool:
+    """Whether a packet's own header gives another rate or other channels than its stream."""
+    if not (has_adts(info) and _has_header(data)):
         return False
-    index, channels = _rate_and_channels(sound.stream)
+    index, channels = _rate_and_channels(info)
     own_channels = (data[2] & 1) << 2 | data[3] >> 6
-    is_parametric_stereo = sound.stream.frame_size > _BLOCK and (own_channels, channels) == (1, 2)
+    is_parametric_stereo = info.frame_size > _BLOCK and (own_channels, channels) == (1, 2)
     return data[2] >> 2 & 15 != index or (own_channels != channels and not is_parametric_stereo)
 
 
-def without_header(packet: Packet) -> Packet:
-    if not (has_adts(packet.stream) and _has_header(data := packet.data)):
-        return packet
-    return replace(packet, data=data[7 if data[1] & 1 else 9 :])  # A checksum takes two bytes.
+def without_header(data: bytes) -> bytes:
+    return data[7 if data[1] & 1 else 9 :] if _has_header(data) else data  # A checksum takes two.
 
 
 def _has_header(data: bytes | memoryview) -> bool:

@@ -11,9 +11,10 @@ from stages.items._info import FrameInfo
 from stages.items._packet import MATRIX, Packet, StreamInfo, add_side_data
 from stages.items._picture import Picture
 from stages.media._packet_feed import PacketFeed
+from stages.media._payload import Payload
 from stages.media.codec._pictures import PictureSpec, PixelOptions, PlaneReader, orientation_of
 from stages.media.codec._transparency import WHITE
-from stages.media.demux._adts import has_adts, strays_from_its_stream
+from stages.media.demux._adts import has_adts, strays_from
 from stages.media.demux._streams import Crop
 from stages.media.write._encoding import Encoding
 from stages.media.write._muxer import all_code_alike
@@ -57,7 +58,7 @@ class Adapter:
         self._latest = packet
         is_copied = packet.kind == "audio" and not self._converts_sound
         if is_copied and (
-            strays_from_its_stream(packet) or not self._container.holds_packet(packet)
+            strays_from(packet.stream, packet.data) or not self._container.holds_packet(packet)
         ):
             self._convert_sound(packet.stream)
         self._uncounted[packet.kind] += 1
@@ -99,12 +100,12 @@ class Adapter:
         on_damage = partial(self._lose, "audio")
         return SoundEncoder("aac", int(given.rate), channels_of(given), start, on_damage)
 
-    def _converted_sound(self, packet: Packet) -> Iterator[Packet]:
+    def _converted_sound(self, packet: Packet) -> Iterator[Payload]:
         if self._sound is not None and abs(packet.time - self._sound.end) > _LONGEST_SILENCE:
             yield from self._sound.finish()
             self._sound = None
         self._sound = self._sound or self._new_encoder(packet.stream, packet.time)
-        yield from self._sound.add_packet(packet)
+        yield from self._sound.add_packet(Payload.of(packet))
 
     def _finish_video(self) -> Iterator[Counted]:
         if self._video is not None:
@@ -123,20 +124,19 @@ class Adapter:
         if lost:
             self._on_lost(lost, reason)
 
-    def _labelled(self, packets: Iterator[Packet]) -> Iterator[Counted]:
+    def _labelled(self, encoded: Iterator[Payload]) -> Iterator[Counted]:
         """Make an encoder's packets those of the source."""
-        for packet in packets:
+        for each in encoded:
             given = self._latest
-            stream = packet.stream if packet.kind == "video" else self._sound_stream
+            stream = each.stream if each.stream.kind == "video" else self._sound_stream
             assert given is not None
             assert stream is not None
+            wall_time = given.wall_time + each.time - given.time
+            packet = each._replace(stream=stream).to_packet(given.source, wall_time)
             yield self._counted(
                 replace(
                     packet,
-                    source=given.source,
-                    stream=stream,
                     streams=given.streams,
-                    wall_time=given.wall_time + packet.time - given.time,
                     connection=given.connection,
                     _opening=given._opening,
                 )
@@ -168,7 +168,7 @@ class _VideoConverter:
         self._decoder: Any = None
         self._planes = PlaneReader()
 
-    def add(self, packet: Packet | None) -> Iterator[Packet]:
+    def add(self, packet: Packet | None) -> Iterator[Payload]:
         """Give the packets that are ready. None means that there are no more."""
         if self._first is None and packet is not None and packet.is_keyframe:
             template = PacketFeed(packet, lambda: None).new_template(deblock=True, decoder=None)

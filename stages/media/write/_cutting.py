@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple, final
 
 from stages._errors import DecodeError
 from stages.items._frame_run import FrameRun
-from stages.items._packet import Packet, StreamInfo
+from stages.items._packet import StreamInfo
+from stages.media._payload import Payload
 from stages.media._random_access import RandomAccess
 from stages.media.demux import _demuxer
 from stages.media.demux._gop import Gop
@@ -237,22 +238,12 @@ def _checked(video: RandomAccess, gop: Gop | None, stop: int) -> Gop:
     return gop
 
 
-def _copied(stretch: Stretch, at: float, stream: StreamInfo) -> Iterator[Packet]:
+def _copied(stretch: Stretch, at: float, stream: StreamInfo) -> Iterator[Payload]:
     with stretch.open() as video:
-        tick = video.coding.facts.time_base / stream.time_base
+        tick, shift = float(video.coding.facts.time_base), at - stretch.start
         for packet, time in _in_stored_order(video, stretch.first, stretch.stop):
-            yield Packet(
-                source="",
-                stream=stream,
-                streams=(stream,),
-                data=bytes(packet),
-                pts=None,
-                dts=None,
-                duration=(packet.duration or 0) * tick.numerator // tick.denominator,
-                is_keyframe=packet.is_keyframe,
-                time=at + time - stretch.start,
-                wall_time=0.0,
-            )
+            seconds = (packet.duration or 0) * tick
+            yield Payload(stream, bytes(packet), time + shift, seconds, packet.is_keyframe)
 
 
 def _upright_size(stretch: Stretch) -> tuple[int, int]:
@@ -285,4 +276,4 @@ def _add_sound(stretches: Sequence[Stretch], n: int, at: float, file: VideoFile)
         for packet in packets:
             if packet.time >= stretch.end + _STRAY_SOUND * goes_on:
                 break
-            file.sound.add(replace(packet, time=at + packet.time - stretch.start))
+            file.sound.add(packet.at(at + packet.time - stretch.start))

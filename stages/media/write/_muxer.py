@@ -12,7 +12,8 @@ from typing import IO, Any
 import av
 
 from stages.items._packet import Packet, StreamInfo
-from stages.media.demux._adts import has_adts, seconds_by_header, with_config, without_header
+from stages.media._payload import Payload
+from stages.media.demux._adts import has_adts, with_config, without_header
 
 _CLOCK = 90_000  # ticks in a second
 _DEEPEST_REORDERING = 16  # This is the limit of H.264 and of HEVC.
@@ -24,21 +25,10 @@ def starts_gop(packet: Packet) -> bool:
     return packet.is_keyframe and packet.kind == "video"
 
 
-def seconds_of(packet: Packet) -> float:
-    """Return how long a packet lasts."""
-    stream = packet.stream
-    if has_adts(stream) and (seconds := seconds_by_header(packet.data)) is not None:
-        return seconds
-    if stream.frame_size:
-        return stream.frame_size / int(stream.rate)
-    return packet.duration * stream.time_base.numerator / stream.time_base.denominator
-
-
-def is_needed_from(start: float, sound: Packet) -> bool:
+def is_needed_from(start: float, sound: Payload) -> bool:
     """Whether the sound from `start` on is in this packet, or cannot be decoded without it."""
-    seconds = seconds_of(sound)
-    settling = 0.08 if sound.stream.codec in ("opus", "mp3") else seconds
-    return sound.time + seconds + settling > start + 1e-4
+    settling = 0.08 if sound.stream.codec in ("opus", "mp3") else sound.seconds
+    return sound.time + sound.seconds + settling > start + 1e-4
 
 
 def priming_seconds(sound: StreamInfo) -> float:
@@ -122,12 +112,14 @@ class Muxer:
             self._container.close()
             raise
 
-    def write(self, packet: Packet, end: float = math.inf) -> None:
+    def write(self, packet: Payload, end: float = math.inf) -> None:
         """Write a packet. If it would last beyond the time `end`, it is given a shorter length."""
-        stream, stamps = self._tracks[packet.kind]
-        copy = without_header(packet).to_av()
+        stream, stamps = self._tracks[packet.stream.kind]
+        if has_adts(packet.stream):
+            packet = packet._replace(data=without_header(packet.data))
+        copy = packet.to_av()
         copy.stream, copy.time_base = stream, stamps.time_base
-        pts, copy.dts, duration = stamps.of(packet, packet.time - self._origin)
+        pts, copy.dts, duration = stamps.of(packet.time - self._origin, packet.seconds)
         if end < math.inf:
             duration = max(1, min(duration, round((end - self._origin) * stamps.rate) - pts))
         copy.pts, copy.duration = pts, duration
@@ -164,9 +156,9 @@ class _VideoStamps:
         self._unused_pts: list[int] = []  # a heap
         self._dts: int | None = None
 
-    def of(self, packet: Packet, seconds: float) -> tuple[int, int, int]:
+    def of(self, time: float, seconds: float) -> tuple[int, int, int]:
         """Return the pts, the dts and the duration."""
-        pts, unused = round(seconds * self.rate), self._unused_pts
+        pts, unused = round(time * self.rate), self._unused_pts
         if self._dts is None:
             unused += range(pts - self._depth * self._period, pts, self._period)
             dts = heapq.heappushpop(unused, pts)
@@ -177,7 +169,7 @@ class _VideoStamps:
         else:
             dts = max(heapq.heappushpop(unused, pts), self._dts + 1)
         self._dts = dts
-        return max(pts, dts), dts, max(0, round(seconds_of(packet) * self.rate)) or self._period
+        return max(pts, dts), dts, max(0, round(seconds * self.rate)) or self._period
 
 
 class _SoundStamps:
@@ -185,14 +177,14 @@ class _SoundStamps:
         self.rate, self.time_base = int(info.rate), 1 / info.rate
         self._last: tuple[int, int] | None = None
 
-    def of(self, packet: Packet, seconds: float) -> tuple[int, int, int]:
+    def of(self, time: float, seconds: float) -> tuple[int, int, int]:
         """Return the pts, the dts and the duration."""
-        pts = round(seconds * self.rate)
+        pts = round(time * self.rate)
         if self._last is not None:
             last_pts, last_duration = self._last
             # A packet that follows the last but for rounding or jitter must leave no gap.
             follows = abs(pts - last_pts - last_duration) < last_duration / 2
             pts = last_pts + last_duration if follows else max(pts, last_pts + 1)
-        duration = max(0, round(seconds_of(packet) * self.rate))
+        duration = max(0, round(seconds * self.rate))
         self._last = pts, duration
         return pts, pts, duration

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 import av
 import numpy as np
 
-from stages.items._packet import Packet, StreamInfo
+from stages.items._packet import StreamInfo
+from stages.media._payload import Payload
 from stages.media.codec._resampler import Resampler, Samples
-from stages.media.write._muxer import codes_alike, seconds_of
+from stages.media.write._muxer import codes_alike
 
 # Sound that is stamped within this many seconds of the last one's end follows on from that.
 # If two packets in a row miss by the same, but for rounding, it is no jitter, and less is allowed.
@@ -74,19 +74,19 @@ class SoundEncoder:
         self._written = self._next = 0
         self._first, self._stop = 0, math.inf
 
-    def keep(self, start: float, end: float) -> Iterator[Packet]:
+    def keep(self, start: float, end: float) -> Iterator[Payload]:
         """End the sound so far, and keep only this stretch of that to come."""
         yield from self._drain()
         self._decoder = None
         self._first, self._stop = self._sample_at(start), self._sample_at(end)
 
-    def add_packet(self, packet: Packet) -> Iterator[Packet]:
+    def add_packet(self, packet: Payload) -> Iterator[Payload]:
         is_new = self._decoder is None or not codes_alike(self._decoder[0], packet.stream)
         try:
             if self._decoder is None or is_new:
                 self._decoder = packet.stream, _decoder_for(packet)
             # Side data would have the decoder drop samples that the packet's time accounts for.
-            frames = self._decoder[1].decode(replace(packet, side_data=()).to_av())
+            frames = self._decoder[1].decode(packet._replace(side_data=()).to_av())
         except (av.FFmpegError, ValueError) as error:
             if not is_new or self._written:  # A first packet may need those before it.
                 cause = getattr(error, "strerror", error)
@@ -94,12 +94,12 @@ class SoundEncoder:
             return
         time = packet.time
         if is_new and packet.stream.codec == "opus":  # Its decoder leaves out its first samples.
-            time += max(0, seconds_of(packet) - sum(f.samples / f.sample_rate for f in frames))
+            time += max(0, packet.seconds - sum(f.samples / f.sample_rate for f in frames))
         for frame in frames:
             yield from self.add(frame, time)
             time += frame.samples / frame.sample_rate
 
-    def add(self, frame: av.AudioFrame, time: float | None = None) -> Iterator[Packet]:
+    def add(self, frame: av.AudioFrame, time: float | None = None) -> Iterator[Payload]:
         """Give the packets that are ready after `frame`. With no `time`, it follows the last."""
         kind = frame.format.name, frame.layout.name, frame.sample_rate
         seconds = frame.samples / frame.sample_rate
@@ -116,7 +116,7 @@ class SoundEncoder:
         for samples in self._resampler.convert(frame):
             yield from self._place(samples)
 
-    def finish(self) -> Iterator[Packet]:
+    def finish(self) -> Iterator[Payload]:
         yield from self._drain()
         if self._written:
             yield from self._packets(None)
@@ -129,12 +129,12 @@ class SoundEncoder:
     def _sample_at(self, time: float) -> Any:
         return time if math.isinf(time) else round((time - self._start) * self._rate)
 
-    def _drain(self) -> Iterator[Packet]:
+    def _drain(self) -> Iterator[Payload]:
         resampler, self._resampler = self._resampler, None
         for samples in () if resampler is None else resampler.convert(None):
             yield from self._place(samples)
 
-    def _place(self, samples: Samples) -> Iterator[Packet]:
+    def _place(self, samples: Samples) -> Iterator[Payload]:
         at, self._next = self._next, self._next + samples.shape[1]
         first, stop = max(at, self._first, self._written), int(min(self._next, self._stop))
         if first >= stop:
@@ -143,26 +143,16 @@ class SoundEncoder:
             yield from self._encode(np.zeros((len(samples), missing), np.float32))
         yield from self._encode(samples[:, first - at : stop - at])
 
-    def _encode(self, samples: Samples) -> Iterator[Packet]:
+    def _encode(self, samples: Samples) -> Iterator[Payload]:
         frame = audio_frame(samples, self._rate)
         frame.pts, frame.time_base = self._written, self.stream.time_base
         self._written += frame.samples
         return self._packets(frame)
 
-    def _packets(self, frame: av.AudioFrame | None) -> Iterator[Packet]:
+    def _packets(self, frame: av.AudioFrame | None) -> Iterator[Payload]:
         for packet in self._encoder.encode(frame):
-            yield Packet(
-                source="",
-                stream=self.stream,
-                streams=(self.stream,),
-                data=bytes(packet),
-                pts=None,
-                dts=None,
-                duration=packet.duration or 0,
-                is_keyframe=True,
-                time=self._start + packet.pts / self._rate,
-                wall_time=0.0,
-            )
+            time = self._start + packet.pts / self._rate
+            yield Payload(self.stream, bytes(packet), time, self.stream.frame_size / self._rate)
 
 
 def audio_frame(samples: Samples, rate: int) -> av.AudioFrame:
@@ -174,12 +164,12 @@ def audio_frame(samples: Samples, rate: int) -> av.AudioFrame:
     return frame
 
 
-def _decoder_for(first: Packet) -> Any:
+def _decoder_for(first: Payload) -> Any:
     stream = first.stream
     decoder: Any = av.CodecContext.create(stream.codec, "r")
     stream._describe_to(decoder)
     decoder.thread_count = 1
-    if stream.codec.startswith("adpcm_g726") and (samples := seconds_of(first) * stream.rate):
+    if stream.codec.startswith("adpcm_g726") and (samples := first.seconds * stream.rate):
         # G.726 has from two to five bits a sample, and no header that says which.
-        decoder.options = {"bits_per_coded_sample": str(round(8 * first.nbytes / samples))}
+        decoder.options = {"bits_per_coded_sample": str(round(8 * len(first.data) / samples))}
     return decoder

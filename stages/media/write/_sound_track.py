@@ -1,4 +1,4 @@
-"""The sound of a file that is being written. It waits on disk until the pictures are complete.
+"""The sound of a file that is being written. It waits, on disk if need be, for the last picture.
 
 So it may come before or after its pictures, and whether it can be copied is decided when all of it
 is known.
@@ -11,21 +11,23 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from stages.items._packet import Packet, StreamInfo
+from stages.items._packet import StreamInfo
+from stages.media._payload import Payload
 from stages.media.codec._resampler import Samples
-from stages.media.demux._adts import strays_from_its_stream
+from stages.media.demux._adts import strays_from
 from stages.media.write._containers import Container
 from stages.media.write._muxer import (
     codes_alike,
     is_needed_from,
     priming_seconds,
-    seconds_of,
 )
 from stages.media.write._sound_encoder import SoundEncoder, audio_frame, channels_of
 
 # Players take a track's packets as unbroken, so a copy may be off by no more than these seconds.
 _MOST_DRIFT = 0.004
 _CHUNK = 1 << 16
+_MOST_IN_MEMORY = 1 << 20  # bytes
+_PACKET_OVERHEAD = 200
 
 
 class SoundTrack:
@@ -42,15 +44,15 @@ class SoundTrack:
     def __init__(
         self, container: Container, folder: Path, on_damage: Callable[[str], None]
     ) -> None:
-        self.first: Packet | None = None
+        self.first: Payload | None = None
         self.can_copy = True
         self._container, self._folder, self._on_damage = container, folder, on_damage
         self._file: IO[bytes] | None = None
         self._streams: list[StreamInfo] = []
         self._starts = [0.0]  # of each stretch
-        self._count = 0
+        self._latest: list[tuple[int, Payload]] = []  # not yet on disk; each with its stretch
+        self._latest_bytes = self._lists_on_disk = 0
         self._follows: float | None = None  # when the next packet of this stretch is due
-        self._starts_cleanly = True
         self._encoder: SoundEncoder | None = None
 
     def start_stretch(self, start: float) -> None:
@@ -60,9 +62,9 @@ class SoundTrack:
             self._follows = None
             self.can_copy &= self.first is None
 
-    def add(self, packet: Packet) -> bool:
+    def add(self, packet: Payload) -> bool:
         """Return False if the packet is left out, as too early or as a repeat of another."""
-        time, seconds, follows = packet.time, seconds_of(packet), self._follows
+        time, seconds, follows = packet.time, packet.seconds, self._follows
         if follows is None and not is_needed_from(self._starts[-1], packet):
             return False
         if follows is not None and time < follows - seconds / 2:
@@ -75,15 +77,17 @@ class SoundTrack:
         if not (self._streams and codes_alike(self._streams[-1], packet.stream)):
             self._streams.append(packet.stream)
         is_unbroken = follows is None or abs(time - follows) <= _MOST_DRIFT
-        if not is_unbroken or len(self._streams) > 1 or strays_from_its_stream(packet):
+        if not is_unbroken or len(self._streams) > 1 or strays_from(packet.stream, packet.data):
             self.can_copy = False
         is_counted = follows is not None and is_unbroken and packet.stream.frame_size
         self._follows = (follows if follows is not None and is_counted else time) + seconds
-        if self._file is None:
-            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-        place = len(self._starts) - 1, len(self._streams) - 1
-        pickle.dump((*place, packet.data, time, round(seconds * packet.stream.rate)), self._file)
-        self._count += 1
+        self._latest.append((len(self._starts) - 1, packet))
+        self._latest_bytes += len(packet.data) + _PACKET_OVERHEAD
+        if self._latest_bytes > _MOST_IN_MEMORY:
+            self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            pickle.dump(self._latest, self._file)
+            self._latest, self._latest_bytes = [], 0
+            self._lists_on_disk += 1
         return True
 
     def add_samples(self, samples: Samples, rate: int) -> None:
@@ -95,7 +99,7 @@ class SoundTrack:
             for packet in self._encoder.add(audio_frame(samples[:, at : at + _CHUNK], rate)):
                 self.add(packet)
 
-    def finish(self, end: float) -> tuple[StreamInfo, Iterator[Packet], float] | None:
+    def finish(self, end: float) -> tuple[StreamInfo, Iterator[Payload], float] | None:
         """Return the track's description, its packets and its end, or None if it has no sound.
 
         Args:
@@ -124,31 +128,19 @@ class SoundTrack:
     def close(self) -> None:
         """Forget all the sound."""
         file, self._file, self.first, self._encoder = self._file, None, None, None
+        self._latest.clear()
         if file is not None:
             file.close()
 
-    def _stored(self) -> Iterator[tuple[int, Packet]]:
+    def _stored(self) -> Iterator[tuple[int, Payload]]:
         """Give each packet, with the number of its stretch."""
-        assert self._file is not None
-        self._file.seek(0)
-        for _ in range(self._count):
-            stretch, number, data, time, samples = pickle.load(self._file)
-            stream = self._streams[number]
-            packet = Packet(
-                source="",
-                stream=stream,
-                streams=(stream,),
-                data=data,
-                pts=None,
-                dts=None,
-                duration=round(samples / stream.rate / stream.time_base),
-                is_keyframe=True,
-                time=time,
-                wall_time=0.0,
-            )
-            yield stretch, packet
+        if self._file is not None:
+            self._file.seek(0)
+            for _ in range(self._lists_on_disk):
+                yield from pickle.load(self._file)
+        yield from self._latest
 
-    def _converted(self, encoder: SoundEncoder, end: float) -> Iterator[Packet]:
+    def _converted(self, encoder: SoundEncoder, end: float) -> Iterator[Payload]:
         current, starts = None, [*self._starts, end]
         for stretch, packet in self._stored():
             if stretch != current:

@@ -16,9 +16,10 @@ from stages._errors import InputError
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo
-from stages.items._packet import Packet, StreamInfo
+from stages.items._packet import StreamInfo
 from stages.items._picture import Picture
 from stages.items._pixel_format import PixelFormat, rgb_format
+from stages.media._payload import Payload
 from stages.media.codec._storage import storage_of
 from stages.media.write._encoding import Encoding
 
@@ -98,7 +99,6 @@ class VideoEncoder:
         self._tick = 1 / rate if even and rate.numerator < 1 << 16 else _UNEVEN_TICK
         self._times: dict[int, tuple[float, float]] = {}
         self._pts, self._next_keyframe = -1, 0.0
-        self._source = "" if info is None else info.source
         encoder.time_base, encoder.framerate = self._tick, rate
         encoder.flags |= Flags.global_header
         options = encoding.options_for(name)
@@ -132,9 +132,8 @@ class VideoEncoder:
             reorder_depth=2 if name == "libx265" and not live else encoder.reorder_depth,
             color=self._pictures.tags,
         )
-        self._streams = (self.stream,)
 
-    def encode(self, still: Still, time: float, seconds: float) -> Iterator[Packet]:
+    def encode(self, still: Still, time: float, seconds: float) -> Iterator[Payload]:
         """Give the packets that are ready after a picture, which is shown for `seconds`."""
         picture = self._pictures.of(still)
         pts = self._pts = max(self._pts + 1, round(time / self._tick))
@@ -144,7 +143,7 @@ class VideoEncoder:
             picture.pict_type, self._next_keyframe = PictureType.I, time + 1
         return self._packets(picture)
 
-    def flush(self) -> Iterator[Packet]:
+    def flush(self) -> Iterator[Payload]:
         """Give the packets of all the pictures that the encoder still holds."""
         return self._packets(None)
 
@@ -152,21 +151,10 @@ class VideoEncoder:
         """Make the next picture of a live stream a keyframe."""
         self._next_keyframe = -np.inf
 
-    def _packets(self, picture: av.VideoFrame | None) -> Iterator[Packet]:
+    def _packets(self, picture: av.VideoFrame | None) -> Iterator[Payload]:
         for packet in self._encoder.encode_lazy(picture):
             time, seconds = self._times.pop(packet.pts, (float(packet.pts * self._tick), 0))
-            yield Packet(
-                source=self._source,
-                stream=self.stream,
-                streams=self._streams,
-                data=bytes(packet),
-                pts=None,
-                dts=None,
-                duration=round(seconds * 1_000_000),
-                is_keyframe=packet.is_keyframe,
-                time=time,
-                wall_time=0.0,
-            )
+            yield Payload(self.stream, bytes(packet), time, seconds, packet.is_keyframe)
 
 
 class _Pictures:

@@ -23,7 +23,8 @@ import av
 
 from stages._arguments import one_of
 from stages._errors import ArgumentError, InputError
-from stages.items._packet import Packet, StreamInfo
+from stages.items._packet import StreamInfo
+from stages.media._payload import Payload
 from stages.media.write._containers import FILES, Container
 from stages.media.write._encoding import Encoding
 from stages.media.write._muxer import Muxer, reorder_depth
@@ -118,7 +119,7 @@ class VideoFile:
         self._first: Still | None = None
         self._encoder: VideoEncoder | None = None
         self._pieces: tuple[Muxer, _GuardedFile] | None = None
-        self._early_sound: list[Packet] | None = []  # None once it is not written in pieces
+        self._early_sound: list[Payload] | None = []  # None once it is not written in pieces
         self._times, self._keyframes = array("d"), array("b")  # of each packet, as it is stored
         self._latest = self._end = 0.0
         self._is_whole = False
@@ -151,7 +152,7 @@ class VideoFile:
         self.frames += 1
         self._latest, self._end = time, time + seconds
 
-    def add_sound(self, packet: Packet) -> None:
+    def add_sound(self, packet: Payload) -> None:
         """Add a packet to `sound`. One that is copied also goes into the pieces, for a kill."""
         self._keep_alive(_DISK_SECONDS)
         if not self.sound.add(packet) or self._early_sound is None:
@@ -170,7 +171,7 @@ class VideoFile:
         self._make_whole()
         self._commit()
 
-    def copy(self, video: StreamInfo, packets: Iterable[Packet], end: float) -> None:
+    def copy(self, video: StreamInfo, packets: Iterable[Payload], end: float) -> None:
         """Write a whole video of packets that are ready, with `sound`, and give it its name."""
         try:
             self._write_whole(self._file, video, packets, end, states_rate=True)
@@ -229,7 +230,7 @@ class VideoFile:
             )
         return round(max(time, earliest), 2)
 
-    def _store(self, packets: Iterator[Packet]) -> None:
+    def _store(self, packets: Iterator[Payload]) -> None:
         assert self._pieces is not None
         muxer, output = self._pieces
         for packet in packets:
@@ -276,33 +277,24 @@ class VideoFile:
         finally:
             whole.discard()
 
-    def _read_back(self, pieces: Any, video: StreamInfo, seconds: float) -> Iterator[Packet]:
+    def _read_back(self, pieces: Any, video: StreamInfo, seconds: float) -> Iterator[Payload]:
         stored = (packet for packet in pieces.demux(video=0) if packet.size)
-        duration = round(seconds / video.time_base)
         for packet, time, is_keyframe in zip(stored, self._times, self._keyframes, strict=True):
-            yield Packet(
-                source="",
-                stream=video,
-                streams=(video,),
-                data=bytes(packet),
-                pts=None,
-                dts=None,
-                duration=duration,
-                is_keyframe=bool(is_keyframe),
-                time=time,
-                wall_time=0.0,
-            )
+            yield Payload(video, bytes(packet), time, seconds, bool(is_keyframe))
 
     def _write_whole(
         self,
         file: PartialFile,
         video: StreamInfo,
-        packets: Iterable[Packet],
+        packets: Iterable[Payload],
         end: float,
         *,
         states_rate: bool,
     ) -> None:
         container, output = self._container, _GuardedFile(file)
+        output.on_write = lambda: self._keep_alive(
+            _ENCODER_SECONDS
+        )  # Sound may be encoded between.
         streams: tuple[StreamInfo, ...] = (video,)
         is_primed, sound_end = False, end
         if (track := self.sound.finish(end)) is not None:
@@ -315,7 +307,7 @@ class VideoFile:
             muxer = Muxer(
                 output,
                 container.format,
-                _INDEX_FIRST[_family(container)],
+                _INDEX_FIRST[_family(container)] | {"flush_packets": "0"},
                 streams,
                 0,
                 states_rate=states_rate,
@@ -325,10 +317,8 @@ class VideoFile:
             stack.callback(output.check)
             with contextlib.closing(muxer):
                 for packet in packets:
-                    self._keep_alive(_DISK_SECONDS)
-                    muxer.write(packet, end if packet.kind == "video" else sound_end)
+                    muxer.write(packet, end if packet.stream.kind == "video" else sound_end)
                     output.check()
-                output.on_write = lambda: self._keep_alive(_DISK_SECONDS)
 
     def _commit(self) -> None:
         self._is_whole = True
