@@ -21,6 +21,8 @@ from stages.media.plan._tasks import DecodeTask
 
 # A decoder works until its room is full, and starts again only once half of that is free.
 FULL, LOW_WATER = 1.0, 0.5
+# So it does where there is memory to spare, with a room of at most this many frames.
+_ROOM_FRAMES = 64
 
 
 class TaskOutput:
@@ -181,7 +183,8 @@ class Schedule:
         elif state.is_on_tail and prefetcher.is_starved and not prefetcher.has_packets:
             return 0
         held = [each.bytes_in - each.bytes_out for each in outputs]
-        if (spare := division.spare_bytes - sum(held)) > 0:
+        least = (1 - level) * min(division.spare_bytes, _ROOM_FRAMES * self._frame_bytes)
+        if (spare := division.spare_bytes - sum(held)) > least:
             return spare / self._frame_bytes / division.decoders
         if outputs[:1] == (output,):  # All the others are waiting for this one.
             outputs, held = outputs[:1], held[:1]

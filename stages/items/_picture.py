@@ -8,7 +8,7 @@ import numpy as np
 
 from stages.items._color import ColorMatrix, ColorRange, conversion
 from stages.items._copying import frozen
-from stages.items._pixel_format import PixelFormat, rgb_format
+from stages.items._pixel_format import YUV420, PixelFormat, rgb_format
 from stages.kernels._checks import AnyPlane, chroma_shape
 from stages.kernels._format import (
     COLUMNS,
@@ -18,6 +18,7 @@ from stages.kernels._format import (
     format_planes,
     interleave_chroma,
 )
+from stages.kernels._to_yuv import rgb_to_yuv
 
 
 class Picture(NamedTuple):
@@ -73,8 +74,24 @@ class Picture(NamedTuple):
 
     def as_yuv(self, target: PixelFormat) -> "Picture":
         """Return the picture in a 4:2:0 or 4:4:4 format, with interleaved chroma."""
-        planes = self.luma(target), self.chroma(target)
+        if target == YUV420 and self.suits_to_yuv420:
+            height, width = self.planes[0].shape
+            y = np.empty((height, width), np.uint8)
+            u, v = np.empty((2, height // 2, width // 2), np.uint8)
+            self.to_yuv420((y, u, v))
+            planes = frozen(y), interleaved(u, v)
+        else:
+            planes = self.luma(target), self.chroma(target)
         return Picture(planes, target, self.matrix, self.color_range)
+
+    @property
+    def suits_to_yuv420(self) -> bool:
+        height, width = self.planes[0].shape
+        return self.format[:2] == ("rgb", 8) and not (height % 2 or width % 2)
+
+    def to_yuv420(self, planes: Sequence[AnyPlane]) -> None:
+        """Fill Y, U and V with what `luma` and `chroma` would give, many times as fast."""
+        rgb_to_yuv(self.separate_planes, _to_yuv(self.matrix, self.color_range), planes)
 
     def luma(self, target: PixelFormat) -> AnyPlane:
         """Return the read-only Y plane of `as_yuv`."""
@@ -140,6 +157,12 @@ def level_table(
 def _from_gbr(matrix: ColorMatrix, color_range: ColorRange) -> AnyPlane:
     """Return the weights of G, B and R in each of Y, U and V."""
     return frozen(np.linalg.inv(np.array(conversion("gbr", matrix, color_range))[:, 1:]))
+
+
+@functools.cache
+def _to_yuv(matrix: ColorMatrix, color_range: ColorRange) -> AnyPlane:
+    offsets = np.array([YUV420.black(color_range)[0], 128, 128]) + 0.5
+    return frozen(np.column_stack([_from_gbr(matrix, color_range), offsets]).astype(np.float32))
 
 
 def _mix(

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-ABI = 5
+ABI = 6
 PATH = Path(__file__).parent / "c" / "libstreamkit-kernels.so"
-OPERATIONS = ("resize", "format", "concat", "patches", "tone_map")
+OPERATIONS = ("resize", "format", "concat", "patches", "tone_map", "to_yuv")
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")
 
 _log = logging.getLogger("streamkit")

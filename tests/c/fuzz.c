@@ -19,8 +19,8 @@ typedef int kernel(const int64_t *rows, int64_t count);
 #endif
 
 kernel sk_resize_portable, sk_format_portable, sk_concat_portable, sk_patches_portable;
-kernel sk_tone_map_portable;
-kernel FAST(resize), FAST(format), FAST(concat), FAST(patches), FAST(tone_map);
+kernel sk_tone_map_portable, sk_to_yuv_portable;
+kernel FAST(resize), FAST(format), FAST(concat), FAST(patches), FAST(tone_map), FAST(to_yuv);
 int FAST(runs)(void);
 
 /* These two kernels have a further set, which is tried in a second run. */
@@ -203,6 +203,23 @@ static int try_tone_map(void) {
            differ(sk_tone_map_portable, FAST(tone_map), job, 1, job + 8, chroma);
 }
 
+static int try_to_yuv(void) {
+    const int64_t width = 2 * some_size(300), height = 2 * some_size(6), step = 1 + 2 * between(0, 1);
+    float weights[12];
+    for (int n = 0; n < 12; n++) weights[n] = between(-1000, 1000) / (n % 4 == 3 ? 5.0f : 997.0f);
+    int64_t job[16] = {[12] = (intptr_t)weights, width, height, step}, sizes[3];
+    for (int n = 0; n < 3; n++) {
+        const int64_t pitch = n ? 2 : 1;
+        plane(job + 2 * n, height, width * step, 8);
+        job[7 + 2 * n] = width / pitch + between(0, 9);
+        sizes[n] = (height / pitch - 1) * job[7 + 2 * n] + width / pitch;
+        job[6 + 2 * n] = (intptr_t)noise(sizes[n]);
+    }
+    for (int n = 0; n < 3; n++)
+        if (differ(sk_to_yuv_portable, FAST(to_yuv), job, 1, job + 6 + 2 * n, sizes[n])) return 1;
+    return 0;
+}
+
 /* Tries the first `count` kinds of job, and returns whether any result differed. */
 static int fuzz(const char *set, size_t count, long rounds) {
     const struct {
@@ -214,7 +231,8 @@ static int fuzz(const char *set, size_t count, long rounds) {
                  {"general format", try_general_format},
                  {"concat", try_concat},
                  {"patches", try_patches},
-                 {"tone map", try_tone_map}};
+                 {"tone map", try_tone_map},
+                 {"to YUV", try_to_yuv}};
     for (long round = 0; round < rounds; round++) {
         for (size_t k = 0; k < count && k < sizeof kinds / sizeof *kinds; k++) {
             if (kinds[k].attempt())

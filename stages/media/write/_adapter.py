@@ -205,4 +205,4 @@ class _VideoConverter:
         width, height = spec.upright_size(picture)
         aspect = 1 / aspect if spec.transpose else aspect
         info = FrameInfo(source=first.source, width=width, height=height, pixel_aspect=aspect)
-        return Still(pixels, info, None, spec.is_tone_mapped)
+        return Still(pixels, info, spec.is_tone_mapped)

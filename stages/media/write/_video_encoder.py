@@ -9,6 +9,7 @@ import numpy as np
 from av.codec.context import Flags
 from av.filter import Graph
 from av.video.frame import PictureType
+from av.video.plane import VideoPlane
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from numpy.typing import NDArray
 
@@ -18,7 +19,7 @@ from stages.items._frame import Frame
 from stages.items._info import FrameInfo
 from stages.items._packet import StreamInfo
 from stages.items._picture import Picture
-from stages.items._pixel_format import PixelFormat, rgb_format
+from stages.items._pixel_format import YUV420, PixelFormat, rgb_format
 from stages.media._payload import Payload
 from stages.media.codec._storage import storage_of
 from stages.media.write._encoding import Encoding
@@ -41,19 +42,18 @@ class Still(NamedTuple):
     """A picture to encode.
 
     Attributes:
-        pixels: RGB that lies packed in memory has three planes that are views of `packed`.
+        pixels: The planes may be views of the user's array.
         info: None for a bare array.
         is_tone_mapped: The picture is deep only because it was HDR, so 8 bits are enough.
     """
 
     pixels: Picture
     info: FrameInfo | None
-    packed: NDArray[Any] | None = None
     is_tone_mapped: bool = False
 
     @classmethod
     def of_frame(cls, frame: Frame) -> "Still":
-        return cls(frame._picture(), frame.info, None, frame._format.tone_mapping is not None)
+        return cls(frame._picture(), frame.info, frame._format.tone_mapping is not None)
 
     @classmethod
     def of_array(cls, array: NDArray[Any], info: FrameInfo | None) -> "Still":
@@ -62,10 +62,9 @@ class Still(NamedTuple):
         if array.shape[2] == 1:
             return cls(Picture((array[:, :, 0],), PixelFormat("gray", bits), "bt601", "full"), info)
         planes = tuple(array[:, :, channel] for channel in (1, 2, 0))
-        packed = array if bits == 8 and array.flags.c_contiguous else None
         is_hdr = info is not None and info.hdr
         matrix: ColorMatrix = "bt2020" if is_hdr else "bt601"
-        return cls(Picture(planes, rgb_format(bits), matrix, "full"), info, packed)
+        return cls(Picture(planes, rgb_format(bits), matrix, "full"), info)
 
 
 class VideoEncoder:
@@ -96,7 +95,8 @@ class VideoEncoder:
         encoder: Any = av.CodecContext.create(name, "w")
         self._encoder, self._live = encoder, live
         self._pictures = _Pictures(encoding, encoder, pixel_format, first, size)
-        self._tick = 1 / rate if even and rate.numerator < 1 << 16 else _UNEVEN_TICK
+        tick = 1 / rate if even and rate.numerator < 1 << 16 else _UNEVEN_TICK
+        self._tick, self._ticks_a_second = tick, float(1 / tick)
         self._times: dict[int, tuple[float, float]] = {}
         self._pts, self._next_keyframe = -1, 0.0
         encoder.time_base, encoder.framerate = self._tick, rate
@@ -136,7 +136,7 @@ class VideoEncoder:
     def encode(self, still: Still, time: float, seconds: float) -> Iterator[Payload]:
         """Give the packets that are ready after a picture, which is shown for `seconds`."""
         picture = self._pictures.of(still)
-        pts = self._pts = max(self._pts + 1, round(time / self._tick))
+        pts = self._pts = max(self._pts + 1, round(time * self._ticks_a_second))
         picture.time_base, picture.pts = self._tick, pts
         self._times[pts] = time, seconds
         if self._live and time >= self._next_keyframe - 1e-6:
@@ -153,7 +153,7 @@ class VideoEncoder:
 
     def _packets(self, picture: av.VideoFrame | None) -> Iterator[Payload]:
         for packet in self._encoder.encode_lazy(picture):
-            time, seconds = self._times.pop(packet.pts, (float(packet.pts * self._tick), 0))
+            time, seconds = self._times.pop(packet.pts, (packet.pts / self._ticks_a_second, 0))
             yield Payload(self.stream, bytes(packet), time, seconds, packet.is_keyframe)
 
 
@@ -179,6 +179,10 @@ class _Pictures:
         target = self._target = storage_of(self._name, wants_alpha=False).format
         self._pitch = (target.pitch_x, target.pitch_y) if target.model == "yuv" else (1, 1)
         self._reformatter = VideoReformatter()
+        self._picture: av.VideoFrame | None = None
+        self._planes: list[NDArray[Any]] = []
+        self._kind: object = None
+        self._address = 0
 
         width, height = size or pixels.planes[0].shape[::-1]
         is_unscaled = info is not None and (info.geometry.scale_x, info.geometry.scale_y) == (1, 1)
@@ -210,35 +214,63 @@ class _Pictures:
         encoder.color_primaries, encoder.color_trc = self.tags[2:]
 
     def of(self, still: Still) -> av.VideoFrame:
-        pixels, packed = still.pixels, still.packed
-        if self._exact not in (None, shape := _shape_of(pixels)):
+        pixels = still.pixels
+        if self._exact is not None and self._exact != (shape := _shape_of(pixels)):
             raise InputError(
                 f"{self._owner}: a lossless video that began with {self._exact} cannot hold {shape}"
             )
-        if (recoded := self._with_our_matrix(pixels)) is not pixels:
-            pixels, packed = recoded, None
+        pixels = self._with_our_matrix(pixels)
         height, width = pixels.planes[0].shape
         size = width + width % self._pitch[0], height + height % self._pitch[1]
-        if packed is not None and size == (width, height) and self._name != "rgb24":
-            picture = av.VideoFrame.from_numpy_buffer(packed, "rgb24")
+        if self._name == "yuv420p" and pixels.suits_to_yuv420:
+            pixels = pixels._replace(matrix=self._matrix, color_range=self._range)
+            picture, planes = self._canvas(YUV420, *size)
+            pixels.to_yuv420(planes)
+            own, levels = YUV420, self._range
         else:
-            picture = _copy_for_ffmpeg(pixels, *size)
-        matrix = _MATRICES[pixels.matrix if self._target.model == "rgb" else self._matrix][1]
-        picture = self._reformatter.reformat(
-            picture,
-            *self._size,
-            self._name,
-            src_colorspace=matrix,
-            dst_colorspace=matrix,
-            src_color_range=_RANGES["full" if pixels.format.model == "rgb" else pixels.color_range],
-            dst_color_range=self.tags[0],
-            threads=1,
-        )
+            own, levels = (
+                pixels.format,
+                "full" if pixels.format.model == "rgb" else pixels.color_range,
+            )
+            picture, planes = self._canvas(own, *size)
+            for plane, source in zip(planes, pixels.separate_planes, strict=True):
+                _copy_padded(source, plane)
+        if (own.name, size, levels) != (self._name, self._size, self._range):
+            matrix = _MATRICES[pixels.matrix if self._target.model == "rgb" else self._matrix][1]
+            picture = self._reformatter.reformat(
+                picture,
+                *self._size,
+                self._name,
+                src_colorspace=matrix,
+                dst_colorspace=matrix,
+                src_color_range=_RANGES[levels],
+                dst_color_range=self.tags[0],
+                threads=1,
+            )
         if self._palette is None:
             return picture
         picture.pts = 0
         self._palette.vpush(picture)
         return self._palette.vpull()
+
+    def _canvas(
+        self, format: PixelFormat, width: int, height: int
+    ) -> tuple[av.VideoFrame, list[NDArray[Any]]]:
+        """Return a picture and its planes. The last serves again, unless the encoder holds it."""
+        if self._picture is None or self._kind != (format, width, height):
+            self._picture = av.VideoFrame(width, height, format.name)
+            self._picture.color_range, self._picture.colorspace = self.tags[:2]
+            self._kind, self._address = (format, width, height), 0
+        picture: Any = self._picture
+        picture.make_writable()
+        picture.pict_type = PictureType.NONE
+        if self._address != (address := VideoPlane(picture, 0).buffer_ptr):
+            dtype, self._address = format.dtype, address
+            self._planes = [
+                np.ndarray((p.height, p.width), dtype, p, 0, (p.line_size, dtype.itemsize))
+                for p in picture.planes
+            ]
+        return picture, self._planes
 
     def _with_our_matrix(self, pixels: Picture) -> Picture:
         """libswscale changes no YUV to another matrix, and has no YCgCo, so those go by our RGB."""
@@ -260,18 +292,13 @@ def _shape_of(pixels: Picture) -> str:
     return f"{width}x{height} {pixels.format.name}{colours}"
 
 
-def _copy_for_ffmpeg(pixels: Picture, width: int, height: int) -> av.VideoFrame:
-    """Where that size is larger, the last row or column is repeated."""
-    picture, dtype = av.VideoFrame(width, height, pixels.format.name), pixels.format.dtype
-    plane: Any
-    for plane, source in zip(picture.planes, pixels.separate_planes, strict=True):
-        strides = plane.line_size, dtype.itemsize
-        target = np.ndarray((plane.height, plane.width), dtype, plane, 0, strides)
-        rows, columns = source.shape
-        target[:rows, :columns] = source
+def _copy_padded(source: NDArray[Any], target: NDArray[Any]) -> None:
+    """Where the target is larger, the last row or column is repeated."""
+    rows, columns = source.shape
+    target[:rows, :columns] = source
+    if target.shape != source.shape:
         target[:rows, columns:] = source[:, -1:]
         target[rows:] = target[rows - 1]
-    return picture
 
 
 def _palette_filter(width: int, height: int) -> Graph:

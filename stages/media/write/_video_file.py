@@ -145,7 +145,7 @@ class VideoFile:
         if not self.frames and self._rate is None:
             # The second picture tells the encoder the rate. The caller may reuse its array.
             planes = tuple(plane.copy() for plane in still.pixels.planes)
-            self._first = still._replace(pixels=still.pixels._replace(planes=planes), packed=None)
+            self._first = still._replace(pixels=still.pixels._replace(planes=planes))
         else:
             encoder = self._encoder or self._start(still, time)
             self._store(encoder.encode(still, time, seconds))
