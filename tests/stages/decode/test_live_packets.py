@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import time
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -203,7 +204,8 @@ def test_while_catching_up_a_camera_waits_for_room():
         taken.append(decoder.take())
 
     taken, settings = [], DecodePackets(backlog=1)._settings
-    decoder = SourceDecoder(settings, Motion()._new_detector("a"), set(), None, wake)
+    context = SimpleNamespace(may_be_offered=lambda kind: False)
+    decoder = SourceDecoder(settings, Motion()._new_detector("a"), set(), context, wake)
     decoder._catching_up = time.monotonic(), None
     for n in range(3):
         decoder._pass_on_live(frame(n * 999))

@@ -115,12 +115,12 @@ async def test_local_sources_are_opened_a_few_at_a_time(tmp_path, monkeypatch):
     path = write_moving(tmp_path / "h264.mp4", frames=1, size=(32, 32))
     opening, most, original = [], [], Session.open
 
-    def slowly(session, *arguments):
+    def slowly(session, *arguments, **keywords):
         opening.append(session)
         time.sleep(0.005)
         most.append(len(opening))
         opening.pop()
-        return original(session, *arguments)
+        return original(session, *arguments, **keywords)
 
     monkeypatch.setattr(Session, "open", slowly)
     monkeypatch.setattr("stages.decode._budget._LONGEST_OPENING", 60)

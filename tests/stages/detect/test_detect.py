@@ -207,7 +207,7 @@ async def test_suppression_makes_one_pass_for_each_object_that_it_keeps(monkeypa
     calls, areas = [], _stage.areas
     monkeypatch.setattr(_stage, "areas", lambda boxes: calls.append(0) or areas(boxes))
     found = await detect(random_outputs("yolov8", 0, 84_000), "yolov8", iou=1, limit=5)
-    assert (len(found), len(calls)) == (5, 6)
+    assert (len(found), len(calls)) == (5, 2 + 5)  # Two passes only measure the boxes.
 
 
 @pytest.mark.parametrize(
