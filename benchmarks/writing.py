@@ -126,9 +126,9 @@ def report_arrays(args, out):
             compare(f"{video.stem}, {FRAMES} arrays", works, args.rounds, 1.0)
 
 
-def with_sound(video, seconds, path, *more):
-    tone = ["-f", "lavfi", "-i", "sine=r=48000", "-c:v", "copy", "-t", seconds]
-    ffmpeg("-stream_loop", -1, "-i", video, *tone, *more, path)
+def with_sound(video, seconds, path):
+    tone = ["-f", "lavfi", "-i", "sine=r=48000", "-map", "0:v", "-map", "1:a", "-c:v", "copy"]
+    ffmpeg("-stream_loop", -1, "-i", video, *tone, "-t", seconds, path)
     return path
 
 
@@ -195,18 +195,28 @@ def report_export(args, out):
     print(f"the spans of a week: {seconds['spans']:.2f} s")
 
 
-def weigh(source, path):
-    from stages import Decode, VideoSink
+def weigh(source, path, way):
+    from stages import Decode, VideoReader, VideoSink, VideoWriter
 
-    (Decode(source) | VideoSink(path, options=OPTIONS, overwrite=True)).run_blocking()
+    if way == "VideoSink":
+        (Decode(source) | VideoSink(path, options=OPTIONS, overwrite=True)).run_blocking()
+    else:
+        with VideoReader(source) as reader:
+            pictures, sound, seconds = reader[:25], reader.audio(0, 1), reader.info.duration
+        with VideoWriter(path, fps=25, options=OPTIONS, overwrite=True) as video:
+            for _ in range(round(seconds)):
+                video.write(pictures)
+                video.write_audio(sound, 48000)
     print(f"{peak_megabytes():.0f}")
 
 
 def report_memory(args, out):
-    for seconds in (60, 600):
+    for seconds in (30, 300):
         source = with_sound(args.videos[-1], seconds, out / "long.mp4")
-        command = [sys.executable, __file__, "--weigh", source, out / "a.mp4"]
-        print(f"{seconds} s with sound: {int(subprocess.check_output(command))} MB at the peak")
+        for way in ("VideoWriter", "VideoSink"):
+            command = [sys.executable, __file__, "--weigh", source, out / "a.mp4", way]
+            peak = int(subprocess.check_output(command))
+            print(f"{way}, {seconds} s with sound: {peak} MB at the peak")
 
 
 def main():

@@ -92,7 +92,9 @@ class Muxer:
         # refuses MP3 at the low rates that cameras use.
         options = {"max_interleave_delta": "1", "strict": "unofficial", **options}
         io_open: Any = read_back and (lambda *_: read_back())
-        self._container = av.open(target, "w", format, container_options=options, io_open=io_open)
+        self._container = av.open(
+            target, "w", format, container_options=options, io_open=io_open, buffer_size=1 << 18
+        )
         self._origin = origin
         self._tracks: dict[str, tuple[Any, _VideoStamps | _SoundStamps]] = {}
         try:
