@@ -46,6 +46,43 @@ def with_clean_aperture(whole, left, top, width, height):
     return path
 
 
+def tiled_photo(folder):
+    """A HEIF photo of 128x128 in four tiles, as phones store theirs (ISO/IEC 23008-12, 6.6.2.3)."""
+    coding = ["-c:v", "libx265", "-x265-params", "log-level=none", "-frames:v", 1]
+    ffmpeg("-f", "lavfi", "-i", "testsrc2=s=64x64", *coding, video := folder / "tile.mp4")
+    with av.open(str(video)) as container:
+        config = container.streams.video[0].codec_context.extradata
+        tile = bytes(next(container.demux()))
+
+    def box(kind, form, *values, inner=()):
+        body = struct.pack(f">{form}", *values) + b"".join(inner)
+        return struct.pack(">I4s", 8 + len(body), kind) + body
+
+    # Items 1 to 4 are the tiles, and item 5 is their grid.
+    grid, start = (
+        struct.pack(">4B2H", 0, 0, 1, 1, 128, 128),
+        box(b"ftyp", "4sI4s", b"heic", 0, b"mif1"),
+    )
+    at, tiles = len(start) + 8, range(1, 5)
+    places = [struct.pack(">3H2I", n, 0, 1, at + len(grid), len(tile)) for n in tiles]
+    places.append(struct.pack(">3H2I", 5, 0, 1, at, len(grid)))
+    items = [box(b"infe", "B3x2H4sx", 2, n, 0, b"hvc1" if n < 5 else b"grid") for n in range(1, 6)]
+    sizes = [box(b"ispe", "4x2I", side, side) for side in (64, 128)]
+    uses = [struct.pack(">H3B", n, 2, 0x81, 2) for n in tiles] + [struct.pack(">H2B", 5, 1, 3)]
+    properties = box(b"ipco", "", inner=[box(b"hvcC", "", inner=[config]), *sizes])
+    meta = [
+        box(b"hdlr", "8x4s13x", b"pict"),
+        box(b"pitm", "4xH", 5),
+        box(b"iinf", "4xH", 5, inner=items),
+        box(b"iloc", "4xBxH", 0x44, 5, inner=places),
+        box(b"iref", "4x", inner=[box(b"dimg", "6H", 5, 4, *tiles)]),
+        box(b"iprp", "", inner=[properties, box(b"ipma", "4xI", 5, inner=uses)]),
+    ]
+    data = start + box(b"mdat", "", inner=[grid, tile]) + box(b"meta", "4x", inner=meta)
+    (path := folder / "tiled.heic").write_bytes(data)
+    return path
+
+
 def new_headers_once(folder, suffix, first_has_headers):
     """400 frames of H.264 at 5 a second. Frame 200 brings new parameter sets, and no other does."""
     halves = [folder / "first.mp4", folder / "second.mp4"]

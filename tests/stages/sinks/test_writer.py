@@ -62,6 +62,14 @@ def test_sound_may_come_in_any_order_and_form(tmp_path, order):
     assert_plays(path, range(30))
 
 
+def test_long_sound_waits_on_disk_and_comes_back_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("stages.media.write._sound_track._MOST_IN_MEMORY", 3000)
+    with VideoWriter(tmp_path / "a.mp4") as video:
+        video.write_audio(sound(50), 48000)
+        video.write(picture(n) for n in range(50))
+    assert_plays(tmp_path / "a.mp4", range(50))
+
+
 def test_sound_that_outlasts_the_pictures_is_kept(tmp_path):
     with VideoWriter(path := tmp_path / "a.mp4") as video:
         video.write(PICTURES[0])

@@ -19,7 +19,7 @@ from tests.support.clips import (
     select,
     write_moving,
 )
-from tests.support.media import ffmpeg, real_video
+from tests.support.media import ffmpeg
 from tests.support.servers import file_server
 
 
@@ -200,8 +200,8 @@ def test_cropping_that_the_container_declares(tmp_path, left, top, width, height
         assert np.array_equal(cropped.uv, chroma)
 
 
-def test_a_photo_in_tiles_is_refused():
-    path = real_video("../faults/tiled.heic")
+def test_a_photo_in_tiles_is_refused(tmp_path):
+    path = oddities.tiled_photo(tmp_path)
     with pytest.raises(DecodeError, match="stored as 4 tiles, and joining them is not supported"):
         read(path)
     assert [frame.width for frame in read(path, stream=3)] == [64]
