@@ -8,8 +8,7 @@ import pytest
 
 from stages import Decode, TruncatedError
 from stages.decode._parts import cuts_of, parts_of
-from stages.media.codec._codec import Codec
-from stages.media.demux._demuxer import Demuxer
+from tests.stages.reader.support import work  # noqa: F401
 from tests.support.clips import CODINGS, digest, read_plainly, remux, select, write_moving
 from tests.support.media import real_video
 
@@ -68,14 +67,10 @@ def test_random_cuts_of_a_long_video_with_uneven_times(tmp_path, suffix):
 
 
 @pytest.mark.parametrize("way", [{}, {"fps": 2}, {"every": 3}])
-def test_a_late_part_of_an_mp4_reads_and_decodes_little_else(tmp_path, monkeypatch, way):
+def test_a_late_part_of_an_mp4_reads_and_decodes_little_else(tmp_path, work, way):  # noqa: F811
     path = write_moving(tmp_path / "h264.mp4", frames=1000)
-    calls = []
-    for owner, name in [(Demuxer, "read"), (Codec, "decode")]:
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, f=real: calls.append(f) or f(*a))
     assert read(parts_of(Decode(path, **way), [39.0])[1])
-    assert len(calls) < 200
+    assert work["read"] + work["decoded"] < 200
 
 
 def test_cuts_are_even_and_only_where_they_save_work(tmp_path):

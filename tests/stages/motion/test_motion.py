@@ -89,13 +89,18 @@ async def test_bad_input_is_named():
 @pytest.fixture
 def decoded(monkeypatch):
     """Every packet that a decoder is given."""
-    packets, decode = [], Codec.decode
+    packets, decode, decode_into = [], Codec.decode, Codec.decode_into
 
     def counted(codec, packet, label):
         packets.append(packet)
         return decode(codec, packet, label)
 
+    def all_counted(codec, ready, several):
+        packets.extend(several)
+        return decode_into(codec, ready, several)
+
     monkeypatch.setattr(Codec, "decode", counted)
+    monkeypatch.setattr(Codec, "decode_into", all_counted)
     return packets
 
 

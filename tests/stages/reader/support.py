@@ -71,4 +71,12 @@ def work(monkeypatch):
     count(Demuxer, "_seek", "seeks")
     count(Demuxer, "read", "read")
     count(Codec, "_send", "decoded", lambda pictures: len(pictures or ()))
+    decode_into = Codec.decode_into
+
+    def decode_and_count(codec, ready, packets):
+        before, sent = len(ready), decode_into(codec, ready, packets)
+        counts["decoded"] += len(ready) - before
+        return sent
+
+    monkeypatch.setattr(Codec, "decode_into", decode_and_count)
     return counts

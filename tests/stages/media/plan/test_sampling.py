@@ -1,15 +1,13 @@
 """Every way to sample, in every coding, against a plain loop that decodes everything."""
 
-import collections
 import random
 
 import anyio
 import pytest
 
 from stages import Decode
-from stages.media.codec._codec import Codec
-from stages.media.demux._demuxer import Demuxer
 from streamkit import Device
+from tests.stages.reader.support import work  # noqa: F401
 from tests.support.clips import (
     CODINGS,
     Unseekable,
@@ -144,25 +142,6 @@ def test_real_videos(name):
         check(path, shown, way)
 
 
-@pytest.fixture
-def work(monkeypatch):
-    """Counts the packets that are read, and the pictures that are decoded."""
-    counts, read, send = collections.Counter(), Demuxer.read, Codec._send
-
-    def counted_read(self):
-        counts["read"] += 1
-        return read(self)
-
-    def counted_send(self, packet):
-        pictures = send(self, packet)
-        counts["decoded"] += len(pictures or ())
-        return pictures
-
-    monkeypatch.setattr(Demuxer, "read", counted_read)
-    monkeypatch.setattr(Codec, "_send", counted_send)
-    return counts
-
-
 SEQUENTIAL = "one-gop open.avi open.h264 refresh interlaced mpeg4.avi ffv1 wmv"
 
 
@@ -170,7 +149,7 @@ SEQUENTIAL = "one-gop open.avi open.h264 refresh interlaced mpeg4.avi ffv1 wmv"
     "name", [n for n in CODINGS if not n.startswith(tuple(SEQUENTIAL.split()))]
 )
 @pytest.mark.sweep
-def test_what_is_not_wanted_is_not_decoded(tmp_path, name, work):
+def test_what_is_not_wanted_is_not_decoded(tmp_path, name, work):  # noqa: F811
     path = write_moving(tmp_path / name)
     for way, most in [({"start": 3.9}, 16), ({"count": 2}, 18), ({"end": 0.1}, 6)]:
         work.clear()
@@ -181,14 +160,14 @@ def test_what_is_not_wanted_is_not_decoded(tmp_path, name, work):
     assert work["decoded"] <= len(keys) * (4 if name in ("h264.avi", "raw.h264") else 1)
 
 
-def test_frames_that_nothing_refers_to_are_not_decoded(tmp_path, work):
+def test_frames_that_nothing_refers_to_are_not_decoded(tmp_path, work):  # noqa: F811
     path = write_moving(tmp_path / "h264.mp4")
     assert len(anyio.run(Decode(path, every=12, start=0.4).collect)) == 8
     assert work["decoded"] < 70
 
 
 @pytest.mark.parametrize("name", ["h264.mp4", "h264.mkv"])
-def test_an_index_is_used_to_pass_over_packets(tmp_path, name, work):
+def test_an_index_is_used_to_pass_over_packets(tmp_path, name, work):  # noqa: F811
     path = write_moving(tmp_path / name, frames=1000, size=(32, 32), rate=5)
     ways = [{"start": 199}, {"times": [100, 190]}, {"fps": 0.01}]
     for way in ways + [{"count": 3}, {"every": 400}, {"indices": [5, 900]}] * name.endswith("mp4"):
