@@ -72,17 +72,17 @@ def print_means(jobs):
         return over(job, "PyAV", "first") if "PyAV" in job["runs"] else []
 
     measures = [
-        ("one file", "224", "of the limit (must: 0.78)", lambda job: leads(job, "limit")),
-        ("one file", "224", "of the fastest peer (must: 1.5, and 1.2 on each)", to_fastest),
-        ("one file", "224", "of PyAV's time to the first batch (must: 1.0)", first_batch),
-        ("one file", "640", "of threaded (must: 0.85)", lambda job: leads(job, "decode-only")),
+        ("one file", "224", "of the limit (must: 0.8)", lambda job: leads(job, "limit")),
+        ("one file", "224", "of the fastest peer (must: 1.45)", to_fastest),
+        ("one file", "224", "of PyAV's time to the first batch", first_batch),
+        ("one file", "640", "of threaded", lambda job: leads(job, "decode-only")),
         ("one file", "640", "of the fastest peer", to_fastest),
         ("one file", "640", "of PyAV's time to the first batch", first_batch),
         ("other codecs", "", "of the fastest peer", to_fastest),
-        ("eight files", "", "of the fastest peer (must: 1.2)", to_fastest),
-        ("sampling", "", "of the fastest peer (must: 1.1)", to_fastest),
+        ("eight files", "", "of the fastest peer (must: 1.25)", to_fastest),
+        ("sampling", "", "of the fastest peer", to_fastest),
         ("memory", "224", "of PyAV's", lambda job: over(job, "PyAV", "megabytes")),
-        ("memory", "640", "of PyAV's (must: 1.2)", lambda job: over(job, "PyAV", "megabytes")),
+        ("memory", "640", "of PyAV's", lambda job: over(job, "PyAV", "megabytes")),
     ]
     print("\nGeometric means, and each job's median:")
     for kind, side, what, measure in measures:

@@ -115,12 +115,11 @@ def test_gray_and_a_shape_that_needs_its_layout(tmp_path):
     )
 
 
-@pytest.mark.parametrize("codec", ["mpeg4", "mjpeg", "libx265"])
-def test_an_encoder_that_keeps_its_pictures_gets_a_new_one_each_time(tmp_path, codec):
-    options = {"bf": 2} if codec == "mpeg4" else {}
-    with VideoWriter(path := tmp_path / "a.mp4", codec=codec, options=options, threads=2) as video:
-        video.write(picture(n) for n in range(20))
-    assert_plays(path, range(20), with_sound=False)
+def test_an_encoder_whose_threads_keep_its_pictures_gets_a_new_one_each_time(tmp_path):
+    pictures = np.random.default_rng(0).integers(0, 256, (20, 256, 256, 1), np.uint8)
+    with VideoWriter(path := tmp_path / "a.mov", codec="png", lossless=True, threads=4) as video:
+        video.write(pictures)
+    assert np.array_equal(raw_frames(path, "gray"), pictures.ravel())
 
 
 def test_an_array_may_be_changed_once_it_is_written(tmp_path):
