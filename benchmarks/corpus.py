@@ -111,7 +111,7 @@ def report(ray, paths, model, rounds):
     print(f"  read_videos: {statistics.median(ours):.0f} frames a second")
     for name, theirs in rates.items():
         median, text = ratio(ours, theirs)
-        least = {"local": 0.8, "Ray with PyAV": 1.2}.get(name)
+        least = {"local": 0.8, "Ray with PyAV": 1.25}.get(name)
         met = verdict(median > 1 if least is None else median >= least)
         print(f"  against {name} ({statistics.median(theirs):.0f}): {text}, {met}", flush=True)
 

@@ -256,9 +256,12 @@ class VideoFile:
         output.check()
         if self._container.format == "gif":  # It has no index and no sound.
             return
-        times = sorted(self._times)
-        rate = self._rate or even_rate(times)
-        end = times[-1] + float(1 / rate) if rate else self._end
+        rate = self._rate or even_rate(sorted(self._times))
+        if rate is not None:  # The source's container may have rounded the times.
+            period = float(1 / rate)
+            self._times = array("d", (round(time / period) * period for time in self._times))
+        last = max(self._times)
+        end = last + float(1 / rate) if rate else self._end
         whole = PartialFile(Path(f"{self._file.path}.new"), overwrite=True)
         try:
             whole.open()
@@ -270,8 +273,8 @@ class VideoFile:
                 extradata = pieces.streams.video[0].codec_context.extradata or b""
                 depth = reorder_depth(self._times)
                 video = replace(encoder.stream, extradata=extradata, reorder_depth=depth)
-                video = replace(video, rate=rate or exact_rate(len(times) / end))
-                packets = self._read_back(pieces, video, end - times[-1])
+                video = replace(video, rate=rate or exact_rate(len(self._times) / end))
+                packets = self._read_back(pieces, video, end - last)
                 self._write_whole(whole, video, packets, end, states_rate=rate is not None)
             self._file.take_over(whole)
         finally:
