@@ -22,6 +22,7 @@ from stages.items._frame_batch import FrameBatch
 from stages.items._info import FrameInfo, Geometry
 from stages.items._packet import Packet, StreamInfo
 from stages.items._results import Result, ResultBatch
+from stages.items._shot import Shot
 from stages.items._tensor_batch import TensorBatch
 from stages.media._video_info import VideoInfo
 from stages.media.write._cutting import Cut
@@ -35,6 +36,7 @@ from stages.resize._augment import RandomFlip, RandomResizedCrop
 from stages.resize._mlu import MluResize, ResizeAttr
 from stages.resize._stage import Resize
 from stages.resize._tile import Tile
+from stages.shots._stage import Shots
 from stages.sinks._callback import CallbackSink
 from stages.sinks._clips import ClipSink
 from stages.sinks._images import ImageSink
@@ -99,6 +101,8 @@ __all__ = [
     "Result",
     "ResultBatch",
     "SegmentSink",
+    "Shot",
+    "Shots",
     "SourceNotFoundError",
     "SourceTimeoutError",
     "Span",

@@ -179,6 +179,7 @@ def changed(info: FrameInfo, **changes: object) -> FrameInfo:
 
 _SETTERS = {each.name: getattr(FrameInfo, each.name).__set__ for each in _FIELDS}
 _ALL_FIELDS = operator.attrgetter(*_SETTERS)
+_WHEN = operator.attrgetter("time", "index", "wall_time")
 PLACEMENT = operator.attrgetter("geometry", "region", "width", "height", "pixel_aspect")
 """Gives all of an info that says where its picture lies."""
 
@@ -225,6 +226,14 @@ class Infos(Sequence[FrameInfo]):
     @property
     def has_all_indices(self) -> bool:
         return None not in [row[1] if type(row) is list else row.index for row in self._rows]
+
+    def when(self) -> Iterator[tuple[Any, ...]]:
+        """Give the times, the indices and the wall times of all the frames. Nothing is built."""
+        rows = [
+            (row[2], row[1], row[0].wall_time) if type(row) is list else _WHEN(row)
+            for row in self._rows
+        ]
+        return zip(*rows, strict=True)
 
     def placements(self) -> list[object]:
         return [PLACEMENT(row[0] if type(row) is list else row) for row in self._rows]

@@ -216,9 +216,17 @@ class StageContext(Generic[In, Out]):
         item: In = parcel.item
         return item
 
-    async def emit(self, item: Out) -> None:
-        """Pass `item` on, then wait while the output is full. Even if cancelled, it was passed."""
-        await self._node.emit(item)
+    async def emit(self, item: Out, *, of_earlier: bool = False) -> None:
+        """Pass `item` on, then wait while the output is full. Even if cancelled, it was passed.
+
+        Args:
+            of_earlier: `item` sums up earlier input, and is no result of the current item. So it
+                answers no `Run.call`, and a `Fork` refuses to pair it with another branch's result.
+        """
+        if of_earlier:
+            await self._stage.emit(item, of_earlier=True)
+        else:
+            await self._node.emit(item)
 
     def emit_nowait(self, item: Out) -> None:
         """Pass `item` on from a source that is `draining`, however full its output is."""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
@@ -73,7 +74,8 @@ class Intake:
             return self.ready.popleft()
         if self.batch_size:
             return self._poll_batch()
-        entry = self.link.pop()
+        # Only a stage that has made an offer knows what to do with a whole run.
+        entry = self.link.pop(1 if self.offer is None else sys.maxsize)
         if self.cut is not None and isinstance(entry, Parcel) and entry.batched:
             self.ready.extend(self._pieces(entry))
             return self.ready.popleft()

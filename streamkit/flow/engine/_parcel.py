@@ -9,6 +9,9 @@ from streamkit.device._loop import Signal
 from streamkit.flow.engine._items import SCALARS, byte_size, infos_of, is_run, row_count, slice_rows
 from streamkit.observe._ledger import Outcome
 
+NO_ROW = -1
+"""The fork number of a result that sums up earlier rows."""
+
 
 class SourceState:
     """One source in a run: its identity, any error that ended it, and what `share` has left."""
@@ -88,6 +91,9 @@ class Origin:
 
     def without_caller(self) -> "Origin":
         return Origin(self.source, self.index, None, self.fork_numbers)
+
+    def of_no_row(self) -> "Origin":
+        return Origin(self.source, -1, None, (NO_ROW,) * len(self.fork_numbers))
 
 
 class Parcel:

@@ -179,12 +179,15 @@ class StageNode(WorkNode):
                 return None
         raise Stopped
 
-    async def emit(self, item: Any) -> None:
+    async def emit(self, item: Any, *, of_earlier: bool = False) -> None:
         if not self.outputs:
             raise UsageError(f"{self.name!r} is a sink, so it cannot emit")
         if self.owner.uses_device_memory:
             self.owner.check_result(item)
-        await self.send((self.current or self._placeholder()).derive(item))
+        parcel = self.current or self._placeholder()
+        if of_earlier:
+            parcel = Parcel(None, (parcel.origins[-1].of_no_row(),), False)
+        await self.send(parcel.derive(item))
 
     async def send(self, parcel: Parcel, output: int = 0) -> None:
         left = None if self.timeout is None else await self.pause_timer()

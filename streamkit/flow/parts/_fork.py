@@ -11,7 +11,7 @@ from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._items import read_only
 from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._node import Node
-from streamkit.flow.engine._parcel import Entry, Mark, Origin, Parcel, SourceState
+from streamkit.flow.engine._parcel import NO_ROW, Entry, Mark, Origin, Parcel, SourceState
 from streamkit.flow.parts._zip import ZipNode
 
 In = TypeVar("In")
@@ -231,6 +231,11 @@ class JoinNode(ZipNode):
         # Keep the entry as the head first, so that its frames are counted even if the check fails.
         self.heads[place] = entry
         numbers = [self._latest[place], *_fork_numbers(entry)]
+        if NO_ROW in numbers:
+            raise UsageError(
+                f"{self._fork.name!r} cannot pair the results of {self._branches[place]!r} by "
+                "frame, since each sums up many; end every branch in a sink, or in a Reduce"
+            )
         if any(after <= before < math.inf for before, after in itertools.pairwise(numbers)):
             raise UsageError(
                 f"{self._fork.name!r} cannot pair the results of {self._branches[place]!r}: that "

@@ -1,0 +1,1 @@
+"""Dividing a video into its shots."""
