@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stages.shots._measures import Measures
+from stages.shots._measures import MOST_DETAIL, Measures
 
 # No step from one frame to the next goes further than this share of the way.
 _MOST_STEP = 0.55
-# An even mix of two pictures has half of their mean energy of detail. What moves or is lit
-# differently loses less than this, and what leaves the picture or is blurred by a pan loses more.
-_LEAST_DETAIL, _MOST_DETAIL = 0.35, 0.8
+# What leaves the picture, or is blurred by a pan, keeps less than this share of its detail.
+_LEAST_DETAIL = 0.35
 # The squared levels by which any cell may stray from the ramp.
 _NOISE = 4.0
 
@@ -34,7 +33,7 @@ def find_dissolve(frames: Sequence[Measures], first: int, last: int) -> tuple[in
         return None
     middle = frames[(first + last) // 2].sharpness * frames[(first + last + 1) // 2].sharpness
     ends = (frames[first].sharpness ** 2 + frames[last].sharpness ** 2) / 2
-    return (first, last) if _LEAST_DETAIL * ends < middle < _MOST_DETAIL * ends else None
+    return (first, last) if _LEAST_DETAIL * ends < middle < MOST_DETAIL * ends else None
 
 
 def _progress(pictures: NDArray[Any], first: int, last: int) -> NDArray[Any]:

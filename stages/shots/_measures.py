@@ -26,6 +26,9 @@ LONGEST_REACH = _LAGS[-2]
 # A frame is a blend of two others if its squared distance from their mean is under this share of
 # theirs from each other. At a cut or a wipe the share is 0.25.
 _BLEND_ERROR = 0.1
+# An even mix of two pictures has half of their mean energy of detail. What moves or is lit
+# differently keeps more than this share.
+MOST_DETAIL = 0.8
 # Pictures of different scenes differ by more than this share of their contrast, plus this level.
 _LEAST_SHARE, _LEAST_LEVEL = 0.2, 3.0
 
@@ -127,9 +130,10 @@ class Measurer:
             # By Apollonius's theorem, this is the middle's distance from the mean of the ends.
             error = (first_half + second_half) / 2 - whole / 4
             blend = whole - error / _BLEND_ERROR
-            for end in np.flatnonzero((blend > 0) & (whole > least[-count:])):
-                middle = self.frames[end - count - reach]
-                if blend[end] > middle.blend:
+            for end in np.flatnonzero((blend > 0) & (whole > least[-count:])).tolist():
+                first, middle, last = (self.frames[end - count - n * reach] for n in (2, 1, 0))
+                detail = (first.sharpness**2 + last.sharpness**2) / 2
+                if blend[end] > middle.blend and middle.sharpness**2 < MOST_DETAIL * detail:
                     middle.blend, middle.reach = float(blend[end]), reach
 
 
