@@ -91,7 +91,7 @@ def fade(before, after, chance):
 
 
 def dissolve(before, after, chance):
-    """Mix the end of `before` into `after`. Return the rest of it, and the frames that are mixed."""
+    """Mix the end of `before` into `after`. Return the rest of it, and how many are mixed."""
     length = 2 * chance.randint(3, 14)
     for n in range(length):
         share = (n + 0.5) / length

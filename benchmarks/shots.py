@@ -14,7 +14,7 @@ from scenedetect import AdaptiveDetector, ContentDetector, SceneManager, open_vi
 from stages import Decode, Shots
 
 # Each peer is given the best of these thresholds for the very films that it is judged on.
-PEERS = {AdaptiveDetector: (2, 3, 5, 8), ContentDetector: (20, 27, 35, 45, 60)}
+PEERS = {AdaptiveDetector: (2, 3, 5, 8), ContentDetector: (27, 45, 60, 75)}
 
 
 def our_boundaries(video):
@@ -22,9 +22,9 @@ def our_boundaries(video):
         return [shot.indices.start for shot in shots][1:]
 
 
-def their_boundaries(video, detector, backend="opencv"):
+def their_boundaries(kind, threshold, backend, video):
     manager = SceneManager()
-    manager.add_detector(detector)
+    manager.add_detector(kind(threshold))
     manager.detect_scenes(open_video(str(video), backend=backend))
     return [start.frame_num for start, _ in manager.get_scene_list()][1:]
 
@@ -49,16 +49,14 @@ def report_accuracy(films):
     ours, text = score(films, our_boundaries)
     print(f"Shots: {text}")
     for kind, thresholds in PEERS.items():
-        theirs, text, threshold = max(
-            (*score(films, lambda path, made=partial(kind, n): their_boundaries(path, made())), n)
-            for n in thresholds
-        )
+        scores = {n: score(films, partial(their_boundaries, kind, n, "opencv")) for n in thresholds}
+        theirs, text = scores[threshold := max(scores, key=scores.get)]
         print(f"{kind.__name__}({threshold}): {text}; we are above it: {verdict(ours > theirs)}")
 
 
 def report_speed(videos, rounds):
     def theirs(video, backend):
-        their_boundaries(video, AdaptiveDetector(), backend)
+        their_boundaries(AdaptiveDetector, 3, backend, video)
         return 1
 
     def ours(video):

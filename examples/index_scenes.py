@@ -5,23 +5,36 @@ command goes on where it was. Whisper needs the extra "export".
 """
 
 import argparse
+import io
+import itertools
 import json
 import math
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import anyio
 import numpy as np
 import onnxruntime
-from embed_videos import videos_in
+from curate import keep_settings, unit, videos_in, write_whole
 from export_model import model_folder, plain_errors
 from PIL import Image
 
-from stages import Decode, DecodeError, Infer, JsonLinesSink, Resize, VideoReader, preprocessing
-from streamkit import Map, Source, Transform
+from stages import (
+    Decode,
+    DecodeError,
+    Infer,
+    JsonLinesSink,
+    Resize,
+    Shots,
+    VideoReader,
+    preprocessing,
+)
+from streamkit import FlatMap, Map, Source
 
 SAMPLE_RATE, WINDOW = 16_000, 30  # Whisper hears this many samples a second, and so many seconds.
+SAMPLES = 4  # The frames of a scene that the model sees.
 SILENCE = 1e-3  # Whisper makes up words for a window that is never louder than this.
 
 
@@ -67,36 +80,24 @@ def transcript(video, name, path, transcribe):
     return [p for line in path.read_text().splitlines() for p in json.loads(line)["phrases"]]
 
 
-def scenes(duration, change, longest):
-    """Return a stage that turns embeddings into the (start, end, mean embedding) of each scene."""
-
-    @Transform
-    async def cut(batches):
-        start = total = last = None
-        async for batch in batches:
-            for result in batch:
-                time, embedding = result.info.time, unit(next(iter(result.outputs.values())))
-                if start is not None and (1 - embedding @ last > change or time >= start + longest):
-                    yield start, time, unit(total)
-                    start = None
-                start, total = (time, embedding) if start is None else (start, total + embedding)
-                last = embedding
-        if start is not None:
-            yield start, duration, unit(total)
-
-    return cut
+def pieces_of(shot, longest, after):
+    """Divide a long shot evenly. Leave out the scenes that start no later than `after`."""
+    edges = np.linspace(*shot.span, max(1, math.ceil((shot.end - shot.start) / longest)) + 1)
+    return [span for span in itertools.pairwise(edges.tolist()) if span[0] > after]
 
 
-def unit(vector):
-    return vector.ravel().astype(float) / (np.linalg.norm(vector) or 1)
+def embedding_of(video, start, end, prepare, infer):
+    times = start + (end - start) * (np.arange(SAMPLES) + 0.5) / SAMPLES
+    with (Source([video.frames_at(times, transform=prepare)]) | infer).open_blocking() as batches:
+        return unit(sum(unit(next(iter(result.outputs.values()))) for result in next(batches)))
 
 
 def write_thumbnail(video, time, path):
     width, height = video.info.width * video.info.pixel_aspect, video.info.height
     size = (max(1, round(side * 320 / max(width, height))) for side in (width, height))
     (picture,) = video.frames_at([time], transform=Resize(*size)).array
-    Image.fromarray(picture).save(partial := path.with_suffix(".partial"), "JPEG")
-    partial.replace(path)
+    Image.fromarray(picture).save(jpeg := io.BytesIO(), "JPEG")
+    write_whole(path, jpeg.getvalue())
 
 
 def index_video(path, name, args, embed, transcribe):
@@ -108,7 +109,7 @@ def index_video(path, name, args, embed, transcribe):
             phrases = transcript(video, name, folder / "speech.jsonl", transcribe)
 
         def describe(scene):
-            start, end, embedding = scene
+            start, end = scene[0], min(scene[1], video.info.duration)
             thumbnail = folder / f"{start:010.3f}.jpg"
             write_thumbnail(video, (start + end) / 2, thumbnail)
             return {
@@ -117,33 +118,14 @@ def index_video(path, name, args, embed, transcribe):
                 "end": end,
                 "thumbnail": thumbnail.relative_to(args.output).as_posix(),
                 "speech": [p for p in phrases if p["start"] < end and p["end"] > start],
-                "embedding": embedding.round(5),
+                "embedding": embed(video, start, end).round(5),
             }
 
-        # Sampling starts again at the tick of the last stored scene, which the sink passes over.
+        # Finding the shots again costs little beside the model, and gives the same ones.
         sink = JsonLinesSink(folder / "scenes.jsonl", resume=True)
-        start = resumed_tick(sink.stopped_at().get(name, 0.0), args.fps)
-        cut = scenes(video.info.duration, args.change, args.longest)
-        anyio.run(
-            (Decode(path, fps=args.fps, start=start) | embed | cut | Map(describe) | sink).run
-        )
-
-
-def resumed_tick(time, fps):
-    """Return the tick that took the frame at `time`, which may be up to 2 ms before it."""
-    return math.floor((time + 0.002) * fps) / fps
-
-
-def keep_settings(args):
-    """Scenes that were cut with other settings could not be continued."""
-    names = "model", "whisper", "no_speech", "fps", "change", "longest"
-    settings, path = {name: getattr(args, name) for name in names}, args.output / "settings.json"
-    if not path.exists():
-        args.output.mkdir(parents=True, exist_ok=True)
-        path.with_suffix(".partial").write_text(json.dumps(settings))
-        path.with_suffix(".partial").replace(path)
-    elif json.loads(path.read_bytes()) != settings:
-        sys.exit(f"error: {str(args.output)!r} was begun with other settings: {path.read_text()}")
+        after = sink.stopped_at().get(name, -math.inf)
+        scenes = Shots() | FlatMap(partial(pieces_of, longest=args.longest, after=after))
+        anyio.run((Decode(path) | scenes | Map(describe) | sink).run)
 
 
 def main():
@@ -153,21 +135,20 @@ def main():
     parser.add_argument("--model", default="facebook/dinov2-small", help="a name or a folder")
     parser.add_argument("--whisper", default="openai/whisper-tiny", help="a name or a folder")
     parser.add_argument("--no-speech", action="store_true", help="make no transcript")
-    parser.add_argument("--fps", type=float, default=2, help="look at this many frames a second")
-    parser.add_argument("--change", type=float, default=0.4, help="the cosine distance of a cut")
     parser.add_argument("--longest", type=float, default=60, help="a scene's most seconds")
     args = parser.parse_args()
-    if not all(0 < value < math.inf for value in (args.fps, args.change, args.longest)):
-        parser.error("--fps, --change and --longest must be above 0")
+    if not 0 < args.longest < math.inf:
+        parser.error("--longest must be above 0")
 
     paths, failed = videos_in(args.folder), 0
     with plain_errors():
         model = model_folder(args.model)
         session = onnxruntime.InferenceSession(model / "model.onnx")
-        embed = preprocessing(model, batch_size=4) | Infer(session)
+        embed = partial(embedding_of, prepare=preprocessing(model), infer=Infer(session))
         transcribe = None if args.no_speech else load_whisper(args.whisper)
-        keep_settings(args)
-        with (partial := args.output / "scenes.jsonl.partial").open("wb") as index:
+        names = "model", "whisper", "no_speech", "longest"
+        keep_settings(args.output, {name: getattr(args, name) for name in names})
+        with (unfinished := args.output / "scenes.jsonl.partial").open("wb") as index:
             for path in paths:
                 name = path.relative_to(args.folder).as_posix()
                 finished = args.output / "videos" / name / "scenes.jsonl"
@@ -181,7 +162,7 @@ def main():
                     continue
                 with finished.open("rb") as rows:
                     shutil.copyfileobj(rows, index)
-        whole = partial.replace(args.output / "scenes.jsonl")
+        whole = unfinished.replace(args.output / "scenes.jsonl")
     print(f"the scenes of {len(paths) - failed} of {len(paths)} videos are in {whole}")
     sys.exit(1 if failed else 0)
 

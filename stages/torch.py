@@ -5,11 +5,9 @@ import operator
 import os
 import random
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import replace
-from functools import partial
-from typing import Any, SupportsIndex, Unpack, final
+from typing import Any, Protocol, SupportsIndex, Unpack, final, runtime_checkable
 
 try:
     import torch
@@ -20,9 +18,11 @@ except ImportError as error:
     ) from error
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stages._arguments import integer, one_of
 from stages._errors import DecodeError
+from stages.corpus._clip_sampler import ClipSampler, draw, share_of_cores
 from stages.corpus._rows import Rows
 from stages.corpus._videos import Stages, Video, checked_stages, checked_videos, with_settings
 from stages.corpus._worker import Worker
@@ -31,22 +31,27 @@ from stages.items._color import ColorMatrix, ColorRange
 from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._transparency import WHITE, Background
 from stages.media.io._options import OnDamage
-from stages.media.io._passwords import quoted, without_password
-from stages.media.io._source import GivenSource
+from stages.media.io._passwords import without_password
+from stages.media.io._source import VideoSource
 from stages.reader._arguments import OpenArguments, ReaderSource
-from stages.reader._clips import ClipLayout, Spacing, read_clip
-from stages.reader._handle import Handle
-from stages.reader._reader import TransformStages
+from stages.reader._clips import ClipLayout, Spacing
+from stages.reader._reader import MOST_CHANNELS, MOST_SAMPLE_RATE, TransformStages
 from stages.transform._from_stages import RGB, transform_of
 from stages.transform._specs import RenderSpec
-from streamkit import ArgumentError, Device, Failure, InputError, OnError, UsageError
+from streamkit import ArgumentError, Failure, InputError, OnError, UsageError
 
-__all__ = ["ClipDataset", "VideoDataset"]
+__all__ = ["ClipDataset", "ClipSampler", "VideoDataset"]
 
 _log = logging.getLogger("streamkit")
 
 # If this many other videos are bad as well, the fault is hardly that of single videos.
 _MOST_REPLACEMENTS = 32
+
+
+@runtime_checkable
+class Indexable(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, number: int, /) -> Any: ...
 
 
 @final
@@ -58,8 +63,11 @@ class ClipDataset(Dataset):  # type: ignore[misc]
     `set_epoch` it follows from `seed`, the epoch and the index alone.
 
     Args:
-        videos: Paths, URLs or bytes. An entry is checked when it is first used.
+        videos: Anything that `VideoReader` takes, in any sequence, such as a column of a table. An
+            entry is looked at only when it is used. The same holds for `labels` and `spans`.
         labels: One for each video, of any kind that the loader can collate. By default -1.
+        spans: For each video, the (start, end) in seconds within which its clips lie, as if that
+            were all of it. An end of None, or past the video's, is the video's end.
         frames: The frames in a clip. A video that is too short is padded with its last frame.
         stride: Take every frame, the default, or every second, and so on.
         fps: In place of `stride`, take the frames that are shown at this rate.
@@ -68,7 +76,11 @@ class ClipDataset(Dataset):  # type: ignore[misc]
         transform: `RandomResizedCrop` or `Resize`, then `RandomFlip`, then `Format`; each may be
             left out. Without a `Format`, the values are uint8 RGB.
         layout: The axes of "video": "cthw", "tchw" or "thwc". `Format`'s own layout is not used.
-        geometry: Add "geometry" to each item: for each frame, the four fields of its `Geometry`.
+        geometry: Add what `follow` needs to each item. "geometry" has the four fields of each
+            frame's `Geometry`, "indices" its index, and "source_size" the video's width and height.
+        audio_rate: Add "audio", the clip's sound at this many samples a second, as float32
+            (channels, samples). A video with no sound gives silence, and "has_audio" is false.
+        audio_channels: The sound is mixed to this many.
         seed: For the places of clips, the crops, the flips and the replacements of bad videos.
         on_error: When a video fails, "raise" passes the error on; "skip" logs it and gives a clip
             of another video, with that one's label; a function is given a `Failure`, in the
@@ -79,9 +91,10 @@ class ClipDataset(Dataset):  # type: ignore[misc]
 
     def __init__(
         self,
-        videos: Iterable[str | os.PathLike[str] | bytes],
+        videos: Iterable[VideoSource] | Indexable,
         *,
-        labels: Iterable[Any] | None = None,
+        labels: Iterable[Any] | Indexable | None = None,
+        spans: Iterable[Any] | Indexable | None = None,
         frames: int = 16,
         stride: int | None = None,
         fps: float | None = None,
@@ -89,6 +102,8 @@ class ClipDataset(Dataset):  # type: ignore[misc]
         transform: TransformStages | None = None,
         layout: ClipLayout = "cthw",
         geometry: bool = False,
+        audio_rate: int | None = None,
+        audio_channels: int = 1,
         seed: int = 0,
         on_error: OnError = "raise",
         threads: int | None = None,
@@ -103,27 +118,57 @@ class ClipDataset(Dataset):  # type: ignore[misc]
         owner = "ClipDataset"
         self._videos = _by_position("videos", videos)
         self._labels = None if labels is None else _by_position("labels", labels)
-        if self._labels is not None and len(self._labels) != len(self._videos):
-            raise ArgumentError(
-                f"{owner}: there are {len(self._labels)} labels for {len(self._videos)} videos"
-            )
-        self._spacing = Spacing.checked(owner, frames, stride, fps)
+        self._spans = None if spans is None else _by_position("spans", spans)
+        for name, column in (("labels", self._labels), ("spans", self._spans)):
+            if column is not None and len(column) != len(self._videos):
+                raise ArgumentError(
+                    f"{owner}: there are {len(column)} {name} for {len(self._videos)} videos"
+                )
         self._clips = None if clips is None else integer(owner, "clips", clips)
-        self._layout = one_of(owner, "layout", layout, ("cthw", "tchw", "thwc"))
+        self._on_error = _checked_policy(owner, on_error)
         given = RenderSpec(None, RGB) if transform is None else transform_of(owner, transform)
         spec = replace(given.require_format(), layout="nhwc" if layout == "thwc" else "nchw")
-        self._transform = replace(given, format=spec)
-        self._has_geometry = one_of(owner, "geometry", geometry, (True, False))
-        self._seed = integer(owner, "seed", seed, least=0)
-        self._on_error = _checked_policy(owner, on_error)
-        self._threads = None if threads is None else integer(owner, "threads", threads)
-        self._pixels = PixelOptions.checked(
-            owner, color_matrix, color_range, deblock, tone_map, background
+        channels, sound = integer(owner, "audio_channels", audio_channels, most=MOST_CHANNELS), None
+        if audio_rate is not None:
+            sound = integer(owner, "audio_rate", audio_rate, most=MOST_SAMPLE_RATE), channels
+        self._sampler = ClipSampler(
+            _spacing=Spacing.checked(owner, frames, stride, fps),
+            _transform=replace(given, format=spec),
+            _layout=one_of(owner, "layout", layout, ("cthw", "tchw", "thwc")),
+            _has_geometry=one_of(owner, "geometry", geometry, (True, False)),
+            _sound=sound,
+            _seed=integer(owner, "seed", seed, least=0),
+            _threads=None if threads is None else integer(owner, "threads", threads),
+            _pixels=PixelOptions.checked(
+                owner, color_matrix, color_range, deblock, tone_map, background
+            ),
+            _opening=ReaderSource.checked(owner, "video", stream, arguments, rereads=True),
+            _folder=os.getcwd(),
         )
-        # Each video takes the place of this one, which is never opened.
-        self._opening = ReaderSource.checked(owner, "video", stream, arguments, rereads=True)
-        self._folder = os.getcwd()
         self._epoch = _Epoch()
+
+    @classmethod
+    def sampler(cls, **arguments: Any) -> ClipSampler:
+        """Return a function from one video to a random clip, for other datasets to map.
+
+        Args:
+            arguments: The constructor's, except for those that are about a list of videos:
+                `labels`, `spans`, `clips` and `on_error`.
+        """
+        for name in sorted(arguments.keys() & {"videos", "labels", "spans", "clips", "on_error"}):
+            raise TypeError(f"ClipDataset.sampler() takes no {name!r}, since it has no videos")
+        return cls((), **arguments)._sampler
+
+    def follow(
+        self,
+        item: Mapping[str, Any],
+        *,
+        boxes: ArrayLike | None = None,
+        points: ArrayLike | None = None,
+        masks: ArrayLike | None = None,
+    ) -> dict[str, Any]:
+        """Crop and flip annotations as the item's clip was. See `ClipSampler.follow`."""
+        return self._sampler.follow(item, boxes=boxes, points=points, masks=masks)
 
     def set_epoch(self, epoch: int) -> None:
         """Fix the clips and augmentations until the next call. It reaches persistent workers."""
@@ -148,25 +193,26 @@ class ClipDataset(Dataset):  # type: ignore[misc]
         if not -count <= index < count:
             raise IndexError(f"ClipDataset: index {index} is out of range for {count} clips")
         index %= count
-        epoch = self._epoch.get()
-        chance = random.Random(f"{self._seed} {_draw() if epoch is None else epoch} {index}")
+        epoch, sampler = self._epoch.get(), self._sampler
+        chance = random.Random(f"{sampler._seed} {draw() if epoch is None else epoch} {index}")
         number, part = divmod(index, self._clips or 1)
         if self._clips is None:
             place = chance.random()
         else:
             place = part / (self._clips - 1) if self._clips > 1 else 0.5
-        transform = self._transform.drawn(chance)
+        transform = sampler._transform.drawn(chance)
         causes = []
         for candidate in self._candidates(number, chance):
-            video = self._videos[candidate]
+            video, span = _entry(self._videos, candidate), _entry(self._spans, candidate)
             name = _name_of(video, candidate)
             try:
-                item = self._read(video, name, place, transform)
+                item = sampler._read(video, name, span, place, transform)
             except (DecodeError, InputError, ArgumentError) as error:
                 _settle(self._on_error, Failure("ClipDataset", name, index, error))
                 causes.append(str(error))
             else:
-                return item | {"label": -1 if self._labels is None else self._labels[candidate]}
+                label = -1 if self._labels is None else _entry(self._labels, candidate)
+                return item | {"label": label}
         raise DecodeError(
             f"ClipDataset: none of the {len(causes)} videos that were tried for item {index} can "
             f"be read. The first error was: {causes[0]}"
@@ -181,35 +227,6 @@ class ClipDataset(Dataset):  # type: ignore[misc]
         others = range(len(self._videos) - 1)
         for other in chance.sample(others, min(len(others), _MOST_REPLACEMENTS)):
             yield other + (other >= number)
-
-    def _read(
-        self, video: object, name: str, place: float, transform: RenderSpec
-    ) -> dict[str, Any]:
-        if not isinstance(video, str | os.PathLike | bytes) or video == "":
-            raise ArgumentError(
-                f"ClipDataset: {name} must be a path, a URL or bytes, not {quoted(video)}"
-            )
-        source = GivenSource("ClipDataset", video).anchored(self._folder)
-        read = partial(
-            read_clip,
-            spacing=self._spacing,
-            place=place,
-            transform=transform,
-            channels_first=self._layout == "cthw",
-            cores=self._threads or _share_of_cores(),
-        )
-        with closing(Handle(replace(self._opening, source=source), self._pixels, name)) as handle:
-            array, infos = handle.call(read)
-        item = {
-            "video": torch.from_numpy(array),
-            "source": name,
-            "times": torch.tensor([info.time for info in infos], dtype=torch.float64),
-        }
-        if self._has_geometry:
-            steps = [info.geometry for info in infos]
-            fields = [(s.scale_x, s.scale_y, s.offset_x, s.offset_y) for s in steps]
-            item["geometry"] = torch.tensor(fields, dtype=torch.float64)
-        return item
 
 
 @final
@@ -294,14 +311,14 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
         if self._shuffle and epoch is None:
             # A loader's workers share its seed. That stays the same if they are persistent.
             self._passes += loader is not None
-            draw = _draw() if loader is None else f"{loader.seed - loader.id} {self._passes}"
-            random.Random(f"{self._seed} {draw}").shuffle(videos)
+            order = draw() if loader is None else f"{loader.seed - loader.id} {self._passes}"
+            random.Random(f"{self._seed} {order}").shuffle(videos)
         return self._read(videos if loader is None else videos[loader.id :: loader.num_workers])
 
     def _read(self, videos: list[Decode]) -> Iterator[dict[str, Any]]:
         if not videos:
             return
-        worker = Worker("VideoDataset", self._stages, self._threads or _share_of_cores())
+        worker = Worker("VideoDataset", self._stages, self._threads or share_of_cores())
         for video in videos:
             for outcome in worker.read(video):
                 if isinstance(outcome, Rows):
@@ -328,11 +345,6 @@ class _Epoch:
         self._number = state["_number"].share_memory_()
 
 
-def _draw() -> str:
-    """Torch seeds its generator for each worker of a loader, from the one in the main process."""
-    return f"draw {int(torch.randint(1 << 62, (), device='cpu'))}"
-
-
 def _accelerates() -> bool:
     state = sys.modules.get("accelerate.state")
     return state is not None and bool(state.is_initialized())
@@ -340,15 +352,25 @@ def _accelerates() -> bool:
 
 def _by_position(name: str, values: Any) -> Any:
     """Return `values` as something that integers index, without looking at its entries."""
-    is_scalar = getattr(values, "ndim", None) == 0 or not isinstance(values, Iterable)
+    is_indexable = isinstance(values, Indexable)
+    is_scalar = getattr(values, "ndim", None) == 0 or not (
+        is_indexable or isinstance(values, Iterable)
+    )
     if is_scalar or isinstance(values, str | bytes | Mapping | Set):
         raise ArgumentError(
             f"ClipDataset: {name} must be a list, with an entry for each video, "
             f"not a {type(values).__name__}"
         )
-    # A list may be changed later, and a pandas column is indexed by its labels, so both are copied.
-    is_kept = isinstance(values, Sequence | np.ndarray | torch.Tensor)
-    return values if is_kept and not isinstance(values, list) else tuple(values)
+    if hasattr(values, "to_numpy") and hasattr(values, "iloc"):
+        return values.to_numpy()  # pandas indexes by its labels.
+    # A list may be changed later, so it is copied.
+    return values if is_indexable and not isinstance(values, list) else tuple(values)
+
+
+def _entry(column: Any, number: int) -> Any:
+    """Arrow's arrays give objects of their own."""
+    entry: Any = None if column is None else column[number]
+    return entry.as_py() if hasattr(entry, "as_py") else entry
 
 
 def _name_of(video: object, number: int) -> str:
@@ -371,13 +393,6 @@ def _settle(on_error: OnError, failure: Failure) -> None:
         on_error(failure)
     else:
         _log.warning("source %r failed: %r", failure.source, failure.error)
-
-
-def _share_of_cores() -> int:
-    """Divide the machine's cores among the loader workers of all its ranks."""
-    loader = get_worker_info()
-    workers: int = 1 if loader is None else loader.num_workers
-    return max(1, Device().threads // (workers * int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
 def _place_in_group() -> tuple[int, int] | None:

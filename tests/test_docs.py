@@ -34,6 +34,8 @@ def run(block, folder):
             return subprocess.run([sys.executable, "-c", block], **how)
     if "stages.torch" in block and not importlib.util.find_spec("torch"):
         pytest.skip("torch is not installed")
+    if "from transformers" in block:
+        pytest.skip("tests/stages/prompting runs it, with a small model")
     if "supervision" in block:  # Without OpenCV, which trackers brings, it warns.
         require("trackers")
     result = subprocess.run([sys.executable, "-W", "error", "-c", block], **how)

@@ -18,6 +18,9 @@ from stages.decode._stage import Decode
 
 # It bounds the work that a worker's death undoes.
 _MOST_VIDEOS_IN_A_TASK = 64
+# A cluster that has no room for a task yet grows only as far as tasks wait, so it is taken to be
+# this large.
+_WORKERS_TO_COME = 200
 
 
 class Videos(Datasource):  # type: ignore[misc]
@@ -45,7 +48,7 @@ def _task_for(job: "ray.ObjectRef[DatasetJob]", videos: list[Decode]) -> Any:
 
 def in_groups(videos: list[Decode], num_cpus: float, tasks: int | None) -> list[list[Decode]]:
     if tasks is None:
-        workers = max(1, int(ray.cluster_resources().get("CPU", 1) / num_cpus))
+        workers = int(ray.cluster_resources().get("CPU", 0) / num_cpus) or _WORKERS_TO_COME
         edges = [0, *itertools.accumulate(task_sizes(len(videos), workers))]
     else:
         tasks = min(integer("read_videos", "override_num_blocks", tasks), len(videos))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from stages.items._clip_batch import ClipBatch, ClipInfo
 from stages.items._info import FrameInfo
 from stages.items._results import Result, ResultBatch
+from stages.items._shot import Shot
 from stages.items._tensor_batch import TensorBatch
 from streamkit import InputError, Reduced
 
@@ -37,6 +38,10 @@ def rows_of(item: Any) -> Iterator[Rows]:
     if isinstance(item, list):
         for entry in item:
             yield from rows_of(entry)
+    elif isinstance(item, Shot):
+        names = "end", "brightness", "sharpness", "motion"
+        columns: dict[str, Column] = {name: np.array([getattr(item, name)]) for name in names}
+        yield Rows([item.indices.start if item.indices else None], [item.start], columns)
     elif isinstance(item, Reduced):
         yield Rows([None], [None], {"value": [item.value]})
     else:

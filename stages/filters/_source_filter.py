@@ -18,7 +18,7 @@ from stages.filters._graph import (
 from stages.filters._syntax import NEEDS_RATE, FilterText
 from stages.items._color import ColorMatrix
 from stages.items._frame import Frame
-from stages.items._info import FrameInfo, Geometry
+from stages.items._info import FrameInfo, Geometry, with_values
 from stages.media.codec._field_order import FieldOrder
 from stages.media.codec._pictures import UPRIGHT, PictureSpec, PixelOptions, PlaneReader
 from stages.media.demux._streams import Crop
@@ -158,6 +158,8 @@ class SourceFilter:
             color_transfer=_tag_name(ColorTrc, picture.color_trc),
             color_primaries=_tag_name(ColorPrimaries, picture.color_primaries),
         )
+        if metadata := picture.metadata:
+            info = with_values(info, {name: _value_of(text) for name, text in metadata.items()})
         is_part = origin.geometry != Geometry() or size != (origin.width, origin.height)
         if size != self._size or not is_part:
             # Nothing says where a filter has moved a pixel to, so its result is a new source frame.
@@ -182,6 +184,14 @@ def _kind_of(frame: Frame) -> tuple[object, ...]:
     """Return all that must stay the same for the life of a graph."""
     tags, info = (frame._format, frame.color_matrix, frame.color_range), frame.info
     return frame.width, frame.height, *tags, pixel_aspect_of(info), info.connection
+
+
+def _value_of(text: str) -> float | str:
+    """FFmpeg's metadata is all text, and nearly all of that is numbers."""
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def _ticks(info: FrameInfo) -> int:

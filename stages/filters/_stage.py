@@ -24,7 +24,8 @@ class VideoFilter(Stage[Frame, Frame]):
     built again when the frames change their size or format, reconnect, or go back in time.
 
     A result has the time that the filters gave it, and the index of the frame that it was made
-    from. A frame of which no result is made counts as filtered.
+    from. A frame of which no result is made counts as filtered. What the filters note on a frame is
+    in its `info.values`, by names such as "lavfi.scd.score": a float, or else text.
 
     Args:
         graph: As for ffmpeg's -vf, with one input and one output, such as "bwdif". This text must

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, final, overload
 
@@ -32,14 +32,23 @@ class Geometry:
 
     def to_source(self, points: ArrayLike) -> NDArray[np.float64]:
         """Map points back to the source frame. The last axis is x, y, or x, y, x, y for boxes."""
-        given = np.asarray(points, np.float64)
+        return self._mapped("to_source", points, lambda xy, scale, offset: (xy - offset) / scale)
+
+    def from_source(self, points: ArrayLike) -> NDArray[np.float64]:
+        """Map points or boxes of the source frame to the current picture. They may lie outside."""
+        return self._mapped("from_source", points, lambda xy, scale, offset: xy * scale + offset)
+
+    def _mapped(
+        self, owner: str, points: ArrayLike, move: Callable[[Any, Any, Any], NDArray[np.float64]]
+    ) -> NDArray[np.float64]:
+        given, scales = np.asarray(points, np.float64), (self.scale_x, self.scale_y)
         if not given.ndim or given.shape[-1] % 2:
-            raise ArgumentError(f"to_source: needs x, y pairs on the last axis, not {given.shape}")
-        pairs = given.reshape(-1, 2) - (self.offset_x, self.offset_y)
-        mapped = (pairs / (self.scale_x, self.scale_y)).reshape(given.shape)
+            raise ArgumentError(f"{owner}: needs x, y pairs on the last axis, not {given.shape}")
+        pairs = move(given.reshape(-1, 2), scales, (self.offset_x, self.offset_y))
+        mapped = pairs.reshape(given.shape)
         if given.shape[-1] == 4:
             # A flip exchanges a box's sides, and the result is again left, top, right, bottom.
-            for axis, scale in enumerate((self.scale_x, self.scale_y)):
+            for axis, scale in enumerate(scales):
                 if scale < 0:
                     mapped[..., [axis, axis + 2]] = mapped[..., [axis + 2, axis]]
         return mapped

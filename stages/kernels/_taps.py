@@ -12,6 +12,9 @@ from stages.kernels._checks import address
 from streamkit.tensor import align_up
 
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
+Filter = Interpolation | Literal["lanczos"]
+"""No stage offers Lanczos. It is there for the processors of transformers that ask for it."""
+_RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 WEIGHT_BITS = 14
 
 
@@ -52,7 +55,7 @@ class Taps:
 
 @functools.lru_cache(maxsize=128)
 def make_taps(
-    size: int, count: int, step: float, edge: float, interpolation: Interpolation, antialias: bool
+    size: int, count: int, step: float, edge: float, interpolation: Filter, antialias: bool
 ) -> Taps:
     """Sample `size` inputs at `count` places, the centre of place i at `edge + (i + 0.5) * step`.
 
@@ -69,11 +72,13 @@ def make_taps(
         chosen = np.minimum(centres + 1e-9, size - 1).astype(np.int64)
         return _in_fixed_point(size, chosen, np.ones((count, 1)))
     widening = max(step, 1.0) if antialias else 1.0
-    radius = (1 if interpolation == "bilinear" else 2) * widening
+    radius = _RADII[interpolation] * widening
     places = np.floor(centres - radius + 0.5).astype(np.int64) + np.arange(math.ceil(2 * radius))
     distance = np.abs(places + 0.5 - centres) / widening
     if interpolation == "bilinear":
         shares = np.maximum(1 - distance, 0)
+    elif interpolation == "lanczos":
+        shares = np.sinc(distance) * np.sinc(distance / 3) * (distance < 3)
     else:
         shares = _cubic(distance, -0.5 if antialias else -0.75)
     if antialias:

@@ -43,43 +43,46 @@ class MotionDetector:
         self._scene: tuple[int, ...] = ()
         self._time = self._moved_at = -math.inf
         self._watched: NDArray[np.bool_] | None = None
-        self._least_cells = 1
+        self._cells = self._least_cells = 1
 
     def mark(self, frame: Frame) -> Frame:
-        """Return `frame` with the verdict in its values."""
+        """Return `frame` with the verdict and its score in its values."""
         small, time = _small_luma(frame), frame.info.time
+        changed = 0
         if self._is_new_scene(frame):
             self._start(frame, small)
         else:
             change = small - self._background
-            if self._is_motion(change):
+            if (changed := self._changed_cells(change)) >= self._least_cells:
                 self._moved_at = time
             # Frames that a user has made may all have the same time.
             self._background += change * -math.expm1(-(time - self._time or 0.04) / _MEMORY)
         self._time = time
         self.is_moving = time - self._moved_at <= self._options.hold
-        return frame.with_values(moving=self.is_moving)
+        return frame.with_values(moving=self.is_moving, moving_area=changed / self._cells)
 
     def differs(self, frame: Frame) -> bool:
         """Whether `frame` shows motion or another scene. The frame is not remembered."""
-        return self._is_new_scene(frame) or self._is_motion(_small_luma(frame) - self._background)
+        if self._is_new_scene(frame):
+            return True
+        return self._changed_cells(_small_luma(frame) - self._background) >= self._least_cells
 
     def _is_new_scene(self, frame: Frame) -> bool:
         return _scene_of(frame) != self._scene or frame.info.time < self._time
 
-    def _is_motion(self, change: NDArray[np.float32]) -> bool:
+    def _changed_cells(self, change: NDArray[np.float32]) -> int:
         changed = np.abs(change) > self._options.threshold
         if self._watched is not None:
             changed &= self._watched
-        return bool(np.count_nonzero(changed) >= self._least_cells)
+        return int(np.count_nonzero(changed))
 
     def _start(self, frame: Frame, small: NDArray[np.float32]) -> None:
         self._scene, self._background, self._moved_at = _scene_of(frame), small, -math.inf
-        cells = small.size
+        self._cells = small.size
         if (mask := self._options.mask) is not None:
             self._watched = _cells_of(mask, small.shape)
-            cells = int(np.count_nonzero(self._watched))
-        self._least_cells = max(1, math.ceil(self._options.area * cells))
+            self._cells = int(np.count_nonzero(self._watched))
+        self._least_cells = max(1, math.ceil(self._options.area * self._cells))
 
 
 def _scene_of(frame: Frame) -> tuple[int, ...]:

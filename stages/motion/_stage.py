@@ -19,6 +19,7 @@ class Motion(Stage[Frame, Frame]):
 
     The luma is reduced to 64 cells along its longer side, and compared with that of the last half
     second or so. A source starts afresh, and still, when it reconnects or changes its size.
+    The score is `info.values["moving_area"]`: the share of the watched cells that have changed.
 
     Args:
         threshold: A cell has changed if it differs by more than this many of the 255 levels.

@@ -62,6 +62,23 @@ DEFAULTS: dict[str, Fields] = {
             "do_sample_frames": True,
             "fps": 2,
         },
+        Glm4v={
+            **_CLIP,
+            "size": {"shortest_edge": 112**2, "longest_edge": 60_000 * 28**2},
+            "patch_size": 14,
+            "temporal_patch_size": 2,
+            "merge_size": 2,
+            "do_sample_frames": True,
+            "fps": 2,
+            "max_duration": 300,
+        },
+        SmolVLM={
+            **_HALVES,
+            "resample": 1,
+            "size": {"longest_edge": 4 * 364},
+            "max_image_size": {"longest_edge": 364},
+            "do_pad": True,
+        },
         VideoMAE={**_CROPPING, **_HALVES, "resample": 2},
         Timesformer={**_CROPPING, **_IMAGENET, "resample": 2},
         Vivit={**_CROPPING, **_HALVES, "resample": 2, "size": 256, "rescale_factor": 1 / 127.5},
@@ -97,6 +114,9 @@ def read_config(processor: Any) -> tuple[str, Fields]:
     fields = DEFAULTS[name] | dict(given)
     if name == "Qwen2VL":
         fields = with_pixel_limits(fields | {"size": fields["size"] or DEFAULTS[name]["size"]})
+    elif name == "SmolVLM" and (sampling := given.get("video_sampling")):
+        fields |= {"num_frames": sampling["max_frames"], "fps": sampling["fps"]}
+        fields["size"] = given["size"] if "size" in given else sampling["video_size"]
     elif name == "VJEPA2":
         crop = fields["crop_size"]
         side = crop["height"] if isinstance(crop, Mapping) else crop
@@ -115,7 +135,8 @@ def _known_name(full_name: str, suffixes: str) -> str:
     found = re.fullmatch(f"(.*)(?:{suffixes})", full_name.replace("Qwen2_5_VL", "Qwen2VL"))
     if found is None or found[1] not in DEFAULTS:
         raise ValueError(
-            f"{full_name} is not supported; the video processors of {', '.join(DEFAULTS)} are"
+            f"{full_name} is none of the video processors that are followed by their settings "
+            f"({', '.join(DEFAULTS)}); give any other as the object that transformers loads"
         )
     return found[1]
 

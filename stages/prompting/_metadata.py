@@ -10,7 +10,9 @@ class VideoMetadata:
     """Stands in for the class of this name in transformers, and adds the frames' true `times`.
 
     Attributes:
-        fps: The video's average rate.
+        total_num_frames: Those from which some were taken: of the video, or from `start` to `end`.
+        fps: The whole video's average rate.
+        duration: How long those frames last.
         width: That of the upright source frame. So is `height`.
         frames_indices: The index of each frame that was taken, without any padding.
         times: Their seconds from the first frame, as `FrameInfo.time` has them.
@@ -32,4 +34,8 @@ class VideoMetadata:
     @property
     def sampled_fps(self) -> float:
         """The frames that were taken from each second, on average."""
-        return len(self.frames_indices) / self.total_num_frames * self.fps
+        return (
+            len(self.frames_indices)
+            / self.total_num_frames
+            * (self.total_num_frames / self.duration)
+        )

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,8 @@ from stages.transform._formatting import colour_table
 from stages.transform._renderer import Renderer
 from stages.transform._specs import RenderSpec, ResizeSpec
 
+FEWER_FRAMES = "give a lower fps or num_frames"
+
 
 class Pixels:
     """Takes each frame from its decoded planes to its final places. Any thread may `write`.
@@ -27,7 +30,7 @@ class Pixels:
 
     Args:
         video: Its first frame decides the size. A later one of another size is stretched to that.
-        indices: The frames, in ascending order and with any repeats.
+        indices: The frames, in any order and with any repeats.
         limit: The most bytes that the array may have.
 
     Attributes:
@@ -45,6 +48,13 @@ class Pixels:
         self._recipe, self._pixel_format = recipe, video.pixel_format
         picture = Size(video.width, video.height)
         self._scaled = picture if recipe.sizing is None else recipe.sizing.of(picture, len(indices))
+        self._first_size: Size | None = None
+        if recipe.stretch is not None:
+            # A first resize that keeps all the detail which the second can show is left out.
+            sides = zip(self._scaled, picture, recipe.stretch, strict=True)
+            if any(first < min(source, 2 * last) for first, source, last in sides):
+                self._first_size = self._scaled
+            self._scaled = recipe.stretch
         self._size = width, height = recipe.crop or self._scaled
         self._check_sizes()
         if (patches := recipe.patches) is None:
@@ -58,15 +68,15 @@ class Pixels:
             self._slots = _allocate(cut, len(indices), self._size, limit)
             self.array = self._slots.reshape(steps * down * across, -1)
         self.times: dict[int, float] = {}
-        self._renderers: dict[tuple[int, int], Renderer] = {}  # by the size of the source
+        self._renderers: dict[tuple[int, int], list[Renderer]] = {}  # by the size of the source
         self._places: dict[int, list[int]] = defaultdict(list)
         for place, index in enumerate(indices):
             self._places[index].append(place)
 
     def write(self, indices: list[int], run: FrameRun) -> None:
-        renderer, remaining = self._renderer_for(Size(*run.stack.size)), iter(indices)
-        resizes = renderer.transform.resize is not None
-        for piece in map(renderer.resize, renderer.pieces(run)) if resizes else [run]:
+        renderers, remaining = self._renderers_for(Size(*run.stack.size)), iter(indices)
+        renderer = renderers[-1]
+        for piece in _resized(run, renderers):
             for n, info in enumerate(piece.infos):
                 self.times[index := next(remaining)], frame = info.time, piece[n : n + 1]
                 for place in self._places[index]:
@@ -96,20 +106,19 @@ class Pixels:
             -1, 3, side, side
         )
 
-    def _renderer_for(self, size: Size) -> Renderer:
+    def _renderers_for(self, size: Size) -> list[Renderer]:
         if size not in self._renderers:
             recipe, repeats = self._recipe, _repeats_chroma(self._pixel_format, size)
-            resize = ResizeSpec(
-                *self._size,
-                interpolation=recipe.interpolation,
-                full_chroma=True,
-                scaled=self._scaled,
-                repeats_chroma=repeats,
-            )
-            is_ready = size == self._scaled == self._size and all(repeats)
-            self._renderers[size] = Renderer(
-                RenderSpec(None if is_ready else resize, recipe.format)
-            )
+            spec = partial(ResizeSpec, interpolation=recipe.interpolation, full_chroma=True)
+            steps: list[ResizeSpec | None]
+            if self._first_size is not None:
+                steps = [spec(*self._first_size, repeats_chroma=repeats)]
+                steps.append(spec(*self._size, scaled=self._scaled))
+            elif size == self._scaled == self._size and all(repeats):
+                steps = [None]
+            else:
+                steps = [spec(*self._size, scaled=self._scaled, repeats_chroma=repeats)]
+            self._renderers[size] = [Renderer(RenderSpec(step, recipe.format)) for step in steps]
         return self._renderers[size]
 
     def _check_sizes(self) -> None:
@@ -123,6 +132,14 @@ class Pixels:
             raise ValueError(f"{shown}, which is no whole number of patch groups; set do_resize")
 
 
+def _resized(run: FrameRun, renderers: list[Renderer]) -> Iterator[FrameRun]:
+    if not renderers or renderers[0].transform.resize is None:
+        yield run
+        return
+    for piece in renderers[0].pieces(run):
+        yield from _resized(renderers[0].resize(piece), renderers[1:])
+
+
 def _repeats_chroma(pixel_format: str, picture: Size) -> tuple[bool, bool]:
     """Whether FFmpeg's RGB repeats each chroma sample across, and down, or else interpolates.
 
@@ -134,6 +151,6 @@ def _repeats_chroma(pixel_format: str, picture: Size) -> tuple[bool, bool]:
 
 
 def _allocate(shape: tuple[int, ...], frames: int, size: Size, limit: int) -> NDArray[np.float32]:
-    if excess := beyond_limit(4 * math.prod(shape), limit, "give a lower fps or num_frames"):
+    if excess := beyond_limit(4 * math.prod(shape), limit, FEWER_FRAMES):
         raise ValueError(f"{frames:,} frames of {size.width}x{size.height} {excess}")
     return np.empty(shape, np.float32)

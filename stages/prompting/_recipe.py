@@ -1,103 +1,30 @@
-"""A processor's settings, checked and turned into what has to be done.
+"""A processor's settings, checked and turned into what has to be done."""
 
-Frames are chosen in the processors' own order and precision of arithmetic, since a rate that is off
-in its last bit can change the number of frames.
-"""
-
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, NamedTuple, get_args
 
 from stages._arguments import MAX_SIDE, integer, is_number, positive
 from stages._errors import ModelError
 from stages.infer._preprocessing import interpolation_of, normalisation_of, size_of
-from stages.kernels._taps import Interpolation
+from stages.kernels._taps import Filter
 from stages.media.io._passwords import quoted
+from stages.prompting._choosing import ProcessorSampling, Rule
 from stages.prompting._config import DEFAULTS, Fields, read_config, with_pixel_limits
-from stages.prompting._sizes import FixedSize, PixelBudget, ShortestEdge, Size, Sizing
+from stages.prompting._sizes import FixedSize, LongestEdge, PixelBudget, ShortestEdge, Size, Sizing
 from stages.transform._specs import FormatSpec
 from streamkit import ArgumentError
 
-Rule = Literal["plain", "InternVL", "Qwen2VL", "Qwen3VL"]
 _MOST_FRAMES = 1_000_000
-_RULES: dict[str, Rule] = {"Qwen2VL": "Qwen2VL", "Qwen3VL": "Qwen3VL", "InternVL": "InternVL"}
-_WITH_PLAIN_KEY = ("VideoMAE", "Timesformer", "Vivit", "InstructBlipVideo")
+_RULES: dict[str, Rule] = {rule: rule for rule in get_args(Rule)}
+_WITH_PATCHES = ("Qwen2VL", "Qwen3VL", "Glm4v")
+_WITH_PLAIN_KEY = ("VideoMAE", "Timesformer", "Vivit", "InstructBlipVideo", "SmolVLM")
 _STEP_SECONDS_KEYS = {
     "Qwen2_5_VLProcessor": "second_per_grid_ts",
     "Qwen2_5OmniProcessor": "video_second_per_grid",
     "Qwen3OmniMoeProcessor": "video_second_per_grid",
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProcessorSampling:
-    """At most one of `fps` and `num_frames` is set. The other fields serve only some rules.
-
-    Attributes:
-        multiple: Qwen2-VL's `temporal_patch_size`.
-        shift: InternVL's first index, or True for half a step.
-        bound: The most frames, whatever the rule would take.
-    """
-
-    rule: Rule = "plain"
-    fps: float | None = None
-    num_frames: int | None = None
-    min_frames: int = 1
-    max_frames: int = 1
-    multiple: int = 1
-    shift: float = 0
-    bound: int | None = None
-
-    def indices(self, total: int, rate: float) -> list[int]:
-        """Choose among `total` frames, of which there are `rate` in a second on average."""
-        count = self._count(total, rate)
-        if self.bound is not None and count > self.bound:
-            count = max(1, self.bound // self.multiple * self.multiple)
-        places: NDArray[Any]
-        if self.rule == "Qwen3VL":
-            places = np.linspace(0, total - 1, count).round()
-        elif count > total:
-            raise ValueError(f"{count} frames are asked for, and it has only {total}")
-        elif self.rule == "plain":
-            places = np.arange(count) * total // count
-        else:
-            start = total / count / 2 if self.shift is True else self.shift
-            places = _as_torch_arange(start, total, total / count)
-        # Rounding can put a place at the very end. The processor itself then fails.
-        if not (indices := [int(place) for place in places if place < total]):
-            raise ValueError(f"initial_shift is {self.shift}, and it has only {total} frames")
-        return indices
-
-    def _count(self, total: int, rate: float) -> int:
-        """Where the processor would take no frame, and fail, this gives one."""
-        multiple = self.multiple
-        if self.num_frames is not None:
-            return max(1, round(self.num_frames / multiple) * multiple)
-        if self.fps is None and self.rule != "Qwen3VL":
-            return total
-        if self.fps is None:
-            return min(max(total, self.min_frames), self.max_frames)
-        count = total / rate * self.fps
-        if self.rule in ("Qwen2VL", "Qwen3VL"):
-            count = min(max(count, self.min_frames), self.max_frames, total)
-        return max(1, math.floor(count / multiple) * multiple)
-
-
-def _as_torch_arange(start: float, stop: int, step: float) -> NDArray[np.float32]:
-    """Return what `torch.arange` gives on x86, whose rounding shows after some 10,000 frames.
-
-    It fills pairs of vectors of eight, and rounds the first value of each before it adds the steps.
-    """
-    numbers = np.arange(max(0, math.ceil((stop - start) / step)))
-    lanes = np.where(numbers < len(numbers) // 16 * 16, numbers % 8, 0)
-    firsts = (start + step * (numbers - lanes)).astype(np.float32)
-    places: NDArray[np.float32] = (firsts + step * lanes).astype(np.float32)
-    return places
 
 
 class Patches(NamedTuple):
@@ -115,18 +42,22 @@ class Recipe:
     Attributes:
         key: The name of the pixels in the result.
         sizing: None if the frames keep their size.
+        stretch: The size that they are resized to after that, if any.
         crop: What is then cut from the middle, if anything is.
         patches: None if the frames stay whole.
+        has_mask: The result also says which pixels are not padding, which is all of them.
         step_seconds_key: The name under which the model is told how long a patch lasts, if it is.
     """
 
     key: str
     sampling: ProcessorSampling
     sizing: Sizing | None
+    stretch: Size | None
     crop: Size | None
-    interpolation: Interpolation
+    interpolation: Filter
     format: FormatSpec
     patches: Patches | None
+    has_mask: bool
     step_seconds_key: str | None
     returns_metadata: bool
 
@@ -158,28 +89,36 @@ def recipe_of(owner: str, processor: Any, overrides: Mapping[str, Any]) -> Recip
 
 def _overruled(name: str, fields: Fields, overrides: Mapping[str, Any]) -> Fields:
     if any(overrides.get(key) is not None for key in ("fps", "num_frames")):
-        fields = fields | {"do_sample_frames": True, "fps": None, "num_frames": None}
+        fields = fields | {"do_sample_frames": True}
+        if name != "SmolVLM":  # Its `num_frames` is the most that its `fps` may take.
+            fields |= {"fps": None, "num_frames": None}
     fields = fields | dict(overrides)
     return with_pixel_limits(fields) if name == "Qwen2VL" else fields
 
 
 def _recipe(name: str, fields: Fields) -> Recipe:
-    patches, crop, sizing = None, None, None
-    if name in ("Qwen2VL", "Qwen3VL"):
+    patches = crop = sizing = stretch = None
+    if name in _WITH_PATCHES:
         keys = "patch_size", "temporal_patch_size", "merge_size"
         patches = Patches(*(integer(name, key, fields[key], most=MAX_SIDE) for key in keys))
     elif fields["do_center_crop"]:
         crop = _both_sides(name, "crop_size", size_of(fields, "crop_size"))
     if fields["do_resize"]:
         sizing = _sizing(name, fields) if patches is None else _budget(name, fields, patches)
+        if name == "SmolVLM":
+            side = size_of(fields, "max_image_size")["longest_edge"]
+            stretch = _both_sides(name, "max_image_size", {"width": side, "height": side})
+    resample = 2 if fields["resample"] is None else fields["resample"]
     return Recipe(
         key="pixel_values" if name in _WITH_PLAIN_KEY else "pixel_values_videos",
         sampling=_sampling(name, fields) if fields["do_sample_frames"] else ProcessorSampling(),
         sizing=sizing,
+        stretch=stretch,
         crop=crop,
-        interpolation=interpolation_of(2 if fields["resample"] is None else fields["resample"]),
+        interpolation="lanczos" if resample == 1 else interpolation_of(resample),
         format=_format(name, fields),
         patches=patches,
+        has_mask=name == "SmolVLM" and bool(fields["do_pad"]),
         step_seconds_key=_STEP_SECONDS_KEYS.get(str(fields.get("processor_class"))),
         returns_metadata=bool(fields["return_metadata"]),
     )
@@ -187,7 +126,9 @@ def _recipe(name: str, fields: Fields) -> Recipe:
 
 def _sampling(name: str, fields: Fields) -> ProcessorSampling:
     fps, count = fields["fps"], fields["num_frames"]
-    if fps is not None and count is not None:
+    if name == "Glm4v" and fps is not None:
+        count = None  # Its files have one, which it never uses.
+    if fps is not None and count is not None and name != "SmolVLM":
         raise ValueError(f"fps is {fps!r} and num_frames is {count!r}; only one may be set")
     own: dict[str, Any] = {}
     if name in ("Qwen2VL", "Qwen3VL"):
@@ -195,6 +136,8 @@ def _sampling(name: str, fields: Fields) -> ProcessorSampling:
             own[key] = integer(name, key, fields[key], most=_MOST_FRAMES)
     if name == "Qwen2VL":
         own["multiple"] = fields["temporal_patch_size"]
+    if name == "Glm4v":
+        own["max_seconds"] = positive(name, "max_duration", fields["max_duration"])
     if name == "InternVL":
         shift = own["shift"] = fields["initial_shift"]
         if not isinstance(shift, bool) and not (is_number(shift) and shift >= 0):
@@ -209,6 +152,8 @@ def _sampling(name: str, fields: Fields) -> ProcessorSampling:
 
 def _sizing(name: str, fields: Fields) -> Sizing:
     size = size_of(fields, "size", fields["default_to_square"])
+    if name == "SmolVLM" and "longest_edge" in size:
+        return LongestEdge(integer(name, "longest_edge", size["longest_edge"]))
     if "shortest_edge" not in size:
         return FixedSize(_both_sides(name, "size", size))
     edges = {key: integer(name, key, edge, most=MAX_SIDE) for key, edge in size.items()}
@@ -217,13 +162,13 @@ def _sizing(name: str, fields: Fields) -> Sizing:
 
 def _budget(name: str, fields: Fields, patches: Patches) -> PixelBudget:
     size, tokens = size_of(fields, "size"), None
-    if fields["cap_pixels_per_frame"]:
+    if fields.get("cap_pixels_per_frame"):
         tokens = integer(name, "max_video_tokens", fields["max_video_tokens"])
     return PixelBudget(
         least=integer(name, "shortest_edge", size["shortest_edge"]),
         most=integer(name, "longest_edge", size["longest_edge"]),
         factor=patches.side * patches.merge,
-        is_for_video=name == "Qwen3VL",
+        is_for_video=name != "Qwen2VL",
         temporal=patches.frames,
         tokens=tokens,
     )

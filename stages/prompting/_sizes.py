@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_MOST_ASPECT = 200
+_MOST_ASPECT, _MOST_SMOLVLM_SIDE = 200, 4096
 
 
 class Size(NamedTuple):
@@ -37,12 +37,25 @@ class ShortestEdge:
         return Size(*sides) if picture.width <= picture.height else Size(*sides[::-1])
 
 
+@dataclass(frozen=True)
+class LongestEdge:
+    """SmolVLM's rule: it keeps the picture's shape, and rounds the shorter side up to even."""
+
+    longest: int
+
+    def of(self, picture: Size, frames: int) -> Size:
+        long, shape = min(self.longest, _MOST_SMOLVLM_SIDE), picture.width / picture.height
+        short = int(long / shape if shape >= 1 else long * shape)
+        sides = long, max(1, short + short % 2)
+        return Size(*sides) if shape >= 1 else Size(*sides[::-1])
+
+
 @dataclass(frozen=True, kw_only=True)
 class PixelBudget:
     """Qwen's rule: both sides are multiples of `factor`, and the area lies between two limits.
 
     Attributes:
-        is_for_video: The limits are for all the frames together, as in Qwen3-VL, and not for each.
+        is_for_video: The limits are for all the frames together, not for each as in Qwen2-VL.
         temporal: The frames in a patch.
         tokens: The `max_video_tokens` of a processor that has `cap_pixels_per_frame`.
     """
@@ -81,4 +94,4 @@ class PixelBudget:
         return max(min(self.most, int(pixels * 0.9) * self.temporal // frames), floor)
 
 
-Sizing = FixedSize | ShortestEdge | PixelBudget
+Sizing = FixedSize | ShortestEdge | LongestEdge | PixelBudget

@@ -124,13 +124,14 @@ class AsyncVideoReader:
         end: float | None = None,
         *,
         widen: bool = False,
+        trim: float = 0.0,
         audio: bool = True,
         format: str | None = None,
         overwrite: bool = False,
         **encoding: Unpack[EncodingArguments],
     ) -> Cut:
         """See `VideoReader.cut`."""
-        cut = partial(self._reader.cut, widen=widen, audio=audio, format=format)
+        cut = partial(self._reader.cut, widen=widen, trim=trim, audio=audio, format=format)
         return await self._call(lambda: cut(target, start, end, overwrite=overwrite, **encoding))
 
     async def aclose(self) -> None:

@@ -1,13 +1,51 @@
 """Turns the indices, slices and times that a user gives into the indices of frames."""
 
 import math
-from typing import Literal
+import operator
+from collections.abc import Iterable
+from typing import Any, Literal, SupportsIndex
 
+from stages._arguments import is_number
 from stages.media._random_access import RandomAccess
+from streamkit import ArgumentError
 
 Match = Literal["shown", "nearest", "after"]
 
+LATEST = 1e12  # No video lasts this many seconds.
 _ROUNDING = 1e-9  # of sums of floats, in seconds
+
+
+def checked_indices(owner: str, indices: Iterable[SupportsIndex]) -> list[int]:
+    try:
+        given = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+        if not any(isinstance(index, bool) for index in given):
+            return [operator.index(index) for index in given]
+    except TypeError:
+        pass
+    raise ArgumentError(f"{owner}: indices must be a list of integers, not {indices!r:.80}")
+
+
+def checked_span(owner: str, start: Any, end: Any) -> tuple[float, float | None]:
+    if not (is_number(start) and start >= 0 and (end is None or (is_number(end) and end > start))):
+        raise ArgumentError(
+            f"{owner}: start and end must be seconds, in that order, not {start!r} and {end!r}"
+        )
+    return float(start), None if end is None else float(end)
+
+
+def between(video: RandomAccess, start: float, end: float | None) -> range:
+    """Return the frames from the time `start` up to `end`, or raise `IndexError` if there are none.
+
+    An `end` past the video's own is taken for that.
+    """
+    slack = video.coding.facts.slack
+    first = video.first_from(start - slack) if start else 0
+    stop = None if end is None or end > LATEST else video.first_from(end - slack)
+    if stop is None or video.time_of(stop) is None:
+        stop = video.frame_count()  # In a video that is cut, frames of the range may be missing.
+    if first >= stop:
+        raise no_frame_between(video, start, end)
+    return range(first, stop)
 
 
 def from_slice(video: RandomAccess, part: slice) -> range:

@@ -1,7 +1,7 @@
 """Any frame of a video, with plain calls."""
 
 import itertools
-import operator
+import math
 import random
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +23,7 @@ from stages.media._video_info import VideoInfo
 from stages.media.codec._pictures import PixelOptions
 from stages.media.codec._transparency import WHITE, Background
 from stages.media.io._source import VideoSource
-from stages.media.write._cutting import Cut, stretch_of, write_stretches
+from stages.media.write._cutting import Cut, stretch_of, trimmed, write_stretches
 from stages.media.write._encoding import Encoding, EncodingArguments
 from stages.media.write._video_file import Destination, VideoTarget
 from stages.reader import _lookup
@@ -38,8 +38,7 @@ from streamkit import ArgumentError, Device, Stage
 
 TransformStages = Stage[Frame, Any] | Stage[Any, TensorBatch]
 
-_MOST_SAMPLE_RATE, _MOST_CHANNELS = 768_000, 8
-_LATEST = 1e12  # No video lasts this many seconds.
+MOST_SAMPLE_RATE, MOST_CHANNELS = 768_000, 8
 
 
 @final
@@ -145,7 +144,7 @@ class VideoReader:
                     _lookup.from_slice(video, indices), video, transform
                 )
             )
-        asked = self._checked_indices(indices)
+        asked = _lookup.checked_indices(self._owner, indices)
         return self._handle.call(
             lambda video: self._read(
                 video, len(asked), _by_index(_lookup.from_list(video, asked)), transform
@@ -213,9 +212,9 @@ class VideoReader:
                 f"{owner}: start and end must be seconds, in that order, not {start!r} and {end!r}"
             )
         if rate is not None:
-            rate = integer(owner, "rate", rate, most=_MOST_SAMPLE_RATE)
+            rate = integer(owner, "rate", rate, most=MOST_SAMPLE_RATE)
         if channels is not None:
-            channels = integer(owner, "channels", channels, most=_MOST_CHANNELS)
+            channels = integer(owner, "channels", channels, most=MOST_CHANNELS)
         return self._handle.call(partial(self._read_sound, float(start), end, rate, channels))
 
     def keyframes(self) -> list[float]:
@@ -229,6 +228,7 @@ class VideoReader:
         end: float | None = None,
         *,
         widen: bool = False,
+        trim: float = 0.0,
         audio: bool = True,
         format: str | None = None,
         overwrite: bool = False,
@@ -244,6 +244,7 @@ class VideoReader:
             target: As for `VideoWriter`. So are `format` and `overwrite`.
             end: By default, the end of the video.
             widen: Move the range out to keyframes where that lets it be copied.
+            trim: Give up as many as these seconds at each end, if that lets the rest be copied.
             audio: Keep the sound.
             encoding: `quality`, `lossless`, `options`, `codec` and `pixel_format`, as for
                 `VideoWriter`, for frames that are coded again. With the last two, all are.
@@ -253,21 +254,16 @@ class VideoReader:
             DecodeError: Part of the range is missing, or is coded again and found damaged.
         """
         owner = self._owner
-        if (
-            not is_number(start)
-            or start < 0
-            or not (end is None or (is_number(end) and end > start))
-        ):
-            raise ArgumentError(
-                f"{owner}: start and end must be seconds, in that order, not {start!r} and {end!r}"
-            )
+        start, end = _lookup.checked_span(owner, start, end)
+        seconds(owner, "trim", trim)
         destination = Destination.checked(owner, target, format, overwrite)
         choices = Encoding.checked(owner, destination.container, **encoding)
-        stop = _LATEST if end is None else min(float(end), _LATEST)
+        stop = min(end or math.inf, _lookup.LATEST)
 
         def write(video: RandomAccess) -> Cut:
             if (stretch := stretch_of(lambda: nullcontext(video), start, stop, widen)) is None:
                 raise _lookup.no_frame_between(video, start, end)
+            stretch = trimmed(stretch, trim, choices) if trim else stretch
             return write_stretches([stretch], destination, choices, self._cores, audio=audio)
 
         return self._handle.call(write)
@@ -377,17 +373,6 @@ class VideoReader:
         except NoSuchFrame as missing:
             raise _lookup.index_out_of_range(video, missing.args[0]) from None
         return transform.batch(rows.array, rows.infos)
-
-    def _checked_indices(self, indices: Iterable[SupportsIndex]) -> list[int]:
-        try:
-            given = indices.tolist() if hasattr(indices, "tolist") else list(indices)
-            if not any(isinstance(index, bool) for index in given):
-                return [operator.index(index) for index in given]
-        except TypeError:
-            pass
-        raise ArgumentError(
-            f"{self._owner}: indices must be a list of integers, not {indices!r:.80}"
-        )
 
     def _checked_times(self, times: Iterable[float]) -> list[float]:
         given: Any = times.tolist() if hasattr(times, "tolist") else times

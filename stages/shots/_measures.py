@@ -70,7 +70,7 @@ class Measurer:
     """Measures one source's frames, many at a time. The results do not depend on how many.
 
     Attributes:
-        frames: The measures so far. The caller may delete all but the last `LONGEST_REACH`.
+        frames: The measures so far. The caller may delete all but the last `2 * LONGEST_REACH`.
     """
 
     def __init__(self) -> None:

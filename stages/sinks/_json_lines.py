@@ -18,6 +18,7 @@ from stages._arguments import one_of
 from stages.items._clip_batch import ClipInfo
 from stages.items._info import FrameInfo
 from stages.items._results import Result, ResultBatch
+from stages.items._shot import Shot
 from stages.media.write._partial_file import PartialFile, checked_path
 from stages.sinks._resume import (
     RowKey,
@@ -39,7 +40,8 @@ class JsonLinesSink(Sink[Any]):
     """Writes a line of JSON for each item, or for each entry of a list or a `ResultBatch`.
 
     A `FrameInfo` becomes {"source", "index", "time"}, and a `Result` that with its "outputs".
-    The info's "wall_time", "sender_time" and "values" are added where it has them.
+    The info's "wall_time", "sender_time" and "values" are added where it has them. A `Shot` has
+    its fields, with "indices" as [first, stop], and its start again as "time".
     Arrays become lists, and numbers that are not finite become null.
 
     Args:
@@ -172,6 +174,9 @@ def _plain(value: Any) -> Any:
         return fields_of(value)
     if isinstance(value, Result):
         return fields_of(value.info) | {"outputs": _plain(value.outputs)}
+    if isinstance(value, Shot):
+        indices = value.indices and [value.indices.start, value.indices.stop]
+        return dataclasses.asdict(value) | {"time": value.start, "indices": indices}
     if isinstance(value, Mapping):
         return {str(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -24,7 +24,7 @@ from stages.items._frame_batch import Subsampling
 from stages.items._info import FrameInfo
 from stages.items._tensor_batch import Layout, TensorBatch
 from stages.kernels._checks import chroma_shape
-from stages.kernels._taps import Interpolation
+from stages.kernels._taps import Filter, Interpolation
 from stages.transform._cropping import RandomCrop, Rectangle
 from stages.transform._sizing import Sizing
 from streamkit import ArgumentError, UsageError
@@ -55,7 +55,7 @@ class ResizeSpec:
     height: int
     fit: Fit = "stretch"
     crop_fraction: float = 1.0
-    interpolation: Interpolation = "bilinear"
+    interpolation: Filter = "bilinear"
     antialias: bool = True
     full_chroma: bool = False
     sizing: Sizing | None = None

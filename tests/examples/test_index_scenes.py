@@ -107,9 +107,9 @@ def test_an_index_that_is_killed_twice_ends_as_one_that_never_was(folder):
     with cuts.open("a") as file:
         file.write('{"source": "a.m')  # as if it had been killed in the middle of a line
     steps, _, _ = index(folder)
-    assert steps == [f"thumbnail {time}" for time in (32.5, 50.0, 65.0, 0.25, 0.75)]
+    assert steps == [f"thumbnail {time}" for time in (50.0, 65.0, 0.25, 0.75)]
     assert files_in(folder / "index") == files_in(folder / "whole")
 
-    steps, status, errors = index(folder, "--fps", "1")
+    steps, status, errors = index(folder, "--longest", "1")
     assert (steps, status, "begun with other settings" in errors) == ([], 1, True)
-    assert json.loads((folder / "index" / "settings.json").read_bytes())["fps"] == 2
+    assert json.loads((folder / "index" / "settings.json").read_bytes())["longest"] == 60

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from tests.support import ROOT
-from tests.support.cluster import private_environment
 from tests.support.extras import require
 from tests.support.media import write_clip, write_colours
 from tests.support.models import COLOURS, write_folder
@@ -99,23 +98,3 @@ def test_fuse_views(tmp_path):
         ("a.mp4", 0.5),
         ("b.mp4", 0.52),
     ]
-
-
-def test_embed_videos(tmp_path):
-    import pyarrow.parquet
-
-    (tmp_path / "in" / "deeper").mkdir(parents=True)
-    write_colours(tmp_path / "in" / "a.mp4", [RED] * 10 + [BLUE] * 10)
-    write_colours(tmp_path / "in" / "deeper" / "b.MKV", [BLUE] * 5)
-    (tmp_path / "in" / "bad.mp4").write_text("no video")
-    arguments = "in", "--model", write_folder(tmp_path / "tiny")
-    with private_environment():
-        result = example("embed_videos.py", *arguments, cwd=tmp_path)
-        again = example("embed_videos.py", *arguments, cwd=tmp_path)
-    assert "failed: 'in/bad.mp4'" in result.stdout, result.stderr
-    assert "3 frames of 3 videos" in result.stdout
-    assert (again.returncode, again.stderr) == (1, "error: 'embeddings' exists\n")
-    rows = pyarrow.parquet.read_table(tmp_path / "embeddings").to_pylist()
-    assert sorted(
-        (row["source"], row["time"], np.argmax(row["logits"])) for row in rows if not row["error"]
-    ) == [("in/a.mp4", 0, 0), ("in/a.mp4", 1, 2), ("in/deeper/b.MKV", 0, 2)]

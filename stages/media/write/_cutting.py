@@ -21,6 +21,8 @@ from stages.media.write._video_file import Destination, VideoFile
 
 # Recordings of format version 2 may have this many seconds of their sound in their neighbours.
 _STRAY_SOUND = 2.0
+# Within this many frames, one comes that needs no later one.
+_MOST_REORDERED = 33
 _NEEDS_LATER = "its last frames need later ones"
 
 
@@ -104,6 +106,28 @@ def stretch_of(
         start, last_time = video.time_of(first) or 0.0, video.time_of(stop - 1) or 0.0
         end = video.time_of(stop) or video.end_after(last_time)
         return Stretch(open, first, stop, start, end, stream, why_not)
+
+
+def trimmed(stretch: Stretch, seconds: float, encoding: Encoding) -> Stretch:
+    """Return the longest part that can be copied, if that loses at most `seconds` at each end."""
+    can_copy = encoding.container.holds(stretch.stream)
+    if stretch.why_not is None or not can_copy or encoding.codec or encoding.pixel_format:
+        return stretch
+    with stretch.open() as video:
+        slack, gop = video.coding.facts.slack, video.gop_at(stretch.first)
+        if gop is not None and _keyframe_of(gop) < stretch.first:
+            gop = video.gop_at(_first_of(gop) + len(gop.times))
+        start = None if gop is None else video.time_of(_keyframe_of(gop))
+        stops = range(stretch.stop - 1, max(stretch.first, stretch.stop - _MOST_REORDERED), -1)
+        ends = [stretch.end, *(video.time_of(stop) or 0.0 for stop in stops)]
+    if start is None or start > stretch.start + seconds + slack:
+        return stretch
+    for end in ends:
+        if end >= stretch.end - seconds - slack and end > start:
+            part = stretch_of(stretch.open, start, end, False)
+            if part is not None and part.why_not is None:
+                return part
+    return stretch
 
 
 def write_stretches(

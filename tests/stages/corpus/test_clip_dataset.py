@@ -2,6 +2,7 @@ import collections
 import copy
 import functools
 import importlib.util
+import io
 import os
 import pickle
 import random
@@ -30,7 +31,7 @@ from streamkit import ArgumentError, InputError
 from tests.stages.reader.support import work  # noqa: F401
 from tests.support.clips import overwrite, packet_places, read_plainly, write_moving
 from tests.support.corpus import on_two_ranks
-from tests.support.media import write_clip
+from tests.support.media import ffmpeg, write_clip
 from tests.support.servers import file_server
 
 pytestmark = [
@@ -386,7 +387,7 @@ def test_a_video_with_fewer_frames_than_it_lists_never_ends_an_iteration(videos,
     monkeypatch.setattr(RandomAccess, "frame_count", lambda _: 50)
     with pytest.raises(DecodeError, match="lists 50 frames, but ends before frame 48"):
         dataset(videos, frames=2, clips=2)[1]
-    count = iter([50, 50])
+    count = iter([50])
     monkeypatch.setattr(RandomAccess, "frame_count", lambda self: next(count, None) or real(self))
     assert indices_of(dataset(videos, frames=2, clips=2)[1]) == [38, 39]
 
@@ -493,3 +494,155 @@ def test_relative_paths_stay_where_they_were(videos, monkeypatch, tmp_path):
     clips = dataset(["h264.mp4"], frames=2)
     monkeypatch.chdir(tmp_path)
     assert clips[0]["source"] == "h264.mp4"
+
+
+@pytest.mark.parametrize("spacing", [{"stride": 2}, {"fps": 12.5}])
+def test_clips_lie_within_their_spans(videos, spacing):
+    def indices(item):
+        return [round(25 * time) for time in item["times"].tolist()]
+
+    for video in videos:
+        spans = [(0.4, 0.8), (0.41, 0.55), (1.3, 99), (1.3, None), None]
+        clips = dataset([video] * 5, spans=spans, frames=4, clips=2, **spacing)
+        assert [indices(item) for item in clips] == [
+            *([10, 12, 14, 16], [13, 15, 17, 19]),
+            *[[11, 13, 13, 13]] * 2,
+            *[[33, 35, 37, 39]] * 4,
+            *([0, 2, 4, 6], [33, 35, 37, 39]),
+        ]
+    clips = dataset(videos[:1], spans=np.array([[0.4, 0.8]]), frames=4, **spacing)
+    assert {indices(clips[0])[0] for _ in range(80)} == {10, 11, 12, 13}
+
+
+@pytest.mark.parametrize(
+    ("span", "kind", "message"),
+    [
+        ((5, 6), InputError, "5 s is out of range for .*h264.mp4"),
+        ((1, 0.5), ArgumentError, "for the span of .*h264.mp4: start and end must be"),
+        ((float("nan"), 1), ArgumentError, "start and end must be"),
+        (3, ArgumentError, r"must be \(start, end\)"),
+    ],
+)
+def test_a_bad_span_is_an_error_of_its_video(videos, span, kind, message):
+    with pytest.raises(kind, match=message):
+        list(dataset(videos[:1], spans=[span]))
+    clips = dataset(videos[:2], spans=[span, (1, 1.2)], frames=2, on_error="skip")
+    assert (clips[0]["source"], 1 <= clips[0]["times"][0] < 1.2) == (videos[1], True)
+    with pytest.raises(ArgumentError, match="1 spans for 4 videos"):
+        dataset(videos, spans=[span])
+
+
+def test_a_clips_sound_is_ffmpegs_from_its_first_frame_to_its_spans_end(videos, tmp_path):
+    path, chirp = tmp_path / "sound.mkv", "aevalsrc=0.5*sin(2000*t*t):s=16000:d=1.6"
+    ffmpeg("-i", videos[0], "-f", "lavfi", "-i", chirp, "-c:v", "copy", "-c:a", "pcm_f32le", path)
+    times = np.arange(25600) / 16000
+    sound = 0.5 * np.sin(2000 * times**2)
+    spans = [(0.4, 1.2), (0.4, 0.6), (1.4, None), None]
+    clips = dataset([path] * 3 + videos[:1], spans=spans, frames=4, fps=10, audio_rate=16000)
+    (batch,) = loader(clips, batch_size=4)
+    assert batch["audio"].shape == (4, 1, 6400)
+    assert batch["has_audio"].tolist() == [True, True, True, False]
+    for audio, shown, count in zip(
+        batch["audio"], batch["times"], [6400, 3200, 3200, 0], strict=True
+    ):
+        first = round(shown[0].item() * 16000)
+        assert np.allclose(audio[0, :count], sound[first : first + count], atol=1e-4)
+        assert not audio[0, count:].any()
+    stereo = dataset([path], frames=5, stride=2, audio_rate=8000, audio_channels=2)[0]["audio"]
+    assert stereo.shape == (2, 3200)
+
+
+def test_any_sequence_is_indexed_and_never_walked(videos):
+    class Column:
+        def __init__(self, value):
+            self.value, self.asked = value, []
+
+        def __len__(self):
+            return 10**9
+
+        def __getitem__(self, number):
+            self.asked.append(number)
+            return self.value
+
+    columns = Column(videos[0]), Column("label"), Column((0.4, 0.5))
+    item = dataset(columns[0], labels=columns[1], spans=columns[2], frames=3)[77]
+    assert (item["label"], item["times"].tolist()) == ("label", [0.4, 0.44, 0.48])
+    assert [column.asked for column in columns] == [[77]] * 3
+
+
+def test_the_columns_of_arrow_and_pandas(videos):
+    pa = pytest.importorskip("pyarrow")
+    table = pa.table({"path": videos[:2], "label": [5, 6], "span": [[0, 0.1], [0.4, 0.5]]})
+    shuffled = (
+        table.take([1, 0]).to_pandas().iloc[::-1] if importlib.util.find_spec("pandas") else table
+    )
+    for each in (table, shuffled):
+        item = dataset(each["path"], labels=each["label"], spans=each["span"], frames=3)[1]
+        assert (item["source"], item["label"], item["times"][0]) == (videos[1], 6, 0.4)
+
+
+def test_every_source_that_the_reader_takes_serves_again_and_again(videos):
+    class Wrapped(io.BytesIO):
+        pass
+
+    data = Path(videos[0]).read_bytes()
+    with open(videos[0], "rb") as file:
+        sources = [videos[0], bytearray(data), memoryview(data), file, Wrapped(data)]
+        clips = dataset(sources, frames=2, clips=1)
+        assert all(item["video"].equal(clips[0]["video"]) for item in [*clips, *clips])
+
+
+def test_the_sampler_draws_anew_for_each_video_even_from_one_random_state(videos):
+    import torch
+
+    from stages.torch import ClipDataset
+
+    sample = pickle.loads(pickle.dumps(ClipDataset.sampler(frames=2, transform=AUGMENT, threads=1)))
+    data = Path(videos[1]).read_bytes()
+
+    def drawn(video, **keywords):
+        item = sample(video, **keywords)
+        return item["times"][0].item(), item["video"].sum().item()
+
+    def after_a_fork(video):
+        torch.manual_seed(0)
+        return drawn(video)
+
+    assert len({drawn(data) for _ in range(8)}) == 8
+    assert after_a_fork(data) == after_a_fork(data)
+    assert len({after_a_fork(data + bytes(n)) for n in range(4)}) == 4
+    assert drawn(data, key="a") == drawn(videos[1], key="a") != drawn(data, key="b")
+    assert drawn(data, span=(0.4, 0.48))[0] == 0.4
+    with pytest.raises(TypeError, match="takes no 'labels'"):
+        ClipDataset.sampler(labels=[1])
+
+
+@pytest.mark.parametrize("layout", ["cthw", "thwc"])
+def test_annotations_follow_the_pixels(tmp_path, layout):
+    mask = np.zeros((60, 80), bool)
+    mask[10:40, 20:44] = True
+    Image.fromarray(mask[..., None] * np.uint8([255] * 3)).save(path := tmp_path / "box.png")
+    flips = RandomFlip() | RandomFlip(direction="vertical")
+    for resize in [RandomResizedCrop(48, 32, scale=(0.3, 1))] * 20 + [
+        Resize(48, 48, fit="letterbox")
+    ]:
+        clips = dataset([path], frames=1, transform=resize | flips, layout=layout, geometry=True)
+        item = clips[0]
+        picture = item["video"][0, 0] if layout == "cthw" else item["video"][0, ..., 0]
+        corners = [[[20, 10, 2], [44, 40, 1]]]
+        moved = clips.follow(
+            item, boxes=[[20, 10, 44, 40]], points=corners, masks=mask[None, ::2, ::2]
+        )
+        assert (moved["masks"][0] != (picture > 127)).sum() <= 4
+        assert item["indices"].tolist() == [0]
+        down, across = (picture > 127).nonzero().T
+        edges = [across.min(), down.min(), across.max() + 1, down.max() + 1]
+        assert moved["boxes"][0].tolist() == pytest.approx(list(map(int, edges)), abs=0.6)
+        points = moved["points"][0].numpy()
+        assert points[:, 2].tolist() == [2, 1]
+        inside = np.sort(points[:, :2], axis=0).clip(0, picture.shape[::-1])
+        assert inside.ravel() == pytest.approx(moved["boxes"][0].numpy())
+    assert not clips.follow(item, masks=np.ones((5, 5), np.int64))["masks"][:6].any()
+    assert clips.follow(item, boxes=[])["boxes"].shape == (0, 4)
+    with pytest.raises(ArgumentError, match="geometry=True"):
+        clips.follow(dataset([path], frames=1)[0], boxes=[])

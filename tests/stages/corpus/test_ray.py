@@ -305,6 +305,15 @@ def test_tasks_cover_the_list_and_can_occupy_every_worker(ray, count, workers):
     assert 1 == sizes[0] == min(sizes) <= max(sizes) <= 64
 
 
+def test_a_cluster_with_no_workers_yet_gets_enough_tasks_to_grow(
+    ray, read_videos, videos, monkeypatch
+):
+    monkeypatch.setattr(ray, "cluster_resources", lambda: {"memory": 1e9})
+    monkeypatch.setattr(ray.data, "read_datasource", lambda source, **_: source.get_read_tasks(1))
+    assert len(read_videos(videos[:1] * 100, PREPARE)) == 100
+    assert len(read_videos(videos[:1] * 2000, PREPARE)) >= 400
+
+
 def test_other_results_become_columns(read_videos, videos):
     def boxes(batch):
         return [

@@ -267,3 +267,19 @@ async def test_the_limit_can_be_set_and_holds_for_sizes_that_change():
     for graph in ("scale=66:32", "scale='64+2*n':32:eval=frame"):
         with pytest.raises(InputError, match="over the limit of 2,048 pixels"):
             await (Source(frames(3)) | VideoFilter(graph, max_pixels=2048)).run()
+
+
+def test_the_filters_metadata_is_what_the_program_prints(tmp_path):
+    path, graph = write_clip(tmp_path / "a.mp4", frames=5), "signalstats,scdet,idet"
+    printed = ffmpeg(
+        "-i", path, "-vf", f"{graph},metadata=print:file=-", "-f", "null", "-"
+    ).decode()
+    results = anyio.run(
+        (Decode(path) | Map(lambda f: f.with_values(mine=1)) | VideoFilter(graph)).collect
+    )
+    for frame, text in zip(results, printed.split("frame:")[1:], strict=True):
+        theirs, ours = dict(line.split("=") for line in text.splitlines()[1:]), frame.info.values
+        for name in ("lavfi.signalstats.YAVG", "lavfi.scd.mafd"):
+            assert ours[name] == float(theirs[name])
+        assert ours["lavfi.idet.single.current_frame"] == theirs["lavfi.idet.single.current_frame"]
+        assert ours["mine"] == 1

@@ -158,3 +158,12 @@ def test_an_event_after_the_last_keyframe_is_found_and_sampling_applies(tmp_path
 def test_video_with_no_entry_points_is_all_decoded(tmp_path):
     path = write_scene(tmp_path / "refresh.mp4", 40, [])
     assert len(anyio.run(idly, path)[0]) == 40
+
+
+def test_the_score_is_the_share_of_the_watched_picture_that_has_changed():
+    still, changed = np.full((2, 64, 128), 100, np.uint8)
+    changed[:32, :32] = 200
+    frames = [Frame(y, np.full((32, 128), 128, np.uint8)) for y in (still, still, changed)]
+    for mask, share in [(None, 1 / 8), ([[1, 0]], 1 / 4), ([[0, 1]], 0)]:
+        scores = [frame.info.values["moving_area"] for frame in marked(frames, mask=mask)]
+        assert scores == [0, 0, share]

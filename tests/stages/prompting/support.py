@@ -60,3 +60,57 @@ def decoded(path, stream=None):
                 stamps.append(frame.pts)
     *times, end = (stamp * tick.numerator / tick.denominator for stamp in (*stamps, end))
     return np.stack(frames), np.array(times) - times[0], len(frames) / (end - times[0])
+
+
+SPECIAL = ["<|endoftext|>", "<|video_pad|>", "<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
+SPECIAL += ["<|video|>", "<|image|>"]
+CHAT = (
+    "{% for part in messages[0].content %}"
+    "{{ '<|vision_start|><|video_pad|><|vision_end|>' if part.type == 'video' else part.text }}"
+    "{% endfor %}"
+)
+
+
+def tiny_qwen_processor(family="Qwen2_5_VL"):
+    """A real whole processor, whose tokenizer has a token for each character."""
+    import transformers
+
+    letters = [chr(n) for n in range(33, 127)] + ["\u0120"]
+    vocabulary = {token: n for n, token in enumerate(SPECIAL + letters)}
+    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary)
+    tokenizer.add_special_tokens({"additional_special_tokens": SPECIAL})
+    name = family.replace("Qwen2_5_VL", "Qwen2VL")
+    size = {"shortest_edge": 2000, "longest_edge": 9000}
+    videos = getattr(transformers, f"{name}VideoProcessor")(size=size)
+    images = transformers.Qwen2VLImageProcessor()
+    return getattr(transformers, f"{family}Processor")(
+        images, tokenizer, videos, chat_template=CHAT
+    )
+
+
+def save_tiny_qwen(folder):
+    """Save Qwen2.5-VL's architecture with few and random weights, and its processor."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 1e4}
+    text = {"vocab_size": 128, "num_hidden_layers": 1, "rope_parameters": rope}
+    text |= {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    vision = {"depth": 1, "num_heads": 2, "out_hidden_size": 16, "fullatt_block_indexes": [0]}
+    widths = {"hidden_size": 16, "intermediate_size": 16}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=text | widths,
+        vision_config=vision | widths,
+        video_token_id=1,
+        image_token_id=2,
+        vision_start_token_id=3,
+        vision_end_token_id=4,
+    )
+    transformers.Qwen2_5_VLForConditionalGeneration(config).save_pretrained(folder)
+    tiny_qwen_processor().save_pretrained(folder)

@@ -133,12 +133,25 @@ def test_a_folders_files_are_tried_in_transformers_order(videos, tmp_path):
 @pytest.mark.parametrize(
     ("processor", "arguments", "kind", "message"),
     [
-        ({"video_processor_type": "Glm4vVideoProcessor"}, {}, ModelError, "Glm4vVideoProcessor is"),
-        ({"image_processor_type": "ViTImageProcessor"}, {}, ModelError, "ViTImageProcessor is not"),
-        (None, {}, ModelError, "NoneType is not supported"),
+        ({"video_processor_type": "Molmo2VideoProcessor"}, {}, ModelError, "give any other as the"),
+        (
+            {"image_processor_type": "ViTImageProcessor"},
+            {},
+            ModelError,
+            "ViTImageProcessor is none",
+        ),
+        (None, {}, ModelError, "NoneType is none"),
         ({"size": 3}, {}, ModelError, "no video_processor_type"),
         ("Qwen/Qwen2-VL-2B-Instruct", {}, ModelError, "no such file or folder"),
-        (MAE | {"resample": 1}, {}, ModelError, "resample is 1"),
+        (MAE | {"resample": 0}, {}, ModelError, "resample is 0"),
+        (MAE, {"start": 2, "end": 1}, ArgumentError, "start and end must be seconds"),
+        (MAE, {"start": 1}, IndexError, "at or after 1 s is out of range"),
+        (MAE, {"indices": [0, 3]}, IndexError, "index 3 is out of range"),
+        (MAE, {"indices": []}, ArgumentError, "indices is empty"),
+        (MAE, {"indices": [0.5]}, ArgumentError, "list of integers"),
+        (MAE, {"indices": [0], "end": 1}, ArgumentError, "indices, or start and end"),
+        (MAE, {"indices": [0], "fps": 1}, ArgumentError, "indices or fps"),
+        (MAE, {"text": "What is this?"}, ArgumentError, "needs the whole processor"),
         (MAE | {"image_std": [1, 0, 1]}, {}, ModelError, "image_std"),
         (QWEN3 | {"patch_size": "16"}, {}, ModelError, "patch_size must be an integer"),
         (QWEN3 | {"size": {"height": 3, "width": 3}}, {}, ModelError, "lacks 'shortest_edge'"),
@@ -272,3 +285,42 @@ def test_the_files_of_qwen2_5_also_give_the_seconds_of_a_patch(videos):
         seconds = inputs["video_metadata"][0].duration / 2
         assert inputs["second_per_grid_ts"].tolist() == pytest.approx([seconds])
     assert "second_per_grid_ts" not in video_inputs(QWEN2, videos / "h264.mp4", num_frames=4)
+
+
+@pytest.mark.parametrize("video", ["h264.mp4", "uneven.mkv", "h264.ts"])
+def test_a_part_or_indices_take_the_frames_of_a_whole_read(videos, video):
+    path, (_, times, _) = videos / video, decoded(videos / video)
+    whole = video_inputs(MAE, path)["pixel_values"]
+    inside = np.flatnonzero((times > 0.39) & (times < 2.3))
+    for arguments, expected in [
+        ({"start": 0.39, "end": 2.3}, inside),
+        ({"start": 0.39, "end": 2.3, "num_frames": 2}, inside[[0, len(inside) // 2]]),
+        ({"start": 0.39, "end": 1e15}, range(inside[0], len(times))),
+        ({"indices": np.array([9, 2, 2, -1])}, [9, 2, 2, len(times) - 1]),
+    ]:
+        inputs = video_inputs(MAE, path, return_metadata=True, **arguments)
+        assert np.array_equal(inputs["pixel_values"], whole[:, expected])
+        (metadata,) = inputs["video_metadata"]
+        assert metadata.frames_indices == list(expected)
+        assert metadata.times == pytest.approx(times[expected])
+
+
+@pytest.mark.parametrize("part", [{"start": 1, "end": 2, "fps": 6}, {"indices": [30, 35, 40, 45]}])
+def test_the_seconds_of_a_patch_are_those_between_the_frames_of_a_part(videos, part):
+    config = QWEN2 | {"processor_class": "Qwen2_5_VLProcessor"}
+    inputs = video_inputs(config, videos / "h264.mp4", **part)
+    assert inputs["second_per_grid_ts"] == pytest.approx([2 / 6])
+
+
+@pytest.mark.parametrize("first", [(60, 34), (400, 224)])
+def test_smolvlm_has_pillows_two_lanczos_resizes(videos, implementation, first):
+    config = {"video_processor_type": "SmolVLMVideoProcessor", "do_normalize": False}
+    config |= {"size": {"longest_edge": first[0]}, "max_image_size": {"longest_edge": 64}}
+    ours = video_inputs(config, videos / "h264.mp4", indices=[5])["pixel_values"][0, 0] * 255
+    picture = Image.fromarray(decoded(videos / "h264.mp4")[0][5])
+
+    def apart(resample):
+        theirs = np.asarray(picture.resize(first, resample).resize((64, 64), resample))
+        return np.std(ours.transpose(1, 2, 0) - theirs)
+
+    assert apart(Image.LANCZOS) < 1.1 < 1.5 < apart(Image.BICUBIC)

@@ -57,6 +57,21 @@ def test_widening_moves_only_the_ends_that_need_it(tmp_path, film):
         assert_plays(tmp_path / "a.mp4", range(*expected))
 
 
+def test_trimming_gives_up_only_what_lets_the_rest_be_copied(tmp_path, film):
+    for start, end, how, expected in [
+        (1, 3, {"trim": 0.5}, (True, 25, 75)),
+        (0.8, 2.5, {"trim": 0.2}, (True, 25, 63)),
+        (1, 2.45, {"trim": 0.2}, (True, 25, 60)),
+        (0.7, 2.45, {"trim": 0.2}, (False, 18, 62)),
+        (1, 2.45, {"trim": 0.03}, (False, 25, 62)),
+        (0.8, 0.9, {"trim": 5}, (False, 20, 23)),
+        (0.8, 2.5, {"trim": 0.2, "codec": "libx264"}, (False, 20, 63)),
+    ]:
+        result = cut(film, tmp_path / "a.mp4", start, end, overwrite=True, **how)
+        assert (result.copied, round(25 * result.start), round(25 * result.end)) == expected
+        assert_plays(tmp_path / "a.mp4", range(*expected[1:]))
+
+
 NEVER_COPIED = ("h264.avi", "open.avi", "raw.h264", "open.h264", "mpeg4.avi")
 NEVER_COPIED += ("refresh.mp4", "interlaced.ts", "ffv1.mkv", "wmv.asf")
 
