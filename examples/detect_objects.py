@@ -16,7 +16,7 @@ from streamkit import Map, Unbatch
 SOFTMAX_MODELS = ("detr", "table-transformer")
 
 
-def detector(folder, size, threshold, **batching):
+def detector(folder, size, threshold, classes=None, **batching):
     """Return the stages from frames to the `Detections` of each, for an exported model."""
     kind = json.loads((folder / "config.json").read_bytes()).get("model_type", "detr")
     style = "detr" if kind in SOFTMAX_MODELS else "rt-detr"
@@ -25,7 +25,7 @@ def detector(folder, size, threshold, **batching):
     return (
         preprocessing(folder, size=size, **batching)
         | Infer(folder / "model.onnx")
-        | Detect(style, labels=labels_of(folder), threshold=threshold)
+        | Detect(style, labels=labels_of(folder), threshold=threshold, classes=classes)
         | Unbatch()
     )
 
@@ -47,7 +47,8 @@ def annotated(image, boxes, labels):
     writer = sv.LabelAnnotator(
         sv.Color.BLACK, text_scale=line / 3, text_padding=line, smart_position=True
     )
-    image = writer.annotate(image, boxes, labels)  # Labels go first, so that they hide no box.
+    if labels is not None:  # They go first, so that they hide no box.
+        image = writer.annotate(image, boxes, labels)
     return sv.BoxAnnotator(sv.Color.from_hex("#00ff00"), line).annotate(image, boxes)
 
 

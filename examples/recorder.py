@@ -43,12 +43,11 @@ def camera_system(camera, model, folder, restream, days):
         | stages.DecodePackets(fps=5, motion=stages.Motion())
         for name, url in camera
     ]
-    return (
-        Merge(*inputs, latest=True, on_error="skip")
-        | When(stages.is_moving, detector(model_folder(model), size=(640, 360), threshold=0.8))
-        | PerSource(lambda name: new_objects(name, clips))
-        | stages.JsonLinesSink(f"{folder}/events.jsonl", append=True)
-    )
+    skip = {"on_error": "skip"}  # No failure of a camera or of the model ends a recording.
+    find = detector(model_folder(model), size=(640, 360), threshold=0.8).configure(**skip)
+    follow = PerSource(lambda name: new_objects(name, clips).configure(**skip))
+    log = stages.JsonLinesSink(f"{folder}/events.jsonl", append=True).configure(**skip)
+    return Merge(*inputs, latest=True, **skip) | When(stages.is_moving, find) | follow | log
 
 
 async def serve(pipeline):

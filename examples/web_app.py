@@ -1,4 +1,4 @@
-"""A web app with a pipeline in its lifespan: cameras, boxes, counts, clips and uploads.
+"""A web app with a pipeline in its lifespan: cameras, boxes, counts, recordings and uploads.
 
 It listens on loopback, and opens only the sources on its command line. Files are played at their
 own pace, again and again. With none, it draws its own. A detector needs the extra "track"; with a
@@ -9,31 +9,39 @@ import argparse
 import contextlib
 import gc
 import json
+import math
+import signal
+import sys
 import tempfile
+from datetime import datetime
 from pathlib import Path
+from typing import Annotated, Literal
 
 import anyio
 import prometheus_client
 import uvicorn
 from export_model import model_folder, plain_errors
-from fastapi import FastAPI, HTTPException, Response
+from fastapi import FastAPI, HTTPException, Query, Response
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from web.cameras import Cameras
-from web.sightings import sightings
+from web.library import Library
+from web.sightings import MIDDLE, sightings
 from web.stand_ins import write_stand_ins
 from web.upload import MOST_UPLOAD_BYTES, MOST_UPLOADS, Upload
 
-from streamkit import ClosedError
+from stages import SourceNotFoundError
+from streamkit import ArgumentError, ClosedError
 from streamkit.prometheus import Collector
 
 STATIC = Path(__file__).parent / "web" / "static"
+LONGEST_VIDEO = 3600
+Seconds = Annotated[float, Query(ge=0)]
 
 
-def make_app(sources, folder, fps, clips="clips", size=(640, 360), threshold=0.8):
-    stages = sightings(folder, size, threshold)
-    cameras, slots = Cameras(sources, stages, fps, clips), anyio.Semaphore(MOST_UPLOADS)
+def make_app(sources, stages, fps, libraries):
+    cameras, slots = Cameras(sources, stages, fps, **libraries), anyio.Semaphore(MOST_UPLOADS)
     registry = prometheus_client.CollectorRegistry()
 
     @contextlib.asynccontextmanager
@@ -81,23 +89,38 @@ def make_app(sources, folder, fps, clips="clips", size=(640, 360), threshold=0.8
         await cameras.stop(camera(number))
 
     @app.get("/cameras/{number}/picture")
-    async def picture(number: int):
+    async def picture(number: int, large: bool = False):
         if (sighting := camera(number).latest) is None:
             raise HTTPException(404, "The camera has given no frame.")
-        data = await anyio.to_thread.run_sync(sighting.as_jpeg)
-        return Response(data, media_type="image/jpeg", headers={"cache-control": "no-store"})
+        data = await anyio.to_thread.run_sync(sighting.as_jpeg, large)
+        headers = {"cache-control": "no-store", "x-time": str(sighting.info.time)}
+        return Response(data, media_type="image/jpeg", headers=headers)
 
     @app.put("/cameras/{number}/clip", status_code=202)
-    async def save_clip(number: int):
-        if not cameras.save_clip(camera(number)):
+    async def save_clip(number: int, time: Seconds = math.inf):
+        if not cameras.save_clip(camera(number), time):
             raise HTTPException(409, "The camera has given nothing to save.")
 
-    @app.get("/clips/{number}")
-    async def clip(number: int):
-        saved = cameras.clips.get(number)
-        if saved is None or not await anyio.Path(saved.path).exists():
-            return Response("This clip is no longer kept.", 404, media_type="text/plain")
-        return FileResponse(saved.path, headers={"cache-control": "no-store"})
+    @app.get("/recordings")
+    def spans():
+        return Response(json.dumps(libraries["recordings"].spans()), media_type="application/json")
+
+    @app.get("/video/{kind}")
+    def video(
+        kind: Literal["clips", "recordings"],
+        camera: str,
+        start: Seconds,
+        end: Seconds,
+        download: bool = False,
+    ):
+        if not start < end <= start + LONGEST_VIDEO:
+            raise HTTPException(422, f"Choose a range of up to {LONGEST_VIDEO // 60} minutes.")
+        try:
+            path = libraries[kind].export(camera, start, end)
+        except (IndexError, SourceNotFoundError, ArgumentError):
+            raise HTTPException(404, "Nothing is kept of that time.") from None
+        name = f"{datetime.fromtimestamp(start):%Y-%m-%d %H.%M.%S}.mp4" if download else None
+        return FileResponse(path, filename=name)
 
     @app.put("/upload")
     async def upload():
@@ -116,13 +139,27 @@ def main():
     parser.add_argument("--size", type=int, nargs=2, default=(640, 360), metavar=("W", "H"))
     parser.add_argument("--threshold", type=float, default=0.8)
     parser.add_argument("--clips", help="a folder to keep clips in; otherwise they go at the end")
+    parser.add_argument("--recordings", help="likewise, for the newest 2 GB of all the video")
+    parser.add_argument("--classes", nargs="+", help="detect only these labels")
+    ends, text = ("X1", "Y1", "X2", "Y2"), "count what crosses this; as shares of the picture"
+    parser.add_argument("--line", type=float, nargs=4, default=MIDDLE, metavar=ends, help=text)
     parser.add_argument("--port", type=int, default=8000)
     args = parser.parse_args()
+    if args.line[:2] == args.line[2:]:
+        parser.error("--line needs two different points")
 
+    # uvicorn sends the signal again once it has stopped, which would leave the temporary folder.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with plain_errors(), tempfile.TemporaryDirectory() as scratch:
         sources = args.sources or write_stand_ins(Path(scratch))
-        clips, folder = args.clips or Path(scratch, "clips"), model_folder(args.model)
-        app = make_app(sources, folder, args.fps, clips, args.size, args.threshold)
+        stages = sightings(
+            model_folder(args.model), args.size, args.threshold, args.classes, args.line
+        )
+        libraries = {
+            kind: Library(getattr(args, kind) or Path(scratch, kind), scratch)
+            for kind in ("clips", "recordings")
+        }
+        app = make_app(sources, stages, args.fps, libraries)
         # A full collection holds up every request while it walks all that has been imported.
         gc.freeze()
         print(f"http://127.0.0.1:{args.port}", flush=True)

@@ -8,6 +8,7 @@ from stages._errors import (
     SourceTimeoutError,
     TruncatedError,
 )
+from stages.decode._audio import DecodeAudio
 from stages.decode._demux import Demux
 from stages.decode._packets import DecodePackets
 from stages.decode._stage import Decode
@@ -23,6 +24,7 @@ from stages.items._info import FrameInfo, Geometry
 from stages.items._packet import Packet, StreamInfo
 from stages.items._results import Result, ResultBatch
 from stages.items._shot import Shot
+from stages.items._sound import Sound
 from stages.items._tensor_batch import TensorBatch
 from stages.media._video_info import VideoInfo
 from stages.media.write._cutting import Cut
@@ -67,6 +69,7 @@ __all__ = [
     "Concat",
     "Cut",
     "Decode",
+    "DecodeAudio",
     "DecodeError",
     "DecodePackets",
     "Demux",
@@ -103,6 +106,7 @@ __all__ = [
     "SegmentSink",
     "Shot",
     "Shots",
+    "Sound",
     "SourceNotFoundError",
     "SourceTimeoutError",
     "Span",

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from numbers import Real
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+
 from stages._limits import MAX_TENSOR_BYTES
 from streamkit import ArgumentError
 from streamkit.tensor import Quant, align_up, fpga_channels
@@ -63,3 +65,19 @@ def quantisation(owner: str, quant: object) -> Quant:
 
 def aligned(channels: int, align: Align) -> int:
     return fpga_channels(channels) if align == "fpga" else align_up(channels, align)
+
+
+Rgb = tuple[int, int, int]
+
+
+def rgb_colour(owner: str, name: str, given: object) -> Rgb:
+    listed = given.tolist() if isinstance(given, np.ndarray) else given
+    levels = listed if isinstance(listed, list | tuple) else ()
+    if len(levels) != 3 or not all(
+        isinstance(n, int | np.integer) and 0 <= n < 256 for n in levels
+    ):
+        raise ArgumentError(
+            f"{owner}: {name} must be (red, green, blue), each an integer from 0 to 255, "
+            f"not {given!r:.80}"
+        )
+    return int(levels[0]), int(levels[1]), int(levels[2])

@@ -13,6 +13,7 @@ MAX_TENSOR_BYTES = 8 << 30  # The limit is for one frame's tensor, not for a bat
 # What one call may return, unless it is given `max_bytes`. That is a minute and a half of 1080p RGB
 # at 30 fps; three hours of stereo at 48 kHz; and over 100,000 of Qwen2-VL's tokens.
 MAX_FRAMES_BYTES, MAX_SOUND_BYTES, MAX_MODEL_INPUT_BYTES = 16 << 30, 4 << 30, 2 << 30
+MOST_SAMPLE_RATE, MOST_CHANNELS = 768_000, 8
 MAX_SPOOL_BYTES = 8 << 30
 
 # A smaller array is not worth asking the system how much memory is left.

@@ -19,7 +19,7 @@ from stages.corpus._task import DatasetJob
 from stages.corpus._videos import Stages, Video, checked_stages, checked_videos, with_settings
 from stages.media.codec._transparency import WHITE, Background
 from stages.media.io._options import OnDamage
-from streamkit import ArgumentError
+from streamkit import ArgumentError, Stage
 
 __all__ = ["read_videos"]
 
@@ -57,7 +57,7 @@ def read_videos(
     """
     whole = checked_videos("read_videos", videos, is_local=filesystem is None)
     whole = with_settings("read_videos", whole, tone_map, background, on_damage)
-    if not callable(stages):
+    if isinstance(stages, Stage) or not callable(stages):
         checked_stages("read_videos", stages)
     if filesystem is not None and not isinstance(filesystem, pa.fs.FileSystem):
         raise ArgumentError(f"read_videos: filesystem must be one of pyarrow's, not {filesystem!r}")

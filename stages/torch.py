@@ -22,6 +22,7 @@ from numpy.typing import ArrayLike
 
 from stages._arguments import integer, one_of
 from stages._errors import DecodeError
+from stages._limits import MOST_CHANNELS, MOST_SAMPLE_RATE
 from stages.corpus._clip_sampler import ClipSampler, draw, share_of_cores
 from stages.corpus._rows import Rows
 from stages.corpus._videos import Stages, Video, checked_stages, checked_videos, with_settings
@@ -35,10 +36,10 @@ from stages.media.io._passwords import without_password
 from stages.media.io._source import VideoSource
 from stages.reader._arguments import OpenArguments, ReaderSource
 from stages.reader._clips import ClipLayout, Spacing
-from stages.reader._reader import MOST_CHANNELS, MOST_SAMPLE_RATE, TransformStages
+from stages.reader._reader import TransformStages
 from stages.transform._from_stages import RGB, transform_of
 from stages.transform._specs import RenderSpec
-from streamkit import ArgumentError, Failure, InputError, OnError, UsageError
+from streamkit import ArgumentError, Failure, InputError, OnError, Stage, UsageError
 
 __all__ = ["ClipDataset", "ClipSampler", "VideoDataset"]
 
@@ -268,7 +269,8 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
     ) -> None:
         checked = checked_videos("VideoDataset", videos)
         self._videos = with_settings("VideoDataset", checked, tone_map, background, on_damage)
-        self._stages = stages if callable(stages) else checked_stages("VideoDataset", stages)
+        is_factory = callable(stages) and not isinstance(stages, Stage)
+        self._stages = stages if is_factory else checked_stages("VideoDataset", stages)
         self._shuffle = shuffle
         self._seed = integer("VideoDataset", "seed", seed, least=0)
         self._place: tuple[int, int] | None = None

@@ -37,6 +37,7 @@ from streamkit.flow._stage import Sink, Stage
 from streamkit.flow.engine._options import Failure, OnError
 from streamkit.flow.parts._batching import Batcher, Unbatch
 from streamkit.flow.parts._buffer import Buffer
+from streamkit.flow.parts._for_each import ForEach, When
 from streamkit.flow.parts._fork import Fork
 from streamkit.flow.parts._functions import Filter, FlatMap, Map, Transform
 from streamkit.flow.parts._inlet import Inlet
@@ -47,7 +48,6 @@ from streamkit.flow.parts._per_source import Reduce, Reduced, Window
 from streamkit.flow.parts._route import Route
 from streamkit.flow.parts._source import Source
 from streamkit.flow.parts._tee import Tee
-from streamkit.flow.parts._when import When
 from streamkit.flow.parts._zip import Zip
 from streamkit.observe._events import RunEvent
 from streamkit.observe._stats import StageStats, Stats
@@ -76,6 +76,7 @@ __all__ = [
     "Faults",
     "Filter",
     "FlatMap",
+    "ForEach",
     "Fork",
     "Inlet",
     "InputError",

@@ -1,6 +1,8 @@
 """Runs' statistics for `prometheus_client`."""
 
+import re
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, final
 
@@ -14,7 +16,7 @@ except ImportError as error:
 
 from streamkit.device._loop import from_any_thread
 from streamkit.flow._run import Run
-from streamkit.observe._stats import Stats, printable
+from streamkit.observe._stats import StageStats, Stats, printable
 
 __all__ = ["Collector"]
 
@@ -44,11 +46,20 @@ _FAMILIES: dict[str, tuple[Any, str, str | None, dict[str, str]]] = {
         {"50": "latency_p50", "95": "latency_p95", "99": "latency_p99"},
     ),
 }
+_GAUGES = {
+    "connected": ("connected", "1 while the camera is connected"),
+    "frame_age": ("frame_age_seconds", "Since the camera's last frame came"),
+    "recording": ("recording", "1 while the source's packets are being stored"),
+}
 
 
 @final
 class Collector(registry.Collector):
-    """Gives each stage's statistics, with the labels `pipeline` and `stage`.
+    """Gives each stage's statistics, with the labels `pipeline`, `source` and `stage`.
+
+    `source` is empty for a stage that may serve several. Repeats of a name are numbered within each
+    source, so a camera that is added again has the same labels. Each figure of `Stats.health` is a
+    gauge, such as `streamkit_source_connected`.
 
     Make it on the runs' event loop. Any thread may then collect; if the loop does not answer
     within a second, that gives the figures of the time before.
@@ -71,17 +82,46 @@ class Collector(registry.Collector):
             self._fresh.clear()
             self._ask()
             self._fresh.wait(_PATIENCE)
-        rows = [(name, stage) for name, stats in self._latest.items() for stage in stats.stages]
+        runs = [(printable(name), stats) for name, stats in self._latest.items()]
+        rows = [([name, *labels], row) for name, stats in runs for labels, row in _labelled(stats)]
         for name, (kind, text, label, fields) in _FAMILIES.items():
-            family = kind(
-                f"streamkit_{name}", text, labels=["pipeline", "stage", label][: 2 + bool(label)]
-            )
-            for pipeline, stage in rows:
+            names = ["pipeline", "source", "stage", label][: 3 + bool(label)]
+            family = kind(f"streamkit_{name}", text, labels=names)
+            for labels, stage in rows:
                 for own, field in fields.items():
                     if (value := getattr(stage, field)) is not None:
-                        family.add_metric([printable(pipeline), printable(stage.name), own], value)
+                        family.add_metric([*labels, own], value)
             yield family
+        gauges: dict[str, Any] = {}
+        for pipeline, stats in runs:
+            for source, figures in stats.health.items():
+                for figure, value in figures.items():
+                    if figure not in gauges:
+                        name, text = _GAUGES.get(figure, (figure, figure))
+                        keys = ["pipeline", "source"]
+                        gauges[figure] = GaugeMetricFamily(
+                            f"streamkit_source_{name}", text, labels=keys
+                        )
+                    gauges[figure].add_metric([pipeline, printable(source)], value)
+        yield from gauges.values()
 
     def _refresh(self) -> None:
         self._latest = {name: run.stats() for name, run in self._runs.items()}
         self._fresh.set()
+
+
+def _labelled(stats: Stats) -> Iterator[tuple[list[str], StageStats]]:
+    """Give the source's and the stage's labels. Of sources with one name, the latest counts."""
+    by_source: dict[str | None, list[StageStats]] = {}
+    for row in stats.stages:
+        if row.source is not None and not row.inputs:
+            by_source[row.source] = []
+        by_source.setdefault(row.source, []).append(row)
+    for source, rows in by_source.items():
+        repeats = Counter[str]()
+        for row in rows:
+            name = row.name
+            if source is not None:
+                repeats[name := re.sub(r"#\d+$", "", name)] += 1
+                name += f"#{repeats[name]}" * (repeats[name] > 1)
+            yield [printable(source or ""), printable(name)], row

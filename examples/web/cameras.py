@@ -1,18 +1,17 @@
-"""The app's one run: its cameras, what was last seen in each, and their clips."""
+"""The app's one run: its cameras, what was last seen in each, and what is kept of them."""
 
 import asyncio
 import contextlib
 import dataclasses
-import itertools
 from pathlib import Path
 
 import anyio
 
-from stages import CallbackSink, ClipSink, DecodePackets, Demux
+from stages import CallbackSink, ClipSink, DecodePackets, Demux, SegmentSink
 from streamkit import Merge, Tee
 from web.sightings import Sighting
 
-CLIPS_LISTED, MOST_CLIP_BYTES = 20, 500_000_000
+CLIPS_LISTED, MOST_CLIP_BYTES, MOST_RECORDED_BYTES = 20, 500_000_000, 2_000_000_000
 # Overlapping triggers make one clip, so without a pause a busy camera's clip would never end.
 SECONDS_BETWEEN_CLIPS = 30
 
@@ -21,7 +20,6 @@ SECONDS_BETWEEN_CLIPS = 30
 class Camera:
     source: Demux
     name_in_run: str | None = None  # None once it has been stopped, or has failed
-    row: str | None = None  # the name of its source's row in the statistics
     has_ended: bool = False
     latest: Sighting | None = None
     problem: str | None = None
@@ -33,7 +31,7 @@ class Camera:
 
     def reset(self, name_in_run=None, problem=None):
         self.name_in_run, self.problem, self.has_ended = name_in_run, problem, False
-        self.row, self.latest, self.next_clip_time = None, None, 0.0
+        self.latest, self.next_clip_time = None, 0.0
 
     def as_json(self):
         return {
@@ -52,14 +50,14 @@ def live(source):
 class Cameras:
     """Only the event loop uses this, so nothing here needs to be safe for threads."""
 
-    def __init__(self, sources, stages, fps, clip_folder):
+    def __init__(self, sources, stages, fps, clips, recordings):
         self.all = [Camera(live(source)) for source in sources]
-        self.clips = {}  # the latest recordings, by a number of their own
         self.run = self.problem = self.clip_problem = None
-        self._stages, self._fps = stages, fps
-        self._changing, self._clip_numbers = anyio.Lock(), itertools.count()
+        self._stages, self._fps, self._changing = stages, fps, anyio.Lock()
+        self._clip_library, self._clips = clips, clips.spans()[-CLIPS_LISTED:]
+        self._segment_sink = SegmentSink(recordings.folder, max_bytes=MOST_RECORDED_BYTES)
         self._clip_sink = ClipSink(
-            clip_folder, before=1, after=2, max_bytes=MOST_CLIP_BYTES, on_saved=self._list_clip
+            clips.folder, before=1, after=2, max_bytes=MOST_CLIP_BYTES, on_saved=self._list_clips
         )
 
     @contextlib.asynccontextmanager
@@ -74,13 +72,10 @@ class Cameras:
         await watcher
 
     async def start(self, camera):
-        def named(stage):
-            return stage.configure(name=f"{stage.name} [{camera.source.name}]")
-
         async with self._changing:
             if not camera.is_running:
-                decode = named(DecodePackets(fps=self._fps, keep_frame=True))
-                pipeline = camera.source | named(Tee(named(self._clip_sink))) | decode
+                decode = DecodePackets(fps=self._fps, keep_frame=True)
+                pipeline = camera.source | Tee(self._segment_sink) | Tee(self._clip_sink) | decode
                 camera.reset(await self.run.add_source(pipeline))
 
     async def stop(self, camera):
@@ -90,23 +85,30 @@ class Cameras:
                 with contextlib.suppress(ValueError):  # It has just failed, and left by itself.
                     await self.run.remove_source(name)
 
-    def save_clip(self, camera):
-        """Return whether the camera has anything to save."""
-        return camera.latest is not None and self._clip_sink.trigger(camera.name_in_run)
+    def save_clip(self, camera, time):
+        """Save around the frame with this time. Return whether the camera has anything to save."""
+        if camera.latest is None:
+            return False
+        shown = camera.latest.info
+        return self._clip_sink.trigger(dataclasses.replace(shown, time=min(time, shown.time)))
 
     def as_json(self):
-        stats = self.run.stats()
-        # The rows of cameras that have gone come before all others.
-        present = {"Merge", *(camera.row for camera in self.all if camera.is_running)}
-        rows = itertools.dropwhile(lambda row: row.name not in present, stats.stages)
+        stats, rows = self.run.stats(), {}
+        for row in stats.stages:  # A camera that was started again has older rows of its name.
+            if row.source is not None and not row.inputs:
+                rows[row.source] = []
+            rows.setdefault(row.source, []).append(row)
+        running = [camera.name_in_run for camera in self.all if camera.is_running]
+        present = [row for name in (*running, None) for row in rows.get(name, ())]
         return {
             "cameras": [{"number": n} | camera.as_json() for n, camera in enumerate(self.all)],
-            "clips": [
-                {"id": n, "camera": c.source, "wall_time": c.wall_time, "duration": c.duration}
-                for n, c in reversed(self.clips.items())
-            ],
+            "clips": self._clips[::-1],
             "clip_problem": self.clip_problem,
-            "stages": [dataclasses.asdict(row) for row in rows],
+            "stages": [
+                dataclasses.asdict(row)
+                for row in present
+                if row.inputs or row.source or row.name == "Merge"
+            ],
             "elapsed": stats.elapsed,
             "bottleneck": stats.bottleneck,
             "problem": self.problem,
@@ -122,10 +124,9 @@ class Cameras:
                 camera.next_clip_time = sighting.info.time + SECONDS_BETWEEN_CLIPS
                 self._clip_sink.trigger(sighting.info)
 
-    async def _list_clip(self, recording):
-        self.clips[next(self._clip_numbers)] = recording
-        if len(self.clips) > CLIPS_LISTED:
-            del self.clips[min(self.clips)]
+    def _list_clips(self, recording):
+        """This runs on the sink's thread."""
+        self._clips = self._clip_library.spans()[-CLIPS_LISTED:]
 
     async def _note_failure(self, failure):
         for camera in self._named(failure.source):
@@ -133,13 +134,13 @@ class Cameras:
 
     async def _watch(self):
         async for event in self.run.events():
-            if event.kind in ("clip_saved", "write_failed"):
-                self.clip_problem = None if event.kind == "clip_saved" else event.message
+            if event.kind in ("clip_saved", "write_resumed", "write_failed"):
+                self.clip_problem = None if event.kind != "write_failed" else event.message
             for camera in self._named(event.source):
                 if event.kind in ("connected", "disconnected"):
                     camera.problem = None if event.kind == "connected" else event.message
                 elif event.kind in ("source_started", "source_ended"):
-                    camera.row, camera.has_ended = event.stage, event.kind == "source_ended"
+                    camera.has_ended = event.kind == "source_ended"
         try:
             await self.run.wait()
         except Exception as error:

@@ -1,5 +1,6 @@
 """Runs the model on an uploaded video, and streams the results back."""
 
+import asyncio
 import contextlib
 import json
 import tempfile
@@ -35,16 +36,18 @@ class Upload(Response):
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             with contextlib.suppress(TimeoutError):
                 try:
-                    async with (Decode(file, name="upload", fps=1) | self.stages).open() as run:
+                    async with (Decode(file, name="the upload", fps=1) | self.stages).open() as run:
                         async for sighting in run:
                             await send_line(sighting.as_json())
                     await send_line({"done": True}, more=False)
                 except StreamkitError as error:
-                    await send_line({"error": str(error)}, more=False)
+                    # What follows a semicolon is advice for a programmer.
+                    await send_line({"error": str(error).partition("; ")[0]}, more=False)
             tasks.cancel_scope.cancel()
 
         async with self.slots:
-            with tempfile.TemporaryFile() as file:
+            # The server cancels the requests that are left when it stops, and would log that.
+            with tempfile.TemporaryFile() as file, contextlib.suppress(asyncio.CancelledError):
                 if await self.store(file, receive):
                     async with anyio.create_task_group() as tasks:
                         tasks.start_soon(answer, file)

@@ -73,13 +73,23 @@ class Connections(Generic[Read]):
         self._next_index: int | None = 0
         self._last_time: float | None = None  # of the last frame in the openings that have ended
         self._last_clock = self.clock
+        self._is_connected = False
+        self._last_arrival = time.monotonic()
+        if access.options.live or access.is_remote:
+            context.watch_health(self._health)
 
     async def open_first(self) -> tuple[Read | None, str | None]:
         """Return the open source, or why it failed, where that does not end it with an error."""
         queue = self._context.queue
         if self._access.may_be_slow:
-            return await queue.run(self._try_first)
-        return await open_with_few_others(queue, self._try_first)
+            read, failure = await queue.run(self._try_first)
+        else:
+            read, failure = await open_with_few_others(queue, self._try_first)
+        is_live = self._access.options.live
+        if read is not None:
+            is_live = read.demuxer.is_camera if is_live is None else is_live
+        self._context.watch_health(self._health if is_live or read is None else dict)
+        return read, failure
 
     def _try_first(self) -> tuple[Read | None, str | None]:
         try:
@@ -139,6 +149,11 @@ class Connections(Generic[Read]):
             else:
                 self.halt.wait(self._zero + due - now)
         self.clock.note_arrival(frame_time)
+        self._last_arrival = time.monotonic()
+
+    def _health(self) -> dict[str, dict[str, float]]:
+        age = time.monotonic() - self._last_arrival
+        return {self._context.source: {"connected": self._is_connected * 1.0, "frame_age": age}}
 
     def _play(self, read: Read, items_of: Callable[[Read], Iterator[Item]]) -> Iterator[Item]:
         demuxer = read.demuxer
@@ -147,6 +162,7 @@ class Connections(Generic[Read]):
             if self._was_camera and not demuxer.is_camera:
                 return  # The broadcast is over, and what is left is its recording.
             self._was_camera = demuxer.is_camera
+            self._is_connected = True
             if demuxer.is_remote:
                 self._context.report("connected", demuxer.shown)
             if not self._was_camera:
@@ -156,7 +172,7 @@ class Connections(Generic[Read]):
             yield from items_of(read)
 
     def _close(self, read: Read) -> None:
-        timeline = read.timeline
+        timeline, self._is_connected = read.timeline, False
         self._next_index = timeline.index
         if timeline.time is not None:
             self._last_time, self._last_clock = timeline.time, self.clock

@@ -1,10 +1,10 @@
 """A source's packets as a source."""
 
+import logging
 import math
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
-from functools import partial
 from typing import Literal, Never, final
 
 from stages._arguments import integer, one_of, positive
@@ -23,6 +23,10 @@ from stages.media.io._access import Access
 from stages.media.io._options import OpenOptions
 from stages.media.io._source import GivenSource, VideoSource
 from streamkit import ArgumentError, Producer, StageContext
+
+_log = logging.getLogger("streamkit")
+
+_SECONDS_BETWEEN_WARNINGS = 10.0
 
 
 @final
@@ -102,6 +106,7 @@ class _DemuxRun:
         self._access = access
         self._context = context
         self._read: PacketRead | None = None
+        self._next_warning = -math.inf
 
     async def run(self) -> None:
         context = self._context
@@ -135,9 +140,7 @@ class _DemuxRun:
     async def _emit_live(self, packets: Iterator[Packet]) -> None:
         """The stage's own queue reads. Another waits for it, so the loop never holds it up."""
         context = self._context
-        backlog = Backlog[Packet](
-            partial(context.count, "dropped"), seconds=self._stage._backlog_seconds
-        )
+        backlog = Backlog[Packet](self._drop, seconds=self._stage._backlog_seconds)
         if (idle := context.take_offer(IdleSources)) is None:
             idle = IdleSources()
 
@@ -165,6 +168,18 @@ class _DemuxRun:
                         context.emit_nowait(packet)
                     else:
                         context.count("discarded")
+
+    def _drop(self, packets: int) -> None:
+        context = self._context
+        context.count("dropped", packets)
+        if (now := time.monotonic()) >= self._next_warning:
+            self._next_warning = now + _SECONDS_BETWEEN_WARNINGS
+            message = (
+                f"{self._access.shown} is losing packets, since the stages that take them are over "
+                f"{self._stage._backlog_seconds:g} s behind"
+            )
+            _log.warning("%s", message)
+            context.report("packets_dropped", message)
 
     def _recorded(self, read: PacketRead) -> Iterator[Packet]:
         opened = time.time()

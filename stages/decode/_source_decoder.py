@@ -19,6 +19,7 @@ from stages.items._packet import Packet
 from stages.media._forward import ForwardRead
 from stages.media._packet_feed import PacketFeed
 from stages.media._payload import Payload
+from stages.media._recorder_lag import RecorderLag
 from stages.media._source_sound import SoundFeed, SoundIsWanted
 from stages.media.codec._decoder import Decoder
 from stages.media.demux._demuxer import Interrupted
@@ -75,6 +76,7 @@ class SourceDecoder:
         self._is_halted = self._was_moving = False
         self._next_index: int | None = 0
         self._wall_time = -math.inf
+        self._recorder: RecorderLag | None = None
         self._sound = SoundFeed() if context.may_be_offered(SoundIsWanted) else None
         if self._sound is not None:
             context.share(self._sound)
@@ -91,6 +93,8 @@ class SourceDecoder:
         if not isinstance(packet, Packet) or packet._opening is None:
             raise InputError(f"DecodePackets: needs packets from Demux, not {packet!r:.80}")
         self.is_live, self._source, packets = packet._opening.is_live, packet.source, self._packets
+        if self.is_live and self._recorder is None:
+            self._recorder = self._context.shared(RecorderLag)
         with self._counting:
             self._unsettled += 1
         if packet.kind != "video":
@@ -104,6 +108,9 @@ class SourceDecoder:
         self.is_busy |= packet.is_keyframe or not is_idle
 
     def take(self) -> Any:
+        is_over = self._packets.closed.is_set()
+        if self._recorder is not None and self._recorder.holds_frames and not is_over:
+            return None  # The next frame wakes the stage again.
         frame = self._frames.take()
         if frame is not None:
             self._count("consumed", frames_in(frame))

@@ -1,16 +1,24 @@
 """A detector's outputs as boxes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stages._arguments import integer, is_number, one_of
 from stages._errors import ModelError
-from stages.detect._styles import STYLES, Candidates, Floats, StyleName
-from stages.items._detections import Detections
-from stages.items._info import FrameInfo
+from stages.detect._layouts import (
+    STYLES,
+    Candidates,
+    Extras,
+    Layout,
+    StyleName,
+    extras_of,
+    from_metadata,
+    layout_of,
+)
+from stages.detect._shapes import mask_in, on_source, rotated_corners, without_duplicates
+from stages.items._detections import Detections, areas
 from stages.items._results import Result, ResultBatch
 from streamkit import ArgumentError, InputError, Stage, StageContext
 
@@ -21,22 +29,28 @@ class Detect(Stage[ResultBatch | Result, Any]):
 
     A `Result` gives its `Detections`, and a `ResultBatch` a list with those of each frame. Boxes
     are clipped to the frame, crop or tile. One that lies wholly in a letterbox's bars is left out.
+    Masks, key points and rotated boxes are read too, if the model gives them.
 
     Args:
         style: The layout of the model's outputs: "detr" (a softmax), "rt-detr" (a sigmoid for each
-            class), "yolov5", "yolov8", or "yolov10" (finished boxes).
+            class), "yolov5", "yolov8", or "yolov10" (finished boxes). An ONNX export of Ultralytics
+            is read as its metadata says. By default, others are told by their shapes and by the
+            number of `labels`, and refused if those leave a doubt.
         threshold: Keep the objects whose score is above this.
-        labels: The classes' names, as a list or by number, such as a config's `id2label`.
+        labels: The classes' names, as a list or by number, such as a config's `id2label`. By
+            default, those in the model's metadata.
         classes: Keep only these classes, given by name or by number.
         iou: For "yolov5" and "yolov8": of two boxes of one class whose intersection over union is
             above this, the less likely is taken for a duplicate.
         limit: The most objects to keep for a frame.
         size: (width, height) of the model's input, for results that did not come from `Infer`.
+        keypoints: For a YOLO of poses that has no metadata: (points, values for each), as (17, 3).
+        rotated: For a YOLO that has no metadata: its last column is the angle of the box.
     """
 
     def __init__(
         self,
-        style: StyleName,
+        style: StyleName | None = None,
         *,
         threshold: float = 0.5,
         labels: Sequence[str] | Mapping[int, str] | Mapping[str, str] | None = None,
@@ -44,63 +58,126 @@ class Detect(Stage[ResultBatch | Result, Any]):
         iou: float = 0.45,
         limit: int = 300,
         size: tuple[int, int] | None = None,
+        keypoints: tuple[int, int] | None = None,
+        rotated: bool = False,
     ) -> None:
-        self._style_name = one_of("Detect", "style", style, STYLES)
+        self._style_name = one_of("Detect", "style", style, (*STYLES, None))
         self._threshold = _share("threshold", threshold)
         self._labels = _labels_by_number(() if labels is None else labels)
-        self._class_ids = None if classes is None else _class_ids(classes, self._labels)
+        self._classes = None if classes is None else _listed(classes)
+        if self._classes is not None and self._labels:
+            _class_ids(self._classes, self._labels)
         self._iou = _share("iou", iou)
         self._limit = integer("Detect", "limit", limit)
         if size is not None and not (isinstance(size, Sequence) and len(size) == 2):
             raise ArgumentError(f"Detect: size must be (width, height), not {size!r}")
         self._size = size and tuple(integer("Detect", "size", side) for side in size)
+        if keypoints is not None:
+            if not (isinstance(keypoints, Sequence) and len(keypoints) == 2):
+                raise ArgumentError(f"Detect: keypoints must be as (17, 3), not {keypoints!r}")
+            count = integer("Detect", "keypoints", keypoints[0])
+            keypoints = count, integer("Detect", "keypoints", keypoints[1], least=2, most=3)
+        self._extras = Extras(None, keypoints, one_of("Detect", "rotated", rotated, (True, False)))
 
     async def work(self, context: StageContext[ResultBatch | Result, Any]) -> None:
+        known: dict[object, _Reading] = {}
+
+        def detect_in(result: Result) -> Detections:
+            # Results of several models may come, and each model's metadata is one object.
+            key = id(result.metadata), *((name, np.shape(a)) for name, a in result.outputs.items())
+            try:
+                if key not in known:
+                    known.clear()
+                    known[key] = self._reading_of(result)
+                return self._detections(result, known[key])
+            except ModelError as error:
+                style = "" if self._style_name is None else repr(self._style_name)
+                raise ModelError(f"Detect({style}): {error}") from None
+
         def detect(item: ResultBatch | Result) -> list[Detections] | Detections:
             if isinstance(item, ResultBatch):
-                return [self._detections(result) for result in item]
+                return [detect_in(result) for result in item]
             if isinstance(item, Result):
-                return self._detections(item)
+                return detect_in(item)
             raise InputError(f"Detect takes a ResultBatch or a Result, not {type(item).__name__}")
 
         await context.map(detect)
 
-    def _detections(self, result: Result) -> Detections:
-        found = self._candidates(result)
-        boxes = on_source(found.boxes, result.info)
-        rows = np.flatnonzero(areas(boxes) > 0)
-        if STYLES[self._style_name].has_duplicates:
-            # Overlaps are measured before clipping, as YOLO's own code does.
-            rows = rows[without_duplicates(found.take(rows), self._iou, self._limit)]
-        kept = found._replace(boxes=boxes).take(rows[: self._limit])
-        return Detections(
-            kept.boxes.astype(np.float32),
-            kept.scores.clip(0, 1).astype(np.float32),
-            kept.class_ids.astype(np.int64),
-            tuple(self._labels.get(number, str(number)) for number in kept.class_ids.tolist()),
-            result.info,
+    def _reading_of(self, result: Result) -> "_Reading":
+        outputs, metadata = result.outputs, result.metadata
+        labels = self._labels or _labels_by_number(from_metadata(metadata, "names") or ())
+        return _Reading(
+            layout_of(self._style_name, outputs, metadata, len(labels)),
+            extras_of(outputs, metadata, self._extras),
+            labels,
+            None if self._classes is None else _class_ids(self._classes, labels),
+            metadata,
         )
 
-    def _candidates(self, result: Result) -> Candidates:
+    def _detections(self, result: Result, reading: "_Reading") -> Detections:
+        found, info, extras = self._candidates(result, reading), result.info, reading.extras
+        boxes, corners = found.boxes, None
+        if extras.rotated:
+            corners = rotated_corners(found)
+            boxes = np.hstack([corners.min(axis=1), corners.max(axis=1)])
+        clipped = on_source(boxes, info).astype(np.float32)
+        rows = np.flatnonzero(areas(clipped) > 0)
+        if reading.layout.has_duplicates:
+            # Overlaps are measured before clipping, as YOLO's own code does.
+            most = self._iou, self._limit
+            rows = rows[without_duplicates(found.take(rows), *most, rotated=extras.rotated)]
+        kept, clipped = found.take(rows := rows[: self._limit]), clipped[rows]
+        more: dict[str, Any] = {}
+        if corners is not None:
+            more["corners"] = info.geometry.to_source(corners[rows]).astype(np.float32)
+        elif extras.keypoints is not None:
+            given = kept.more.reshape(len(rows), *extras.keypoints)
+            points = more["keypoints"] = np.ones((*given.shape[:2], 3), np.float32)
+            points[..., : given.shape[2]] = given
+            points[..., :2] = info.geometry.to_source(given[..., :2])
+        elif extras.masks is not None:
+            size, pictures = self._input_size(result), result.outputs[extras.masks]
+            logits = (np.einsum("i,ijk->jk", weights, pictures) for weights in kept.more)
+            pairs = zip(clipped, logits, strict=True)
+            more["box_masks"] = tuple(mask_in(box, each, size, info) for box, each in pairs)
+        return Detections(
+            clipped,
+            kept.scores.clip(0, 1).astype(np.float32),
+            kept.class_ids.astype(np.int64),
+            tuple(reading.labels.get(number, str(number)) for number in kept.class_ids.tolist()),
+            info,
+            **more,
+        )
+
+    def _candidates(self, result: Result, reading: "_Reading") -> Candidates:
         """Return those of the wanted scores and classes, the likeliest first, in input pixels."""
-        style = STYLES[self._style_name]
-        try:
-            found = style.read(result.outputs)
-        except ModelError as error:
-            raise ModelError(f"Detect({self._style_name!r}): {error}") from None
+        found = reading.layout.read(result.outputs, reading.extras)
         is_wanted = found.scores > self._threshold
-        if self._class_ids is not None:
-            is_wanted &= np.isin(found.class_ids, self._class_ids)
-        found = found.take(is_wanted)
-        found = found.take(np.argsort(-found.scores, kind="stable"))
-        if not style.is_relative:
+        if reading.class_ids is not None:
+            is_wanted &= np.isin(found.class_ids, reading.class_ids)
+        rows = np.flatnonzero(is_wanted)
+        found = found.take(rows[np.argsort(-found.scores[rows], kind="stable")])
+        if not reading.layout.is_relative:
             return found
+        return found._replace(boxes=found.boxes * (self._input_size(result) * 2))
+
+    def _input_size(self, result: Result) -> tuple[int, ...]:
         if (size := self._size or result.input_size) is None:
             raise InputError(
-                f"Detect({self._style_name!r}): the boxes are shares of the model's input, and "
-                "this result does not say how large that was; give size=(width, height)"
+                "Detect: the boxes or the masks go by the size of the model's input, and this "
+                "result does not say how large that was; give size=(width, height)"
             )
-        return found._replace(boxes=found.boxes * (*size, *size))
+        return tuple(size)
+
+
+class _Reading(NamedTuple):
+    """How one model's results are read. It keeps their `metadata` alive, whose id tells them."""
+
+    layout: Layout
+    extras: Extras
+    labels: dict[int, str]
+    class_ids: list[int] | None
+    metadata: Mapping[str, str]
 
 
 def _share(name: str, value: Any) -> float:
@@ -120,51 +197,21 @@ def _labels_by_number(labels: Any) -> dict[int, str]:
     )
 
 
-def _class_ids(classes: Any, labels: dict[int, str]) -> list[int]:
-    wanted = list(classes) if isinstance(classes, Iterable) else [classes]
-    if not wanted:
+def _listed(classes: Any) -> list[str | int]:
+    is_many = isinstance(classes, Iterable) and not isinstance(classes, str)
+    if not (wanted := list(classes) if is_many else [classes]):
         raise ArgumentError("Detect: classes is empty, so nothing would be found; None keeps all")
+    return [n if isinstance(n, str) else integer("Detect", "classes", n, least=0) for n in wanted]
+
+
+def _class_ids(classes: list[str | int], labels: dict[int, str]) -> list[int]:
     numbers = []
-    for each in [classes] if isinstance(classes, str) else wanted:
+    for each in classes:
         if not isinstance(each, str):
-            numbers.append(integer("Detect", "classes", each, least=0))
+            numbers.append(each)
         elif named := [number for number, name in labels.items() if name == each]:
             numbers += named
         else:
             known = f"the labels are {list(labels.values())!r:.200}" if labels else "give labels="
             raise ArgumentError(f"Detect: classes has {each!r}, which is no label; {known}")
     return numbers
-
-
-def on_source(boxes: Floats, info: FrameInfo) -> Floats:
-    """Map boxes from the model's input to the source frame, and clip them to its crop or tile."""
-    left, top, right, bottom = info.region or (0, 0, info.width, info.height)
-    # Sorting puts the corners of a mirrored picture's boxes back in order.
-    corners = np.sort(info.geometry.to_source(boxes).reshape(-1, 2, 2), axis=1)
-    lowest = min(left, right), min(top, bottom)
-    highest = max(left, right), max(top, bottom)
-    return np.clip(corners, lowest, highest).reshape(-1, 4)
-
-
-def areas(boxes: Floats) -> Floats:
-    sides: Floats = np.maximum(boxes[:, 2:] - boxes[:, :2], 0)
-    return sides[:, 0] * sides[:, 1]
-
-
-def without_duplicates(found: Candidates, iou: float, limit: int) -> NDArray[np.intp]:
-    """Return the rows that non-maximum suppression keeps, of candidates in order of score.
-
-    It stops at `limit` rows, so its time is at most that many passes over the candidates.
-    """
-    kept: list[int] = []
-    sizes, waiting = areas(found.boxes), np.arange(len(found.scores))
-    while len(waiting) and len(kept) < limit:
-        best, rest = waiting[0], waiting[1:]
-        kept.append(int(best))
-        box, others = found.boxes[best], found.boxes[rest]
-        shared = areas(
-            np.hstack([np.maximum(box[:2], others[:, :2]), np.minimum(box[2:], others[:, 2:])])
-        )
-        overlaps = shared > iou * (sizes[best] + sizes[rest] - shared)
-        waiting = rest[~(overlaps & (found.class_ids[rest] == found.class_ids[best]))]
-    return np.array(kept, np.intp)

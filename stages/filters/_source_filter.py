@@ -6,8 +6,6 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import av
-import numpy as np
-from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
 
 from stages.filters._graph import (
     TICKS_PER_SECOND,
@@ -16,24 +14,14 @@ from stages.filters._graph import (
     pixel_aspect_in,
 )
 from stages.filters._syntax import NEEDS_RATE, FilterText
-from stages.items._color import ColorMatrix
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo, Geometry, with_values
+from stages.media.codec._av_frames import PRIMARIES, TRANSFERS, picture_of
 from stages.media.codec._field_order import FieldOrder
 from stages.media.codec._pictures import UPRIGHT, PictureSpec, PixelOptions, PlaneReader
 from stages.media.demux._streams import Crop
 from stages.transform._geometry import pixel_aspect_of
 
-# These are FFmpeg's AVColorSpace.
-_RGB_TAG, _NO_TAG = 0, 2
-_MATRIX_TAGS: dict[ColorMatrix, int] = {
-    "bt709": 1,
-    "fcc": 4,
-    "bt601": 6,
-    "smpte240m": 7,
-    "ycgco": 8,
-    "bt2020": 9,
-}
 _FRAMES_AT_ONCE = 4  # A filter may make frames without end, so they are taken a few at a time.
 
 
@@ -85,7 +73,7 @@ class SourceFilter:
         return _kind_of(frame) == self._kind and frame.info.time >= self._latest.time
 
     def feed(self, frame: Frame) -> Progress:
-        picture = _to_ffmpeg(frame)
+        picture = picture_of(frame, TICKS_PER_SECOND)
         # The next frame's time is not known yet, so a frame is taken to last as long as the last.
         picture.duration = _ticks(frame.info) - _ticks(self._latest)
         picture.opaque = _Tag(self._fed, frame.info, self._freed)
@@ -155,8 +143,8 @@ class SourceFilter:
             time=_time_of(picture, origin),
             interlaced=picture.interlaced_frame,
             bottom_field_first=self._field_order.is_bottom_first(picture),
-            color_transfer=_tag_name(ColorTrc, picture.color_trc),
-            color_primaries=_tag_name(ColorPrimaries, picture.color_primaries),
+            color_transfer=TRANSFERS.get(picture.color_trc),
+            color_primaries=PRIMARIES.get(picture.color_primaries),
         )
         if metadata := picture.metadata:
             info = with_values(info, {name: _value_of(text) for name, text in metadata.items()})
@@ -206,25 +194,3 @@ def _time_of(picture: av.VideoFrame, origin: FrameInfo) -> float:
         raise ValueError(f"a filter {NEEDS_RATE}")
     time = Fraction(picture.pts * base.numerator, base.denominator)
     return origin.time if time * TICKS_PER_SECOND == _ticks(origin) else float(time)
-
-
-def _tag_name(tags: type[ColorTrc] | type[ColorPrimaries], value: int) -> str | None:
-    return next((tag.name.lower() for tag in tags if tag == value != _NO_TAG), None)
-
-
-def _to_ffmpeg(frame: Frame) -> av.VideoFrame:
-    """Copy the frame's own planes, since a filter may write to its input."""
-    pixels, info = frame._picture(), frame.info
-    picture = av.VideoFrame(frame.width, frame.height, pixels.format.name)
-    for plane, samples in zip(picture.planes, pixels.separate_planes, strict=True):
-        # Some filters read a row's padding, which would otherwise be whatever the memory held.
-        rows = np.frombuffer(plane, samples.dtype).reshape(plane.height, -1)  # type: ignore[call-overload, unused-ignore]
-        rows[:, : plane.width], rows[:, plane.width :] = samples, 0
-    is_rgb = pixels.format.model == "rgb"
-    picture.colorspace = _RGB_TAG if is_rgb else _MATRIX_TAGS[pixels.matrix]
-    is_full = is_rgb or pixels.color_range == "full"
-    picture.color_range = ColorRange.JPEG if is_full else ColorRange.MPEG
-    picture.color_trc = getattr(ColorTrc, (info.color_transfer or "").upper(), _NO_TAG)
-    picture.color_primaries = getattr(ColorPrimaries, (info.color_primaries or "").upper(), _NO_TAG)
-    picture.pts, picture.time_base = _ticks(info), Fraction(1, TICKS_PER_SECOND)
-    return picture

@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from stages._errors import ModelError
 from stages.infer._outputs import Outputs, named_outputs
 from stages.items._any_array import describe_array
 from stages.items._clip_batch import ClipBatch
+from stages.items._info import NO_VALUES, Values
 from stages.items._tensor_batch import TensorBatch
 from stages.media.io._passwords import quoted
 from streamkit import Device
@@ -102,9 +104,13 @@ def _clip_layout(shape: Shape, batch: TensorBatch | ClipBatch) -> str:
 
 @dataclass(frozen=True)
 class Model:
+    """`stop` makes the calls that are running, and all later ones, fail soon, if that can be."""
+
     run: Callable[[NDArray[Any]], Outputs]
     takes: ModelInput
     threads: int
+    metadata: Mapping[str, str] = NO_VALUES
+    stop: Callable[[], None] = lambda: None
 
 
 def is_model(model: object) -> bool:
@@ -208,17 +214,23 @@ def _of_session(sessions: list[Any], threads: int) -> Model:
     shape = tuple(size if isinstance(size, int) and size > 0 else None for size in sizes)
     names = [output.name for output in sessions[0].get_outputs()]
     has_bfloat16 = any(output.type == _BFLOAT16 for output in sessions[0].get_outputs())
+    # A call that is left running when the program ends would abort the process.
+    options = sys.modules["onnxruntime"].RunOptions()
+    options.log_severity_level = 4  # It would log its stop, and any error that it raises.
 
     def run(array: NDArray[Any]) -> Outputs:
         array = np.ascontiguousarray(array)
         if has_bfloat16:
             given = sys.modules["onnxruntime"].OrtValue.ortvalue_from_numpy(array)
-            values = list(map(_from_ort, sessions[0].run_with_ort_values(names, {name: given})))
+            found = sessions[0].run_with_ort_values(names, {name: given}, options)
+            values = list(map(_from_ort, found))
         else:
-            values = sessions[0].run(names, {name: array})
+            values = sessions[0].run(names, {name: array}, options)
         return named_outputs(dict(zip(names, values, strict=True)), len(array))
 
-    return Model(run, ModelInput(shape or None, _ONNX_TYPES.get(kind, kind)), threads)
+    takes = ModelInput(shape or None, _ONNX_TYPES.get(kind, kind))
+    metadata = Values(sessions[0].get_modelmeta().custom_metadata_map)
+    return Model(run, takes, threads, metadata, partial(setattr, options, "terminate", True))
 
 
 def _from_ort(value: Any) -> Any:

@@ -119,8 +119,10 @@ class Infer(Stage[TensorBatch | ClipBatch, ResultBatch]):
                     )
                 finally:
                     idle.append(queue)
-                return ResultBatch(outputs, batch.infos, input_size=(batch.width, batch.height))
+                size = batch.width, batch.height
+                return ResultBatch(outputs, batch.infos, input_size=size, metadata=model.metadata)
 
+            stack.callback(model.stop)
             await context.map(infer, concurrency=self._concurrency)
 
     def _load(self, cores: int, device: Device, sessions: list[Any]) -> Model:

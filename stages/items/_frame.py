@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,6 +15,11 @@ from stages.items._picture import Picture, interleaved
 from stages.items._pixel_format import YUV420, PixelFormat
 from stages.kernels._checks import AnyPlane, Plane, check_plane, chroma_shape, describe
 from streamkit import ArgumentError, InputError
+
+if TYPE_CHECKING:
+    import av
+
+_RTP_TICKS = 90_000  # in a second, as RTP and MPEG count for video
 
 
 @final
@@ -95,6 +100,32 @@ class Frame:
             picture = Picture((frozen(array.copy()),), gray, "bt601", "full")
         height, width = array.shape[:2]
         return cls._of(picture, info or FrameInfo(source="Frame", width=width, height=height))
+
+    @classmethod
+    def from_av(
+        cls,
+        picture: "av.VideoFrame",
+        *,
+        source: str = "Frame",
+        info: FrameInfo | None = None,
+        tone_map: bool = True,
+    ) -> "Frame":
+        """Return PyAV's frame as `Decode` would give it. Planar pixels are shared, and not copied.
+
+        Args:
+            source: The name for its info, whose time is the picture's own.
+            info: In place of that info.
+            tone_map: As in `Decode`.
+        """
+        from stages.media.codec._av_frames import frame_of
+
+        return frame_of(picture, info, source, tone_map)
+
+    def to_av(self) -> "av.VideoFrame":
+        """Return a copy as PyAV's frame, with the same samples, colour tags and time."""
+        from stages.media.codec._av_frames import picture_of
+
+        return picture_of(self, _RTP_TICKS)
 
     @classmethod
     def _from_planes(

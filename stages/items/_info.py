@@ -93,7 +93,7 @@ class Values(Mapping[str, Any]):
         return repr(self._members)
 
 
-_NO_VALUES = Values({})
+NO_VALUES = Values({})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -142,7 +142,7 @@ class FrameInfo:
     wall_time: float | None = None
     sender_time: float | None = None
     connection: int = 0
-    values: Mapping[str, Any] = field(default=_NO_VALUES, compare=False)
+    values: Mapping[str, Any] = field(default=NO_VALUES, compare=False)
     bottom_field_first: bool = False
 
     @property
@@ -308,8 +308,10 @@ def _built(row: Any) -> FrameInfo:
 
 def kept_bytes(infos: Sequence[FrameInfo]) -> int:
     """Return the size of the source frames that `infos` keep alive."""
-    nbytes = 0
+    nbytes, last = 0, None
     for info in infos._rows if type(infos) is Infos else infos:
         if type(info) is not list and (info.frame is not None or info.others):
-            nbytes += (0 if info.frame is None else info.frame.nbytes) + kept_bytes(info.others)
+            if info.frame is not None and info.frame is not last:  # Crops share their frame.
+                nbytes, last = nbytes + info.frame.nbytes, info.frame
+            nbytes += kept_bytes(info.others)
     return nbytes

@@ -2,7 +2,7 @@
 
 import io
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Literal, final
 
@@ -142,6 +142,14 @@ class Packet:
         for name, data in self.side_data:
             add_side_data(packet, name, data)
         return packet
+
+
+def codes_alike(one: StreamInfo, other: StreamInfo) -> bool:
+    """A video's rate is only a guess, which is made again at each connection."""
+    if one is other:
+        return True
+    rate = other.rate if one.kind == "video" else one.rate
+    return replace(one, rate=rate, time_base=other.time_base) == other
 
 
 def add_side_data(packet: Any, name: Any, data: bytes) -> None:

@@ -1,7 +1,7 @@
 """A model's outputs, for a batch and for one frame."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, final
 
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from stages.items._clip_batch import ClipInfo
 from stages.items._copying import Copyable
 from stages.items._frame_batch import check_slice
-from stages.items._info import FrameInfo, Infos, kept_bytes
+from stages.items._info import NO_VALUES, FrameInfo, Infos, kept_bytes
 from streamkit import InputError
 
 
@@ -20,11 +20,13 @@ class Result(Copyable):
 
     Attributes:
         input_size: The (width, height) of the pictures that the model was given, if that is known.
+        metadata: What an ONNX file says of its model, such as the names of its classes.
     """
 
     outputs: dict[str, NDArray[Any]]
     info: FrameInfo
     input_size: tuple[int, int] | None = None
+    metadata: Mapping[str, str] = field(default=NO_VALUES, repr=False)
 
     @property
     def span(self) -> tuple[float, float]:
@@ -46,9 +48,12 @@ class ResultBatch(Copyable):
         outputs: The model's arrays by name, each with N in front.
         infos: Each frame's info, or each clip's `ClipInfo`.
         input_size: The (width, height) of the pictures that the model was given, if that is known.
+        metadata: What an ONNX file says of its model.
     """
 
-    input_size: tuple[int, int] | None = None  # A batch from an older pickle has none of its own.
+    # A batch from an older pickle has neither of these.
+    input_size: tuple[int, int] | None = None
+    metadata: Mapping[str, str] = NO_VALUES
 
     def __init__(
         self,
@@ -56,8 +61,9 @@ class ResultBatch(Copyable):
         infos: Sequence[FrameInfo],
         *,
         input_size: tuple[int, int] | None = None,
+        metadata: Mapping[str, str] = NO_VALUES,
     ) -> None:
-        self.input_size = input_size
+        self.input_size, self.metadata = input_size, metadata
         self.outputs = dict(outputs)
         self.infos: Sequence[FrameInfo] = Infos.of(infos)
         for name, array in self.outputs.items():
@@ -74,7 +80,7 @@ class ResultBatch(Copyable):
     def map_arrays(self, fn: Callable[[NDArray[Any]], NDArray[Any]]) -> "ResultBatch":
         """Return a copy with `fn(array)` for each output. A run moves it to a device by this."""
         outputs = {name: fn(array) for name, array in self.outputs.items()}
-        return ResultBatch(outputs, self.infos, input_size=self.input_size)
+        return ResultBatch(outputs, self.infos, input_size=self.input_size, metadata=self.metadata)
 
     def __len__(self) -> int:
         return len(self.infos)
@@ -82,12 +88,14 @@ class ResultBatch(Copyable):
     def __getitem__(self, rows: slice) -> "ResultBatch":
         check_slice(self, rows)
         outputs = {name: array[rows] for name, array in self.outputs.items()}
-        return ResultBatch(outputs, self.infos[rows], input_size=self.input_size)
+        return ResultBatch(
+            outputs, self.infos[rows], input_size=self.input_size, metadata=self.metadata
+        )
 
     def __iter__(self) -> Iterator[Result]:
         for n, info in enumerate(self.infos):
             rows = {name: array[n, ...] for name, array in self.outputs.items()}
-            yield Result(rows, info, self.input_size)
+            yield Result(rows, info, self.input_size, self.metadata)
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in self.outputs.items())

@@ -28,7 +28,7 @@ from stages.tensors._concat import concat_batches
 from stages.tensors._format import format_batch
 from stages.transform._formatting import colour_table
 from stages.transform._geometry import lines_beside_picture
-from stages.transform._resizing import frame_jobs, resized_format
+from stages.transform._resizing import bar_samples, frame_jobs, resized_format
 from stages.transform._specs import FormatSpec, ResizeSpec
 from streamkit import Launch
 
@@ -69,16 +69,23 @@ def resize_grids(
         if is_converted or not _are_planes(frame._planes, own, frame.height, frame.width):
             return None
         parts = frame_jobs(spec, frame, luma, chroma)
-        black = result.black(frame.color_range)
-        for part, plane, fill in zip(parts, (luma, chroma), black, strict=True):
+        first, *pair = bar_samples(spec.bar_color, result, frame.color_matrix, frame.color_range)
+        for part, plane, fills in zip(parts, (luma, chroma), ([first], pair), strict=True):
             lanes = 1 + part.pairs
             top, left = divmod(locate(part.target)[1] - locate(plane)[1], plane.strides[0])
             left //= lanes * plane.dtype.itemsize
-            fields = own.bits, fill, *_axis(part.x, left), *_axis(part.y, top)
-            sources = _components(locate, part.sources, lanes)
+            axes = *_axis(part.x, left), *_axis(part.y, top)
+            sources, targets = (
+                _components(locate, each, lanes) for each in (part.sources, [plane])
+            )
             jobs += [
-                GridJob(views, plane.shape[1] // lanes, plane.shape[0], fields)
-                for views in zip(sources, _components(locate, [plane], lanes), strict=True)
+                GridJob(
+                    (source, target),
+                    plane.shape[1] // lanes,
+                    plane.shape[0],
+                    (own.bits, fill, *axes),
+                )
+                for source, target, fill in zip(sources, targets, fills, strict=True)
             ]
     return list(grids("resize_planes", jobs))
 

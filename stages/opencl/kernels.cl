@@ -177,18 +177,26 @@ KERNEL format_planes(PARAMETERS) {
     GLOBAL uchar *target = ELEMENT(job->target, x, y);
     const int depth = (int)job->depth;
 
-    /* A line beside the picture is padding only if all its luma is black. */
-    const float black = colours->black;
-    const int64 x_step = job->luma.x_step, y_step = job->luma.y_step;
-    const bool is_padding = ((y == job->rows[0] || y == job->rows[1]) &&
-                             is_all(black, luma - x * x_step, x_step, job->width, depth)) ||
-                            ((x == job->columns[0] || x == job->columns[1]) &&
-                             is_all(black, luma - y * y_step, y_step, job->height, depth));
+    /* A line beside the picture is part of a bar only if its luma is all alike. It then takes the
+     * chroma of the bar's next line, or none if there is no such line. */
+    const float own = sample_at(luma, depth), brightness = own - colours->black;
+    const int64 steps[2] = {job->luma.x_step, job->luma.y_step}, sides[2] = {job->width, job->height};
+    int at[2] = {x, y};
+    bool has_chroma = job->u.slot >= 0;
+    for (int axis = 0; axis < 2; axis++) {
+        GLOBAL const int64 *lines = axis ? job->rows : job->columns;
+        const int place = axis ? y : x, outward = place % 2 ? 1 : -1, other = 1 - axis;
+        GLOBAL const uchar *line = luma - (axis ? x : y) * steps[other];
+        if (place != lines[0] && place != lines[1]) continue;
+        if (!is_all(own, line, steps[other], sides[other], depth)) continue;
+        at[axis] += outward;
+        has_chroma = has_chroma && at[axis] >= 0 && at[axis] < sides[axis] &&
+                     is_all(own, line + outward * steps[axis], steps[other], sides[other], depth);
+    }
 
-    const float brightness = sample_at(luma, depth) - black;
     float u = 0, v = 0;
-    if (job->u.slot >= 0) {
-        const int column = x >> (int)job->x_shift, row = y >> (int)job->y_shift;
+    if (has_chroma) {
+        const int column = at[0] >> (int)job->x_shift, row = at[1] >> (int)job->y_shift;
         u = sample_at(ELEMENT(job->u, column, row), depth) - colours->centre;
         v = sample_at(ELEMENT(job->v, column, row), depth) - colours->centre;
     }
@@ -198,7 +206,7 @@ KERNEL format_planes(PARAMETERS) {
             const colour c = colours[lane];
             const float tint = ADD(MULTIPLY(u, c.u), MULTIPLY(v, c.v));
             const float level = ADD(MULTIPLY(brightness, c.y), tint);
-            value = ADD(MULTIPLY(is_padding ? 0.0f : clamped(level, 0, 255), c.scale), c.bias);
+            value = ADD(MULTIPLY(clamped(level, 0, 255), c.scale), c.bias);
             if (c.step != 0) value = rint(clamped(DIVIDE(value, c.step), c.low, c.high)) + c.zero;
         }
         store(value, job->type, target + lane * job->target.z_step);

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from stages._arguments import integer, is_number, one_of, seconds
 from stages._errors import DecodeError
-from stages._limits import MAX_SOUND_BYTES, beyond_limit
+from stages._limits import MAX_SOUND_BYTES, MOST_CHANNELS, MOST_SAMPLE_RATE, beyond_limit
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
 from stages.items._tensor_batch import TensorBatch
@@ -37,8 +37,6 @@ from stages.transform._specs import RenderSpec
 from streamkit import ArgumentError, Device, Stage
 
 TransformStages = Stage[Frame, Any] | Stage[Any, TensorBatch]
-
-MOST_SAMPLE_RATE, MOST_CHANNELS = 768_000, 8
 
 
 @final

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, final
 
@@ -16,7 +17,7 @@ from stages.kernels._taps import Interpolation
 from stages.resize._operator import ResizeOperator
 from stages.transform._renderer import Renderer
 from stages.transform._resizing import spec_for
-from stages.transform._specs import Fit, FormatSpec, RenderSpec, ResizeOffer, ResizeSpec
+from stages.transform._specs import BLACK_RGB, Fit, FormatSpec, RenderSpec, ResizeOffer, ResizeSpec
 from streamkit import InputError, Stage, StageContext
 
 
@@ -34,7 +35,7 @@ class Resize(Stage[Frame, FrameBatch]):
         multiple: Make each side a multiple of this, such as a model's patch size.
         batch_size: The frames in a batch.
         batch_timeout: Emit a short batch this many seconds after its first frame arrived.
-        fit: "stretch" fills the target; "letterbox" keeps the aspect and pads with black; "crop"
+        fit: "stretch" fills the target; "letterbox" keeps the aspect and pads with bars; "crop"
             keeps the aspect and takes the centre.
         crop_fraction: Scale as if to a target larger by 1 / this, and take its centre. 224 / 256
             with "crop" is the usual rule for ImageNet.
@@ -44,6 +45,7 @@ class Resize(Stage[Frame, FrameBatch]):
             filter is that of OpenCV and the MLU.
         full_chroma: Keep chroma for every pixel of the target. It costs a little more, and comes
             closer to resizing in RGB.
+        bar_color: The (red, green, blue) of a letterbox's bars. YOLO is trained with 114 in each.
         cores: How many of a card's cores share each launch.
         channel: The card's memory channel that launches are pinned to.
     """
@@ -66,6 +68,7 @@ class Resize(Stage[Frame, FrameBatch]):
         interpolation: Interpolation = "bilinear",
         antialias: bool = True,
         full_chroma: bool = False,
+        bar_color: Sequence[int] = BLACK_RGB,
         cores: int = 1,
         channel: int | None = None,
     ) -> None:
@@ -82,6 +85,7 @@ class Resize(Stage[Frame, FrameBatch]):
             interpolation=interpolation,
             antialias=antialias,
             full_chroma=full_chroma,
+            bar_color=bar_color,
         )
         channel = None if channel is None else integer("Resize", "channel", channel, least=0)
         self._op = ResizeOperator(self._spec, integer("Resize", "cores", cores), channel)

@@ -1,5 +1,6 @@
 """A large frame as overlapping windows."""
 
+from collections.abc import Iterator
 from typing import final
 
 from stages._arguments import integer
@@ -16,6 +17,8 @@ class Tile(Stage[Frame, Frame]):
     of a row or column is moved back to fit, so it may overlap more. A side of the frame that is
     shorter than a tile is taken whole. Chroma can only be cut at even places, so the sizes must
     be even, and on a side of odd length the last tile is one pixel larger.
+
+    It is also a function from a frame to its tiles, for `ForEach`.
     """
 
     def __init__(self, width: int, height: int, *, overlap: int = 0) -> None:
@@ -26,14 +29,17 @@ class Tile(Stage[Frame, Frame]):
             if value % 2:
                 raise ArgumentError(f"Tile: {name} must be even, not {value}")
 
+    def __call__(self, frame: Frame) -> Iterator[Frame]:
+        if not isinstance(frame, Frame):
+            raise InputError(f"Tile takes a Frame, not {type(frame).__name__}")
+        for rows in self._spans(frame.height, self._height):
+            for columns in self._spans(frame.width, self._width):
+                yield frame.crop((columns.start, rows.start, columns.stop, rows.stop))
+
     async def work(self, context: StageContext[Frame, Frame]) -> None:
         async def cut(frame: Frame) -> None:
-            if not isinstance(frame, Frame):
-                raise InputError(f"Tile takes a Frame, not {type(frame).__name__}")
-            for rows in self._spans(frame.height, self._height):
-                for columns in self._spans(frame.width, self._width):
-                    box = columns.start, rows.start, columns.stop, rows.stop
-                    await context.emit(frame.crop(box))
+            for tile in self(frame):
+                await context.emit(tile)
 
         await context.each(cut)
 

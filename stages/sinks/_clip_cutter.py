@@ -130,6 +130,7 @@ class ClipCutter:
                 "clip_incomplete",
                 f"a clip of {self._source!r} should start at {window.start:.1f} s, but the ring "
                 f"starts at {self._forgotten:.1f} s; raise lag or ring_bytes",
+                self._source,
             )
             if window.end < self._forgotten:
                 return

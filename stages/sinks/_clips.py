@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Never, final
 
 from stages._arguments import integer, is_number, positive
@@ -37,6 +37,8 @@ class ClipSink(Sink[Packet]):
         max_seconds: A clip that lasts longer goes on in a new file, at the next keyframe.
         keep: Delete a clip this many seconds after it was written.
         max_bytes: Delete the oldest clips while all together are larger than this.
+        substreams: For each source that is another stream of a camera, the name of the camera's
+            source that this sink records. Its frames then trigger clips of that, by `wall_time`.
         on_saved: Is called with a `Recording` for each finished file. An `async def` runs on the
             event loop, and any other function on the sink's queue. Recording waits for it.
     """
@@ -54,6 +56,7 @@ class ClipSink(Sink[Packet]):
         max_seconds: float = 600.0,
         keep: float | None = None,
         max_bytes: int | None = None,
+        substreams: Mapping[str, str] | None = None,
         on_saved: Callable[[Recording], object] | None = None,
     ) -> None:
         self._archive = Archive("ClipSink", folder, ".clip.mp4", keep, max_bytes)
@@ -66,6 +69,12 @@ class ClipSink(Sink[Packet]):
         self._settings = ClipSettings(before, after, lag, ring_bytes)
         self._max_seconds = positive("ClipSink", "max_seconds", max_seconds)
         self._on_saved = checked_on_saved("ClipSink", on_saved)
+        if not isinstance(substreams, Mapping | None):
+            raise ArgumentError(
+                "ClipSink: substreams must be a dict such as {'door-small': 'door'}, "
+                f"not {quoted(substreams)}"
+            )
+        self._substreams = dict(substreams or {})
         self._runs: list[_ClipRun] = []  # The copies that `configure` makes share this list.
 
     def trigger(self, at: Any) -> bool:
@@ -76,7 +85,7 @@ class ClipSink(Sink[Packet]):
                 Or a source's name, which stands for its newest frame.
 
         Returns:
-            False if the sink is not running, or has no source of the name that was given.
+            False if the sink is not running, or has no such source.
         """
         info = getattr(at, "info", at)
         if isinstance(at, str):
@@ -89,7 +98,11 @@ class ClipSink(Sink[Packet]):
             raise ArgumentError(
                 f"ClipSink: trigger takes a frame, its info or a source's name, not {quoted(at)}"
             )
-        return sum(run.trigger(source, moment) for run in list(self._runs)) > 0
+        wall_time = None
+        if source in self._substreams:  # The two streams' times start at different moments.
+            source, moment = self._substreams[source], None
+            wall_time = getattr(info, "wall_time", None)
+        return sum(run.trigger(source, moment, wall_time) for run in list(self._runs)) > 0
 
     async def work(self, context: StageContext[Packet, Never]) -> None:
         self._runs.append(run := _ClipRun(self, context))
@@ -110,14 +123,21 @@ class _ClipRun(RecordingRun[ClipCutter]):
         self._early: dict[str, tuple[float, list[ClipTimes]]] = {}
         self._ended: deque[str] = deque(maxlen=256)
 
-    def trigger(self, source: str, moment: float | None) -> bool:
+    def trigger(self, source: str, moment: float | None, wall_time: float | None) -> bool:
+        """With neither time, it is for the source's newest frame."""
+        cutter = self.writers.get(source)
         if moment is None:
-            cutter = self.writers.get(source)
-            moment = -math.inf if cutter is None else cutter.newest
-        if moment == -math.inf:
-            return False
+            if cutter is None or cutter.newest == -math.inf:
+                return False
+            moment = cutter.newest
+            if wall_time is not None:
+                moment = wall_time - self.wall_offsets.get(source, wall_time - moment)
         self._triggers.append((source, moment))
-        return True
+        if cutter is not None:
+            return True
+        # Behind most stages, a source is not known before its first packet.
+        coming = self._context.sources
+        return source in coming or not (coming or self.writers or self._ended)
 
     def new_writer(self, source: str) -> ClipCutter:
         recorder = self.new_recorder(source, self._max_seconds, joins_connections=True)

@@ -11,11 +11,11 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from stages.items._backlog import MOST_BYTES, MOST_ITEMS
-from stages.items._packet import Packet
+from stages.items._packet import Packet, codes_alike
 from stages.media._payload import Payload
 from stages.media.demux._nal import NalSyntax, recovers_at_once
 from stages.media.write._adapter import Counted
-from stages.media.write._muxer import codes_alike, is_needed_from
+from stages.media.write._muxer import is_needed_from
 
 # A keyframe waits for sound that is up to this many seconds behind the video.
 _MOST_LAG = 2.0

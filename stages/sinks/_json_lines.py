@@ -16,6 +16,7 @@ import numpy as np
 
 from stages._arguments import one_of
 from stages.items._clip_batch import ClipInfo
+from stages.items._detections import Detections, pixels_of
 from stages.items._info import FrameInfo
 from stages.items._results import Result, ResultBatch
 from stages.items._shot import Shot
@@ -42,6 +43,7 @@ class JsonLinesSink(Sink[Any]):
     A `FrameInfo` becomes {"source", "index", "time"}, and a `Result` that with its "outputs".
     The info's "wall_time", "sender_time" and "values" are added where it has them. A `Shot` has
     its fields, with "indices" as [first, stop], and its start again as "time".
+    The masks of `Detections` are written as COCO's run lengths.
     Arrays become lists, and numbers that are not finite become null.
 
     Args:
@@ -174,6 +176,8 @@ def _plain(value: Any) -> Any:
         return fields_of(value)
     if isinstance(value, Result):
         return fields_of(value.info) | {"outputs": _plain(value.outputs)}
+    if isinstance(value, Detections):
+        return _of_detections(value)
     if isinstance(value, Shot):
         indices = value.indices and [value.indices.start, value.indices.stop]
         return dataclasses.asdict(value) | {"time": value.start, "indices": indices}
@@ -186,6 +190,24 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
     raise InputError(f"JsonLinesSink cannot write a {type(value).__name__} as JSON")
+
+
+def _of_detections(found: Detections) -> dict[str, Any]:
+    fields = {name: each for name, each in vars(found).items() if each is not None}
+    if (masks := fields.pop("box_masks", None)) is not None:
+        size = found.info.height, found.info.width
+        fields["masks"] = [
+            _run_lengths(box, mask, size) for box, mask in zip(found.boxes, masks, strict=True)
+        ]
+    return {name: _plain(each) for name, each in fields.items()}
+
+
+def _run_lengths(box: Any, inside: Any, size: tuple[int, int]) -> dict[str, Any]:
+    """COCO's form counts the pixels outside and inside in turn, column by column."""
+    mask = np.zeros(size, np.bool_, order="F")
+    mask[pixels_of(box)] = inside
+    edges = np.flatnonzero(np.diff(mask.ravel("F"), prepend=False))
+    return {"size": size, "counts": np.diff(edges, prepend=0, append=mask.size)}
 
 
 def prepare_log(path: Path) -> None:

@@ -38,19 +38,19 @@ class Outbox:
         if frames:
             self._outcomes.append((outcome, int(frames)))
 
-    def report(self, kind: str, message: str) -> None:
-        self._context.report(kind, message)
+    def report(self, kind: str, message: str, source: str | None = None) -> None:
+        self._context.report(kind, message, source=source)
 
-    def warn(self, kind: str, message: str) -> None:
+    def warn(self, kind: str, message: str, source: str | None = None) -> None:
         _log.warning("%s: %s", self._context.name, message)
-        self.report(kind, message)
+        self.report(kind, message, source)
 
-    def lose(self, packets: int, damage: str | None) -> None:
+    def lose(self, packets: int, damage: str | None, source: str | None = None) -> None:
         """Count packets that a conversion has made nothing of."""
         self.count("filtered" if damage is None else "failed", packets)
         if damage is not None and not self._has_told_of_damage:
             self._has_told_of_damage = True
-            self.warn("damaged", f"a source has packets that are left out: {damage}")
+            self.warn("damaged", f"a source has packets that are left out: {damage}", source)
 
     def publish(self) -> None:
         while self._outcomes:

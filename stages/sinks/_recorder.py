@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,14 +12,15 @@ from typing import final
 
 import av
 
-from stages.items._packet import Packet
-from stages.media.write._muxer import all_code_alike, codes_alike
+from stages.items._packet import Packet, codes_alike
+from stages.media.write._muxer import all_code_alike
 from stages.sinks._archive import Archive
 from stages.sinks._interleaver import Entry, GopStart
 from stages.sinks._mp4_file import Mp4File
 from stages.sinks._outbox import Outbox
 
 _TIME_SLACK = 0.002  # Containers round times to milliseconds.
+_SILENCE = 3.0  # A source that has had nothing written for these seconds is not being recorded.
 _EARLY_PACKETS = 2048  # This much sound may wait for a file that has a track for it.
 
 
@@ -70,7 +72,14 @@ class Recorder:
         self._latest_keyframe = -math.inf
         self._latest_name = 0  # in Unix milliseconds
         self._is_failing = False
+        self._last_write = -math.inf
         archive.adopt(source)
+
+    @property
+    def is_recording(self) -> bool:
+        """Whether packets are going into a file. A silent camera's file stays open."""
+        is_fresh = time.monotonic() - self._last_write < _SILENCE
+        return is_fresh and self._file is not None and not self._is_failing
 
     def add(self, entry: Entry) -> None:
         """Record a packet. The outcome of those that it stands for goes to the outbox in time."""
@@ -156,6 +165,7 @@ class Recorder:
 
     def _write(self, packet: Packet, count: int) -> None:
         assert self._file is not None
+        self._last_write = time.monotonic()
         try:
             self._file.add(packet, count)
         except (OSError, av.FFmpegError) as error:
@@ -180,7 +190,8 @@ class Recorder:
         self._archive.note_size(file.path, file.size)
         if self._is_failing:
             self._is_failing = False
-            self._outbox.report("write_resumed", f"{self._source!r} is being recorded again")
+            message = f"{self._source!r} is being recorded again"
+            self._outbox.report("write_resumed", message, self._source)
 
     def _give_up(self, error: OSError | av.FFmpegError) -> None:
         file, self._file = self._file, None
@@ -194,6 +205,7 @@ class Recorder:
                 "write_failed",
                 f"{self._source!r} cannot be recorded in {str(self._archive.folder)!r} "
                 f"({error.strerror}); its packets are dropped until it can",
+                self._source,
             )
         self._announce(file)
 

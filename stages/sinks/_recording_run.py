@@ -5,11 +5,13 @@ import inspect
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Generic, Never, Protocol, TypeVar
 
 import anyio
 
 from stages.items._packet import Packet
+from stages.media._recorder_lag import RecorderLag
 from stages.media.write._adapter import Adapter, Counted
 from stages.media.write._containers import MP4
 from stages.media.write._encoding import Encoding
@@ -52,6 +54,7 @@ class RecordingRun(Generic[W]):
     Attributes:
         writers: The writer of each source that has begun and not ended. Only blocking calls
             change it.
+        wall_offsets: For each of those, its latest packet's `wall_time` less its `time`.
     """
 
     def __init__(
@@ -62,6 +65,7 @@ class RecordingRun(Generic[W]):
         event: str,
     ) -> None:
         self.writers: dict[str, W] = {}
+        self.wall_offsets: dict[str, float] = {}
         self.outbox = Outbox(context)
         self._inputs: dict[str, tuple[Adapter, Interleaver]] = {}
         self._context = context
@@ -94,6 +98,7 @@ class RecordingRun(Generic[W]):
     def finish(self, source: str) -> None:
         self._keep_alive()
         (adapter, interleaver), writer = self._inputs.pop(source), self.writers.pop(source)
+        self.wall_offsets.pop(source, None)
         try:
             _pass_on(adapter.finish(), interleaver, writer)
             for entry in interleaver.flush():
@@ -125,7 +130,11 @@ class RecordingRun(Generic[W]):
             )
         self._names.setdefault(self._context.source, set()).add(packet.source)
         self.outbox.hold()
-        await self._call(self._add, packet)
+        lag = None
+        if packet._opening is not None and packet._opening.is_live:
+            if (lag := self._context.shared(RecorderLag)) is None:
+                self._context.share(lag := RecorderLag())
+        await self._call(self._add, packet, lag)
 
     async def _end_source(self, source: str, error: BaseException | None) -> None:
         await self._call(self._finish_these, self._names.pop(source, set()))
@@ -152,7 +161,7 @@ class RecordingRun(Generic[W]):
                 self.outbox.publish()
 
     async def _announce(self, recording: Recording) -> None:
-        self._context.report(self._event, str(recording.path))
+        self._context.report(self._event, str(recording.path), source=recording.source)
         if inspect.iscoroutinefunction(self._on_saved):
             await self._on_saved(recording)
         elif self._on_saved is not None:
@@ -169,12 +178,16 @@ class RecordingRun(Generic[W]):
     def _keep_alive(self) -> None:
         self._context.keep_alive(_DISK_SECONDS)
 
-    def _add(self, packet: Packet) -> None:
+    def _add(self, packet: Packet, lag: RecorderLag | None) -> None:
+        if lag is not None:
+            lag.note(packet.wall_time)
         if (source := packet.source) not in self.writers:
             encoding = Encoding.checked(self._context.name, MP4)
-            self._inputs[source] = Adapter(encoding, 1, self.outbox.lose), Interleaver()
+            lose = partial(self.outbox.lose, source=source)
+            self._inputs[source] = Adapter(encoding, 1, lose), Interleaver()
             self.writers[source] = self.new_writer(source)
         adapter, interleaver = self._inputs[source]
+        self.wall_offsets[source] = packet.wall_time - packet.time
         _pass_on(adapter.add(packet), interleaver, self.writers[source])
         self.do_chores()
 

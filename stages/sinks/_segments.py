@@ -52,6 +52,14 @@ class _SegmentRun(RecordingRun[Recorder]):
     def __init__(self, sink: SegmentSink, context: StageContext[Packet, Never]) -> None:
         super().__init__(context, sink._archive, sink._on_saved, "segment_saved")
         self._seconds = sink._seconds
+        context.watch_health(self._health)
+
+    def _health(self) -> dict[str, dict[str, float]]:
+        writers = self.writers.copy()
+        return {
+            source: {"recording": float(source in writers and writers[source].is_recording)}
+            for source in (*self._context.sources, *writers)
+        }
 
     def new_writer(self, source: str) -> Recorder:
         return self.new_recorder(source, self._seconds, joins_connections=False)

@@ -6,11 +6,11 @@ from functools import partial
 
 from stages.items._backlog import Backlog
 from stages.items._frame import Frame
-from stages.items._packet import Packet, StreamInfo
+from stages.items._packet import Packet, StreamInfo, codes_alike
 from stages.media._payload import Payload
 from stages.media.write._adapter import Adapter, Counted
 from stages.media.write._encoding import Encoding
-from stages.media.write._muxer import all_code_alike, codes_alike, starts_gop
+from stages.media.write._muxer import all_code_alike, starts_gop
 from stages.media.write._timing import USUAL_RATE, FrameClock
 from stages.media.write._video_encoder import Still, VideoEncoder
 from stages.sinks._outbox import Outbox

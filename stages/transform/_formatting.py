@@ -24,13 +24,13 @@ from stages.transform._specs import FormatSpec
 def format_picture(
     spec: FormatSpec, picture: Picture, row: NDArray[Any], lines: Sequence[tuple[int, int]] = ()
 ) -> None:
-    """Fill `row` with the tensor of a picture in any format. See `blacken_padding` for `lines`."""
+    """Fill `row` with the tensor of a picture in any format. See `untint_bars` for `lines`."""
     y, uv, full_chroma = picture.for_kernels()
     colours = colour_table(spec, picture.matrix, picture.color_range, picture.format)
     planar = spec.layout == "nchw"
     format_planes(FormatJob([y], [uv], [colours], row[None], full_chroma), planar=planar)
     if not full_chroma:
-        blacken_padding(lines, y, colours, row, planar=planar)
+        untint_bars(lines, y, colours, row, planar=planar)
 
 
 @functools.lru_cache(maxsize=64)
@@ -50,7 +50,7 @@ def colour_table(
     return frozen(table)
 
 
-def blacken_padding(
+def untint_bars(
     lines: Sequence[tuple[int, int]],
     y: Plane,
     colours: ColourTable,
@@ -58,12 +58,17 @@ def blacken_padding(
     *,
     planar: bool,
 ) -> None:
-    """Remove the tint from letterbox padding that shares its chroma with the picture.
+    """Remove the tint from a line of a letterbox's bar that shares its chroma with the picture.
 
-    `lines` are from `lines_beside_picture`. A line whose luma is not black is not padding.
+    `lines` are from `lines_beside_picture`. A line whose luma varies is no bar's.
     """
     for axis, line in lines:
-        if line < y.shape[axis] and (y.take(line, axis) == colours[0, 0]).all():
-            planes = row if planar else row.transpose(2, 0, 1)
-            black = [[stored_value(np.float32(0), colour)] for colour in colours]
-            planes.swapaxes(1, 1 + axis)[: len(black), line] = black
+        if line >= y.shape[axis] or np.ptp(luma := y.take(line, axis)):
+            continue
+        planes = (row if planar else row.transpose(2, 0, 1)).swapaxes(1, 1 + axis)
+        outer = line + 1 if line % 2 else line - 1  # The bar's next line has chroma of its own.
+        if 0 <= outer < y.shape[axis] and (y.take(outer, axis) == luma[0]).all():
+            planes[:, line] = planes[:, outer]
+        else:
+            gray = np.clip((np.float32(luma[0]) - colours[0, 0]) * colours[0, 1], 0, 255)
+            planes[: len(colours), line] = [[stored_value(gray, colour)] for colour in colours]

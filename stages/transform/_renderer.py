@@ -18,10 +18,11 @@ from stages.kernels._checks import AnyPlane, address, describe
 from stages.kernels._format import FormatJob, PreparedFormat, interleave_chroma
 from stages.kernels._resize import PreparedResize
 from stages.kernels._table import native
-from stages.transform._formatting import blacken_padding, colour_table, format_picture
+from stages.transform._formatting import colour_table, format_picture, untint_bars
 from stages.transform._geometry import lines_beside_picture, pixel_aspect_of, place
 from stages.transform._resizing import (
-    fill_black,
+    bar_samples,
+    fill_bars,
     frame_jobs,
     needs_conversion,
     plain_format,
@@ -30,7 +31,7 @@ from stages.transform._resizing import (
     resized_format,
     spec_for,
 )
-from stages.transform._specs import FormatSpec, RenderSpec, ResizeSpec
+from stages.transform._specs import BLACK_RGB, FormatSpec, RenderSpec, ResizeSpec
 from streamkit import InputError, UsageError
 
 # A resized run is one block of memory, which any one of its frames keeps alive.
@@ -113,7 +114,7 @@ class Renderer:
             kernel.run(table, count)
         for each, stack, rows in started:
             if each.lines:
-                each.blacken(stack, rows)
+                each.untint(stack, rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Renderer, (self.transform,)
@@ -143,7 +144,8 @@ class _CompiledResize:
         self._call: PreparedResize | None = None
         kernel = None if needs_conversion(frame._format) else native("resize")
         top, bottom = 0, spec.height
-        if kernel is not None and into is None and result == plain_format(spec):
+        is_plain = result == plain_format(spec) and spec.bar_color == BLACK_RGB
+        if kernel is not None and into is None and is_plain:
             _, down = place(spec, frame.width, frame.height, pixel_aspect_of(frame.info))
             top, bottom = max(0, down.offset), down.offset + down.scaled
             if result.is_420:  # Two rows that share their chroma are stored together.
@@ -164,7 +166,8 @@ class _CompiledResize:
                 resize_frame(self._spec, frame, luma, chroma)
         else:
             if self._has_padding:
-                fill_black(y, uv, run.color_range, self._format)
+                tags = run.color_matrix, run.color_range
+                fill_bars(y, uv, bar_samples(self._spec.bar_color, self._format, *tags))
             self._call.run(run.stack.locate()[1], target.locate()[1])
         return FrameRun(target, run.color_matrix, run.color_range, run.infos.moved(self._step))
 
@@ -177,7 +180,7 @@ class _CompiledFormat:
 
     Attributes:
         call: None if numpy does the work, or if each frame needs a conversion first.
-        lines: See `blacken_padding`.
+        lines: See `untint_bars`.
     """
 
     def __init__(self, spec: FormatSpec, run: FrameRun, rows: NDArray[Any], key: object) -> None:
@@ -198,10 +201,10 @@ class _CompiledFormat:
         stored = [(axis, line if axis else line - stack.above) for axis, line in self.lines]
         self.lines = [] if is_full else [(axis, line) for axis, line in stored if line >= 0]
 
-    def blacken(self, stack: Stack, rows: NDArray[Any]) -> None:
+    def untint(self, stack: Stack, rows: NDArray[Any]) -> None:
         stored = slice(stack.above, stack.size[1] - stack.below)
         for n, row in enumerate(rows[:, :, stored] if self._planar else rows[:, stored]):
-            blacken_padding(self.lines, stack.stored(n)[0], self._colours, row, planar=self._planar)
+            untint_bars(self.lines, stack.stored(n)[0], self._colours, row, planar=self._planar)
 
 
 def _interleaved(stack: Stack) -> Stack:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stages.items._color import ColorRange
+from stages._arguments import Rgb
+from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
 from stages.items._info import Geometry
 from stages.items._picture import Picture
@@ -97,7 +98,7 @@ def resize_frame(spec: ResizeSpec, frame: Frame, y: AnyPlane, uv: AnyPlane) -> N
     luma, pairs = (picture if picture.format == result else picture.as_yuv(result)).planes
 
     if shapes[0] != y.shape:
-        fill_black(y, uv, frame.color_range, result)
+        fill_bars(y, uv, bar_samples(spec.bar_color, result, frame.color_matrix, frame.color_range))
     y[down.luma_range, across.luma_range] = luma[above:, left:]
     top, first = (axis.luma_range.start // result.pitch_x for axis in (down, across))
     uv[top:, 2 * first :][: pairs.shape[0], : pairs.shape[1]] = pairs
@@ -124,10 +125,25 @@ def frame_jobs(
     )
 
 
-def fill_black(
-    y: AnyPlane, uv: AnyPlane, color_range: ColorRange, pixel_format: PixelFormat = YUV420
-) -> None:
-    y[:], uv[:] = pixel_format.black(color_range)
+def fill_bars(y: AnyPlane, uv: AnyPlane, samples: tuple[int, int, int]) -> None:
+    y[:] = samples[0]
+    if samples[1] == samples[2]:
+        uv[:] = samples[1]
+    else:
+        uv[..., ::2], uv[..., 1::2] = samples[1:]
+
+
+@functools.lru_cache(maxsize=64)
+def bar_samples(
+    colour: Rgb, pixel_format: PixelFormat, matrix: ColorMatrix, color_range: ColorRange
+) -> tuple[int, int, int]:
+    """Return the colour's sample for the first plane, and its pair for the second."""
+    if pixel_format.model == "rgb":
+        red, green, blue = (round(n * (2**pixel_format.bits - 1) / 255) for n in colour)
+        return green, blue, red
+    picture = Picture.of_rgb(np.full((2, 2, 3), colour, np.uint8), matrix, color_range)
+    luma, pairs = picture.as_yuv(pixel_format).planes
+    return int(luma[0, 0]), int(pairs[0, 0]), int(pairs[0, 1])
 
 
 @functools.lru_cache(maxsize=64)

@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from stages._arguments import (
     MAX_SIDE,
     Align,
+    Rgb,
     aligned,
     alignment,
     integer,
     is_number,
     one_of,
     quantisation,
+    rgb_colour,
 )
 from stages.items._frame_batch import Subsampling
 from stages.items._info import FrameInfo
@@ -30,6 +32,7 @@ from stages.transform._sizing import Sizing
 from streamkit import ArgumentError, UsageError
 from streamkit.tensor import Quant
 
+BLACK_RGB = 0, 0, 0
 Fit = Literal["stretch", "letterbox", "crop"]
 Color = Literal["rgb", "bgr", "gray"]
 
@@ -65,6 +68,7 @@ class ResizeSpec:
     flip_y: bool = False
     scaled: tuple[int, int] | None = None
     repeats_chroma: tuple[bool, bool] | None = None
+    bar_color: Rgb = BLACK_RGB
 
     @classmethod
     def checked(
@@ -82,6 +86,7 @@ class ResizeSpec:
         interpolation: Interpolation,
         antialias: bool,
         full_chroma: bool = False,
+        bar_color: Sequence[int] = BLACK_RGB,
     ) -> "ResizeSpec":
         """Make a spec from a user's arguments, or raise an `ArgumentError` that names `owner`."""
         if not (is_number(crop_fraction) and 0.01 <= crop_fraction <= 1):
@@ -111,6 +116,7 @@ class ResizeSpec:
             one_of(owner, "antialias", antialias, (True, False)),
             one_of(owner, "full_chroma", full_chroma, (True, False)),
             sizing,
+            bar_color=rgb_colour(owner, "bar_color", bar_color),
         )
 
     def for_picture(self, width: int, height: int, aspect: float = 1.0) -> "ResizeSpec":

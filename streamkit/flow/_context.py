@@ -1,6 +1,6 @@
 """What a stage or a source is given for one run."""
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
 from typing import Any, Generic, Literal, Self, TypeVar, final
 
 from streamkit._arguments import positive, whole
@@ -303,10 +303,21 @@ class StageContext(Generic[In, Out]):
         if (queue := self._node._queue) is not None:
             queue._keep_alive(seconds)
 
-    def report(self, kind: str, message: str = "") -> None:
-        """Add an event for those who watch `Run.events`. Any thread may call this."""
-        self._node.reports.append((kind, message))
+    def report(self, kind: str, message: str = "", *, source: str | None = None) -> None:
+        """Add an event for those who watch `Run.events`. Any thread may call this.
+
+        Args:
+            source: The one that it is about. That goes without saying if the stage has only one.
+        """
+        self._node.reports.append((kind, message, source))
         self._publish()
+
+    def watch_health(self, read: Callable[[], Mapping[str, Mapping[str, float]]]) -> None:
+        """Have `Stats.health` show what `read` returns: figures by name, for each source by name.
+
+        It is called on the event loop for each snapshot, so it must not block.
+        """
+        self._node.read_health = read
 
     @property
     def _source(self) -> SourceState:

@@ -65,6 +65,7 @@ class Ledger:
     ) -> None:
         self.name = name
         self.inputs: tuple[str, ...] = ()
+        self.source: str | None = None
         self.queue_depth = self.peak_queue_depth = self.memory = self.peak_memory = 0
         self.latencies = Latencies()
         self._spans = spans
@@ -73,6 +74,7 @@ class Ledger:
         self.abandoned = 0
         self.fused = 0
         self.why_not_fused: str | None = None
+        self.health: dict[str, dict[str, float]] = {}
         self.outcomes: dict[Outcome, int] = dict.fromkeys(
             ("consumed", "filtered", "dropped", "failed", "discarded"), 0
         )
@@ -104,6 +106,11 @@ class Ledger:
             self._busy += passed * so_far
             self._waits[self._wait] += passed * (1 - so_far)
             self._load, self._wait = load, wait
+
+    def times(self) -> tuple[float, float, float]:
+        """Return the clock's time, and the seconds so far that were busy and blocked."""
+        self.switch(self._load, self._wait)
+        return self._clock(), self._busy, self._waits["blocked"]
 
     def set_background_load(self, load: float) -> None:
         """From now on, count at least this share as busy, since the stage is reading ahead."""
@@ -171,6 +178,7 @@ class Ledger:
             memory=self.memory,
             peak_memory=self.peak_memory,
             inputs=self.inputs,
+            source=self.source,
             fused=self.fused,
             why_not_fused=self.why_not_fused,
         )

@@ -1,8 +1,8 @@
 """Snapshots of a run's counters, and the table that shows them."""
 
 import html
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 # A stage that drops a smaller share of its frames has only met a hiccup, such as a model's loading.
 _OVERLOAD = 0.05
@@ -34,6 +34,7 @@ class StageStats:
         inputs: The names of the stages that feed it.
         fused: Frames for which an earlier stage did its work, as a decoder does for `Resize`.
         why_not_fused: What kept an earlier stage from doing so, if anything did.
+        source: The name of the source that it serves, unless it may serve several.
     """
 
     name: str
@@ -59,6 +60,7 @@ class StageStats:
     inputs: tuple[str, ...]
     fused: int = 0
     why_not_fused: str | None = None
+    source: str | None = None
 
     @property
     def in_flight(self) -> int:
@@ -75,11 +77,15 @@ class Stats:
         stages: Sources first. The code that iterates the run is the last, named "consumer".
         elapsed: Seconds from the start to the snapshot, or to the end of the run.
         bottleneck: The name of the stage that was busy longest, or None if none has been.
+        health: Figures by the name of each source that is running or has failed. A camera has
+            "connected", which is 1 or 0, and "frame_age", the seconds since its last frame came or
+            it was started. With a `SegmentSink` it also has "recording".
     """
 
     stages: tuple[StageStats, ...]
     elapsed: float
     bottleneck: str | None
+    health: Mapping[str, Mapping[str, float]] = field(default_factory=dict, hash=False)
 
     def __getitem__(self, name: str) -> StageStats:
         for stage in self.stages:

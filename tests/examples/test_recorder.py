@@ -15,7 +15,7 @@ import pytest
 from tests.support import ROOT
 from tests.support.extras import require
 from tests.support.media import ffmpeg
-from tests.support.models import write_folder
+from tests.support.models import means, write_folder
 from tests.support.servers import PASSWORD, CameraServer
 from tests.support.web import wait_for
 
@@ -123,3 +123,30 @@ def test_it_fails_when_no_camera_is_left(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, "no such file" in result.stdout) == (1, True)
     assert result.stderr.endswith("error: no camera is left\n")
+
+
+@pytest.mark.slow
+def test_neither_a_model_that_raises_nor_a_wrong_url_costs_a_recording_anything(tmp_path):
+    require("trackers")
+    model, log = write_folder(tmp_path / "m", detects=True), tmp_path / "log"
+    (model / "model.onnx").write_bytes(means())  # `Detect` refuses each of its results.
+    with camera(tmp_path / "door", "testsrc2") as door, log.open("w") as output:
+        command = [sys.executable, RECORDER, "--model", model, "--camera", "door", door.url()]
+        wrong = (
+            door.url("none"),
+            door.url(password="no"),
+            door.url().replace("rtsp", "rstp"),
+            "typo",
+        )
+        for n, url in enumerate((*wrong, "rtsp://127.0.0.1:port/cam", "http://[")):
+            command += ["--camera", f"wrong{n}", url]
+        with subprocess.Popen(command, cwd=tmp_path, stdout=output, stderr=output) as process:
+            try:
+                wait_for(lambda: log.read_text().count("ModelError") > 10 or process.poll())
+                process.send_signal(signal.SIGTERM)
+                assert process.wait(30) == 0, log.read_text()
+            finally:
+                process.kill()
+    (path,) = tmp_path.glob("out/recordings/*/*.mp4")
+    assert len(saved := picture_hashes(path)) > 20
+    assert " ".join(saved) in " ".join(picture_hashes(tmp_path / "door" / "clip.mp4"))

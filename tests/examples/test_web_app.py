@@ -1,9 +1,15 @@
+import io
 import json
+import os
+import signal
 import socket
+from urllib.parse import urlencode
 
+import av
 import pytest
 
-from tests.support.media import write_colours
+from stages import Frame
+from tests.support.media import number_of, write_clip, write_colours
 from tests.support.models import COLOURS, write_folder
 from tests.support.web import request, wait_for, web_app
 
@@ -79,7 +85,7 @@ def test_slow_and_vanished_clients_stall_nobody(port, folder):
 
 def test_cameras_start_by_themselves_and_the_table_has_only_those_that_run(port):
     def rows():
-        return [stage["name"] for stage in state(port)["stages"]]
+        return [f"{stage['name']} {stage['source']}" for stage in state(port)["stages"]]
 
     wait_for(lambda: "time" in state(port)["cameras"][1])
     wait_for(lambda: "not a video" in str(state(port)["cameras"][2]["problem"]))
@@ -89,9 +95,41 @@ def test_cameras_start_by_themselves_and_the_table_has_only_those_that_run(port)
     assert not any("bad.mp4" in row for row in rows())
     request(port, "DELETE", "/cameras/1")
     wait_for(lambda: not any(NAME in row for row in rows()))
-    assert "Infer" in rows()
+    assert "Infer None" in rows()
     assert request(port, "PUT", "/cameras/1/clip")[0] == 409
-    assert request(port, "GET", "/clips/99")[0] == 404
+    assert request(port, "GET", "/video/clips?camera=..&start=1&end=2")[0] == 404
+    assert request(port, "GET", "/video/recordings?camera=red.mp4&start=1&end=nan")[0] == 422
     request(port, "PUT", "/cameras/1")
     wait_for(lambda: "time" in state(port)["cameras"][1])
     assert sum(row.startswith(f"Demux({NAME})") for row in rows()) == 1
+
+
+@pytest.mark.slow
+def test_a_clip_is_of_the_moment_shown_and_outlasts_a_sigterm_in_an_upload(tmp_path):
+    write_clip(tmp_path / "door.mp4", frames=50, g="2")
+    (tmp_path / "temporary").mkdir()
+    arguments = "door.mp4", "--model", write_folder(tmp_path / "tiny"), "--clips", "kept"
+    how = {
+        "cwd": tmp_path,
+        "stop": signal.SIGTERM,
+        "env": os.environ | {"TMPDIR": str(tmp_path / "temporary")},
+    }
+    with (
+        (tmp_path / "log").open("w") as log,
+        socket.socket() as client,
+        web_app(*arguments, stderr=log, **how) as port,
+    ):
+        wait_for(lambda: state(port)["cameras"][0].get("time", 0) > 3.5)
+        assert request(port, "PUT", "/cameras/0/clip?time=1.5")[0] == 202
+        client.connect(("127.0.0.1", port))
+        client.sendall(b"PUT /upload HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\nx")
+        state(port)
+    assert "Traceback" not in (tmp_path / "log").read_text()
+    assert [path for path in (tmp_path / "temporary").iterdir() if path.is_dir()] == []
+    with web_app(*arguments, **how) as port:
+        (clip,) = state(port)["clips"]
+        with av.open(
+            io.BytesIO(request(port, "GET", f"/video/clips?{urlencode(clip)}")[1])
+        ) as video:
+            numbers = [number_of(Frame.from_av(picture)) for picture in video.decode(video=0)]
+    assert (clip["camera"], numbers[0], numbers[-1]) == ("door.mp4", 4, pytest.approx(35, abs=1))

@@ -173,11 +173,11 @@ async def test_prometheus_reads_a_live_run_from_any_thread():
     registry.register(Collector(runs))
     async with (Inlet() | Map(same).configure(name=NASTY)).open() as runs["p"]:
         await runs["p"].call(1)
-        assert scrape()["streamkit_frames_total", SHOWN, "consumed", "p"] == 1
+        assert scrape()["streamkit_frames_total", SHOWN, "Inlet", "consumed", "p"] == 1
         await runs["p"].call(2)
         thread = threading.Thread(target=lambda: scraped.append(scrape()))
         thread.start()
         await until(lambda: scraped)
         thread.join()
-    assert scraped[0]["streamkit_frames_total", SHOWN, "consumed", "p"] == 2
-    assert scraped[0]["streamkit_latency_seconds", "99", SHOWN, "p"] > 0
+    assert scraped[0]["streamkit_frames_total", SHOWN, "Inlet", "consumed", "p"] == 2
+    assert scraped[0]["streamkit_latency_seconds", "99", SHOWN, "Inlet", "p"] > 0

@@ -32,8 +32,8 @@ def wait_for(condition):
 
 
 @contextlib.contextmanager
-def web_app(*arguments, cwd):
-    """Give its port. It must end well at Ctrl-C."""
+def web_app(*arguments, cwd, stop=signal.SIGINT, **how):
+    """Give its port. It must end well at the signal `stop`."""
 
     def answers():
         assert process.poll() is None, "the app has ended"
@@ -46,11 +46,11 @@ def web_app(*arguments, cwd):
         ROOT / "examples/web_app.py",
         *map(str, (*arguments, "--port", port)),
     ]
-    with subprocess.Popen(command, cwd=cwd) as process:
+    with subprocess.Popen(command, cwd=cwd, **how) as process:
         try:
             wait_for(answers)
             yield port
-            process.send_signal(signal.SIGINT)
+            process.send_signal(stop)
             assert process.wait(30) in (0, 130)
         finally:
             process.kill()

@@ -16,3 +16,21 @@ export async function ask(path, options) {
 }
 
 export class Refusal extends Error {}
+
+// Make `parent` hold one element for each item, and return them. An element stays as long as its
+// key does, so that a click on it is not lost.
+export function elementsFor(parent, template, items, keyOf) {
+  const keys = items.map(keyOf);
+  for (const child of [...parent.children]) if (!keys.includes(child.dataset.key)) child.remove();
+  return keys.map((key, n) => {
+    let element = [...parent.children].find(child => child.dataset.key === key);
+    if (!element) {
+      element = $(template).content.firstElementChild.cloneNode(true);
+      element.dataset.key = key;
+      parent.insertBefore(element, parent.children[n] ?? null);
+    }
+    return element;
+  });
+}
+
+export const videoLink = (kind, span) => `/video/${kind}?${new URLSearchParams(span)}`;

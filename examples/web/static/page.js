@@ -1,5 +1,6 @@
 // Asks the server for its state a few times a second, and shows it.
-import {$, Refusal, ask, setText} from "./common.js";
+import {$, Refusal, ask, elementsFor, setText, videoLink} from "./common.js";
+import "./timeline.js";
 import "./upload.js";
 
 const PATIENCE_MS = 4000, RATE_SECONDS = 5, NOTICE_MS = 6000, SAVING_MS = 9000;
@@ -16,76 +17,63 @@ async function command(method, path) {
   }
 }
 
-// Make `parent` hold one element for each item, and return them. An element stays as long as its
-// key does, so that a click on it is not lost.
-function elementsFor(parent, template, items, keyOf) {
-  const keys = items.map(keyOf);
-  for (const child of [...parent.children]) if (!keys.includes(child.dataset.key)) child.remove();
-  return keys.map((key, n) => {
-    let element = [...parent.children].find(child => child.dataset.key === key);
-    if (!element) {
-      element = $(template).content.firstElementChild.cloneNode(true);
-      element.dataset.key = key;
-      parent.insertBefore(element, parent.children[n] ?? null);
-    }
-    return element;
-  });
-}
-
 async function showPicture(card, camera) {
-  if (camera.time === undefined || card.dataset.time === String(camera.time)) return;
+  if (camera.time === undefined || Number(card.dataset.time) === camera.time) return;
   try {
-    const answer = await promptly(`/cameras/${camera.number}/picture`);
+    const answer = await promptly(`/cameras/${camera.number}/picture?large=${card.classList.contains("large")}`);
     const picture = await createImageBitmap(await answer.blob()), canvas = $("canvas", card);
     [canvas.width, canvas.height] = [picture.width, picture.height];
     canvas.getContext("2d").drawImage(picture, 0, 0);
     picture.close();
-    card.dataset.time = camera.time;
+    card.dataset.time = answer.headers.get("x-time");
   } catch (error) {
     if (!(error instanceof Refusal)) throw error;  // A refusal means that the camera has just gone.
   }
 }
 
-function showRunning(card, camera) {
-  const {number, crossings} = camera;
-  const waiting = camera.problem ? "Trying to connect…" : "Waiting for the first result…";
+// A card keeps its place, and each button its own, so a double click hits nothing else.
+function showCamera(card, camera) {
+  const {number, crossings, running} = camera;
+  let waiting = camera.problem ? "Trying to connect…" : "Waiting for the first result…";
+  if (!running) waiting = "Stopped.";
+  else if (!camera.problem && camera.time !== undefined) waiting = "";
+  card.classList.toggle("stopped", !running);
   setText($(".name", card), camera.name);
-  setText($(".waiting", card), camera.problem || camera.time === undefined ? waiting : "");
+  setText($(".waiting", card), waiting);
   setText($(".labels", card), camera.summary ?? "");
   setText($(".crossings", card), crossings
-    ? `Crossed the line: ${crossings.left} left, ${crossings.right} right` : "");
+    ? `Crossed the line: ${Object.entries(crossings).map(([way, n]) => `${n} ${way}`).join(", ")}` : "");
   setText($(".problem", card), camera.problem ?? "");
+  $(".start", card).disabled = running;
+  $(".stop", card).disabled = $(".save", card).disabled = !running;
+  $(".start", card).onclick = () => command("PUT", `/cameras/${number}`);
   $(".stop", card).onclick = () => command("DELETE", `/cameras/${number}`);
+  $(".picture", card).onclick = () => {
+    card.classList.toggle("large");
+    card.scrollIntoView({block: "nearest"});
+  };
   $(".save", card).onclick = async ({target}) => {
-    if (!await command("PUT", `/cameras/${number}/clip`)) return;
+    const shown = card.dataset.time ? `?time=${card.dataset.time}` : "";
+    if (!await command("PUT", `/cameras/${number}/clip${shown}`)) return;
     target.textContent = "Saving…";
     setTimeout(() => target.textContent = "Save a clip", SAVING_MS);
   };
+  if (!running) delete card.dataset.time;
   return showPicture(card, camera);
 }
 
-function showStopped(row, camera) {
-  setText($(".name", row), camera.name);
-  setText($(".problem", row), camera.problem ?? "Stopped.");
-  $("button", row).onclick = () => command("PUT", `/cameras/${camera.number}`);
-}
-
 function showCameras(cameras) {
-  const key = camera => `${camera.number} ${camera.name}`;
-  const on = cameras.filter(camera => camera.running), off = cameras.filter(c => !c.running);
-  elementsFor($("#stopped"), "#stopped-camera", off, key).forEach((e, n) => showStopped(e, off[n]));
-  const cards = elementsFor($("#cameras"), "#running-camera", on, key);
-  return Promise.all(cards.map((card, n) => showRunning(card, on[n])));
+  const cards = elementsFor($("#cameras"), "#camera", cameras, c => `${c.number} ${c.name}`);
+  return Promise.all(cards.map((card, n) => showCamera(card, cameras[n])));
 }
 
 function showClips({clips, clip_problem}) {
   setText($("#clip-problem"), clip_problem ?? "");
   $("#no-clips").hidden = clips.length > 0;
-  elementsFor($("#clips"), "#clip", clips, clip => clip.id).forEach((row, n) => {
-    const {id, camera, wall_time, duration} = clips[n];
-    const start = new Date(1000 * wall_time).toLocaleTimeString();
-    $("a", row).href = `/clips/${id}`;
-    setText($("a", row), `${start}, ${duration.toFixed(0)} s`);
+  elementsFor($("#clips"), "#clip", clips, clip => `${clip.start} ${clip.camera}`).forEach((row, n) => {
+    const {camera, start, end} = clips[n];
+    $("a", row).href = videoLink("clips", clips[n]);
+    setText($("a", row), `${new Date(1000 * start).toLocaleString()}, ${(end - start).toFixed(0)} s`);
     setText($(".name", row), camera);
   });
 }
@@ -102,7 +90,7 @@ function showStages(state) {
     const row = $("#stages").insertRow();
     row.className = stage.name === state.bottleneck ? "bottleneck" : "";
     for (const text of [
-      stage.name,
+      stage.name.replace(/#\d+$/, "") + (stage.source && !stage.name.includes(stage.source) ? ` [${stage.source}]` : ""),
       seconds ? perSecond("consumed").toFixed(1) : "",
       seconds ? `${Math.min(100, Math.max(0, Math.round(100 * perSecond("busy"))))}%` : "",
       stage.dropped,

@@ -8,11 +8,11 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import av
-from av.video.reformatter import ColorPrimaries, ColorTrc
 
 from stages._errors import DecodeError
 from stages.items._frame_run import FrameRun, SeparatePlanes, Stack
 from stages.items._info import FrameInfo, Infos, changed
+from stages.media.codec._av_frames import PRIMARIES, TRANSFERS
 from stages.media.codec._codec import Codec
 from stages.media.codec._field_order import FieldOrder
 from stages.media.codec._pictures import (
@@ -25,10 +25,6 @@ from stages.media.codec._pictures import (
 from stages.media.codec._storage import has_alpha
 from stages.media.demux._streams import StreamFacts, ratio
 
-_TRANSFERS, _PRIMARIES = (
-    {tag.value: tag.name.lower() for tag in tags if tag.name != "UNSPECIFIED"}
-    for tags in (ColorTrc, ColorPrimaries)
-)
 _FORMAT_OF = operator.attrgetter(
     "format.name", "width", "height", "colorspace", "color_range", "rotation", "interlaced_frame"
 )
@@ -176,8 +172,8 @@ class RunMaker:
             pixel_aspect=1 / aspect if spec.transpose else aspect,
             interlaced=picture.interlaced_frame,
             bottom_field_first=is_bottom_first,
-            color_transfer="bt709" if is_sdr else _TRANSFERS.get(picture.color_trc),
-            color_primaries="bt709" if is_sdr else _PRIMARIES.get(picture.color_primaries),
+            color_transfer="bt709" if is_sdr else TRANSFERS.get(picture.color_trc),
+            color_primaries="bt709" if is_sdr else PRIMARIES.get(picture.color_primaries),
         )
         nbytes = sum([plane.buffer_size for plane in picture.planes])
         may_wait = spec.is_as_decoded and self._options.stamp is None

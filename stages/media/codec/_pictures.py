@@ -13,8 +13,7 @@ from av.video.reformatter import ColorRange as Levels
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from numpy.typing import DTypeLike
 
-from stages._arguments import one_of
-from stages._errors import ArgumentError
+from stages._arguments import one_of, rgb_colour
 from stages.items._color import BLACK, MATRICES, ColorMatrix, ColorRange
 from stages.items._picture import Picture
 from stages.items._pixel_format import PixelFormat
@@ -78,21 +77,8 @@ class PixelOptions:
             color_range=one_of(owner, "color_range", color_range, (None, *BLACK)),
             deblock=one_of(owner, "deblock", deblock, (True, False)),
             tone_map=one_of(owner, "tone_map", tone_map, (True, False)),
-            background=None if background is None else _checked_colour(owner, background),
+            background=None if background is None else rgb_colour(owner, "background", background),
         )
-
-
-def _checked_colour(owner: str, given: object) -> Background:
-    listed = given.tolist() if isinstance(given, np.ndarray) else given
-    levels = listed if isinstance(listed, list | tuple) else ()
-    if len(levels) != 3 or not all(
-        isinstance(n, int | np.integer) and 0 <= n < 256 for n in levels
-    ):
-        raise ArgumentError(
-            f"{owner}: background must be (red, green, blue), each an integer from 0 to 255, "
-            f"not {given!r:.80}"
-        )
-    return int(levels[0]), int(levels[1]), int(levels[2])
 
 
 @dataclass(frozen=True)

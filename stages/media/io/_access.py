@@ -13,7 +13,7 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -58,6 +58,7 @@ _log = logging.getLogger("streamkit")
 
 _FFMPEG_VERIFIES = av.library_versions["libavformat"][0] >= 63  # by default, from FFmpeg 9 on
 _VIDEO4LINUX = 81  # the major number of its devices
+_NO_TIMESTAMPS = av.format.Flags.no_timestamps.value
 STORE_SCHEMES = ("s3", "gs", "gcs")
 
 
@@ -249,6 +250,9 @@ class Access:
         target.file, target.kind = file, "local" if isinstance(file, SeekableFile) else "stream"
         if not self.options.live:
             target.declared_length = declared_length(file.peek)
+        elif isinstance(file, ReadOnceFile) and self.options.format and not is_web:
+            target.is_pushed = True
+            target.options |= _pushed_options(self.options.format, self.options.options)
         suffix = suffix_for(file.peek, name, self.options.format)
         file.name = f"input{suffix}"
         may_connect = is_web or "network" in allow
@@ -287,6 +291,14 @@ class Access:
             self._session = HttpSession(self.options)
             self._files.callback(self._session.close)
         return self._session
+
+
+def _pushed_options(format_name: str, given: Mapping[str, str]) -> dict[str, str]:
+    """Have FFmpeg study no more than a raw stream's first frame, and time each as it arrives."""
+    if not (av.ContainerFormat(format_name, "r").flags & _NO_TIMESTAMPS or "jpeg" in format_name):
+        return SHORT_ANALYSIS
+    clock = {} if "framerate" in given else {"use_wallclock_as_timestamps": "1"}
+    return {"probesize": "32", "analyzeduration": "1", "fpsprobesize": "0", **clock}
 
 
 def _is_video4linux(status: os.stat_result) -> bool:

@@ -92,6 +92,7 @@ class Input:
         has_end = container.duration or (target.parts is not None and target.parts.is_finished)
         self.is_camera = not has_end and (
             target.kind == "camera"
+            or target.is_pushed
             or (target.kind == "web" and (is_playlist or is_mjpeg or bool(access.options.live)))
         )
 

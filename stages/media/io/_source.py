@@ -99,6 +99,8 @@ class GivenSource:
             raise ArgumentError(
                 f"{self._owner}: name must be a non-empty string, not {quoted(name)}"
             )
+        if name is not None and self.name in ("bytes", "stream") and self.location is None:
+            self.name = without_password(name)  # Errors have nothing better to call it.
         return self.name if name is None else without_password(name)
 
     def anchored(self, folder: str | None = None) -> "GivenSource":

@@ -34,6 +34,7 @@ class Target:
         uses_http: Python makes its HTTP requests, so FFmpeg has no use for the HTTP options.
         parts: Opens the files that it names.
         is_endless: The server has said that it sends a camera's pictures.
+        is_pushed: It is a live stream that the user hands over as it comes.
         cleanup: Closes the connections and files that belong to this opening alone.
     """
 
@@ -49,6 +50,7 @@ class Target:
     uses_http: bool = False
     parts: PartOpener | None = None
     is_endless: bool = False
+    is_pushed: bool = False
     cleanup: ExitStack = field(default_factory=ExitStack)
 
 

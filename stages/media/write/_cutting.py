@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple, final
 
 from stages._errors import DecodeError
 from stages.items._frame_run import FrameRun
-from stages.items._packet import StreamInfo
+from stages.items._packet import StreamInfo, codes_alike
 from stages.media._payload import Payload
 from stages.media._random_access import RandomAccess
 from stages.media.demux import _demuxer
 from stages.media.demux._gop import Gop
 from stages.media.write._encoding import Encoding
-from stages.media.write._muxer import codes_alike, reorder_depth
+from stages.media.write._muxer import reorder_depth
 from stages.media.write._video_encoder import Still
 from stages.media.write._video_file import Destination, VideoFile
 

@@ -5,13 +5,12 @@ import heapq
 import io
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from fractions import Fraction
 from typing import IO, Any
 
 import av
 
-from stages.items._packet import Packet, StreamInfo
+from stages.items._packet import Packet, StreamInfo, codes_alike
 from stages.media._payload import Payload
 from stages.media.demux._adts import has_adts, with_config, without_header
 
@@ -38,14 +37,6 @@ def priming_seconds(sound: StreamInfo) -> float:
 def all_code_alike(old: tuple[StreamInfo, ...], new: tuple[StreamInfo, ...]) -> bool:
     """Whether a header that was written for the `old` streams serves the `new` ones."""
     return old is new or (len(old) == len(new) and all(map(codes_alike, old, new)))
-
-
-def codes_alike(one: StreamInfo, other: StreamInfo) -> bool:
-    """A video's rate is only a guess, which is made again at each connection."""
-    if one is other:
-        return True
-    rate = other.rate if one.kind == "video" else one.rate
-    return replace(one, rate=rate, time_base=other.time_base) == other
 
 
 def reorder_depth(times: Iterable[float]) -> int:

@@ -11,13 +11,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from stages.items._packet import StreamInfo
+from stages.items._packet import StreamInfo, codes_alike
 from stages.media._payload import Payload
 from stages.media.codec._resampler import Samples
 from stages.media.demux._adts import strays_from
 from stages.media.write._containers import Container
 from stages.media.write._muxer import (
-    codes_alike,
     is_needed_from,
     priming_seconds,
 )

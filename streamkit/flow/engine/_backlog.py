@@ -1,5 +1,6 @@
 """How much work waits in the stages after a node, for parts that act on that."""
 
+import math
 from collections.abc import Callable, Iterable
 
 from streamkit.flow.engine._link import Link
@@ -38,23 +39,25 @@ def backlog(node: Node) -> int:
 
     def at(node: Node) -> int:
         if node not in known:
-            known[node] = _is_occupied(node) + after(node)
+            known[node] = is_occupied(node) + after(node)
         return known[node]
 
     return after(node)
 
 
-def _is_occupied(node: Node) -> bool:
+def is_occupied(node: Node) -> bool:
     if node.is_consumer:
         return not node.waiting_on
     return node.ledger.in_flight > 0 and not (is_at_rest(node) or node.has_spare_calls)
 
 
-async def park_and_watch(watcher: Node, wait: Wait, is_watched: Callable[[Node], bool]) -> None:
+async def park_and_watch(
+    watcher: Node, wait: Wait, is_watched: Callable[[Node], bool], deadline: float = math.inf
+) -> None:
     """Park `watcher`, and wake it also when a watched node starts to wait or finishes."""
     watchers = watcher.graph.wait_watchers
     watchers[watcher] = is_watched
     try:
-        await watcher.park(wait)
+        await watcher.park(wait, deadline=deadline)
     finally:
         del watchers[watcher]

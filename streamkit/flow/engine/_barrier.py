@@ -1,4 +1,4 @@
-"""The marks with which a `When` learns what its stage has finished."""
+"""The marks with which a `When` or a `ForEach` learns what its stage has finished."""
 
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._parcel import Mark, SourceState
@@ -13,7 +13,7 @@ class Barrier(Mark):
 
     __slots__ = ()
     # A barrier takes no room on a link, where it would keep the next item out. There are at most
-    # two for each item that its `When` holds.
+    # two for each item that its sender holds.
     frames = 0
 
 

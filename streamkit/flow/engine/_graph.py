@@ -87,6 +87,7 @@ class Graph:
         watches_waits: Some part needs to know when a node starts to wait.
         wait_watchers: For each node that is waiting for others to come to rest, a test of which
             nodes' waits should wake it.
+        serving: While nodes are being built for one source among several, its name.
         running: How many nodes' tasks have not finished.
         ended: Set when `running` falls to zero.
         cause: The run's error, once it has been raised.
@@ -109,7 +110,7 @@ class Graph:
         self.running = 0
         self.ended = Signal()
         self.cause: BaseException | None = None
-        self._name_suffix = ""
+        self.serving: str | None = None
         self.source_names = Names()
         self._named_sources: set[SourceState] = set()
         self._failed: dict[Node, None] = {}
@@ -126,8 +127,8 @@ class Graph:
 
     def name_stage(self, wanted: str) -> str:
         """Return a name that no other stage of the run has."""
-        suffix = "" if self._name_suffix in wanted else self._name_suffix
-        return self.stage_names.claim(wanted + suffix)
+        suffix = "" if self.serving is None else f" [{self.serving}]"
+        return self.stage_names.claim(wanted if suffix in wanted else wanted + suffix)
 
     def build(self, builder: "Builder", *, serving: str | None = None) -> tuple[Node, list[Node]]:
         """Let `builder` add its nodes. Return the last of its pipeline, and all that it added.
@@ -136,11 +137,11 @@ class Graph:
             serving: The name of the one source that the nodes are for, to add to their names.
         """
         before = len(self.nodes)
-        self._name_suffix = "" if serving is None else f" [{serving}]"
+        self.serving = serving
         try:
             last = builder(self)
         finally:
-            self._name_suffix = ""
+            self.serving = None
         added = list(itertools.islice(reversed(self.nodes), len(self.nodes) - before))
         return last, added[::-1]
 
@@ -267,13 +268,23 @@ class Graph:
         nodes = self.in_flow_order()
         for node in nodes:
             node.update_ledger()
-        rows = [ledger.snapshot() for ledger in (*self._retired, *(n.ledger for n in nodes))]
+        ledgers, health = (
+            (*self._retired, *(n.ledger for n in nodes)),
+            dict[str, dict[str, float]](),
+        )
+        rows = [ledger.snapshot() for ledger in ledgers]
+        for ledger in ledgers:
+            if not ledger.inputs and ledger.source is not None:
+                health.pop(ledger.source, None)  # An earlier source had the name.
+            for source, figures in ledger.health.items():
+                health.setdefault(source, {}).update(figures)
         earlier = [] if self._earlier is None else [self._earlier.snapshot()]
         end = self.device.now() if self._end_time is None else self._end_time
         return Stats(
             stages=(*earlier, *rows),
             elapsed=end - self._start_time,
             bottleneck=find_bottleneck(rows),
+            health=health,
         )
 
 

@@ -18,6 +18,7 @@ class InletNode(Node):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, "Inlet")
         self.source = self._state = graph.new_source("Inlet")
+        self.ledger.source = self._state.name
         self._senders: deque[Signal] = deque()
 
     async def work(self) -> None:

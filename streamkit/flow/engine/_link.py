@@ -68,6 +68,8 @@ class Link:
         if self.closed:
             downstream.record_outcome(parcel, "discarded")
             return
+        if downstream.pace is not None:
+            downstream.pace.note_arrival()
         if self.stamps_arrivals:
             parcel.queued = anyio.current_time()
         if ledger.entered >= ledger.latencies.due:

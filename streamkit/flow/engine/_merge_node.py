@@ -45,7 +45,7 @@ class MergeNode(RoundRobinNode):
         unstarted: The inputs that wait for a place under the merge's `concurrency`.
     """
 
-    is_pass_through = True
+    is_pass_through = merges = True
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ import inspect
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -23,6 +23,7 @@ from streamkit.device._queue import DeviceQueue
 from streamkit.flow.engine._device_memory import NodeAsOwner
 from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._options import Options
+from streamkit.flow.engine._pace import Pace
 from streamkit.flow.engine._parcel import Entry, Mark, Parcel, SourceState
 from streamkit.observe._ledger import Ledger, Outcome, Wait
 
@@ -53,6 +54,9 @@ class Node:
         is_pass_through: The node has one output, and runs no user code on its items.
         is_tee: The node gives every item to each of its outputs.
         builds_stages: The node adds stages after itself while the run goes on.
+        merges: The node may get further inputs while the run goes on.
+        chooses_output: Each item goes to just one of the outputs.
+        is_for_one_source: The node was built to serve one source among several.
         stage: The `Stage` that the node runs, if it runs one.
         position: Sorts the node after those that feed it.
         source: Set on the nodes that items start at.
@@ -68,13 +72,16 @@ class Node:
         ends_last: The node belongs to a sink that ends after the later stages, so they must not
             wait for it to finish.
         on_finished: Called when the node has finished.
+        wakes_at: The deadline of the wait that the node is in, such as that of a batch.
+        pace: Times the node's items, if an earlier node needs to know.
+        read_health: See `StageContext.watch_health`.
         reports: What `context.report` was given, on any thread, and is not yet an event.
     """
 
     runs_kernels = False
     is_consumer = False
     is_pass_through = is_tee = builds_stages = False
-    ends_last = False
+    ends_last = merges = chooses_output = is_for_one_source = False
     stage: Any = None
     input_memory = "any"
 
@@ -83,6 +90,8 @@ class Node:
         self.options = options or Options()
         self.name = graph.name_stage(self.options.name or name)
         self.ledger = Ledger(self.name, graph.device.now, graph.spans)
+        if graph.serving is not None:
+            self.ledger.source, self.is_for_one_source = graph.serving, True
         self.inputs: list[Link] = []
         self.outputs: list[Link] = []
         self.source: SourceState | None = None
@@ -94,12 +103,14 @@ class Node:
         self.running_calls = 0
         self.starved = self.has_spare_calls = False
         self.owner = NodeAsOwner(self)
-        self.reports: deque[tuple[str, str]] = deque()
+        self.pace: Pace | None = None
+        self.read_health: Callable[[], Mapping[str, Mapping[str, float]]] = dict
+        self.reports: deque[tuple[str, str, str | None]] = deque()
         self._ended_normally = self._parked = False
         self._signal = Signal()
         self._queue: DeviceQueue | None = None
         self._work_scope = anyio.CancelScope()
-        self._abandon_at = math.inf
+        self._abandon_at = self.wakes_at = math.inf
         self._interruptible: list[anyio.CancelScope] = []
         self._ended = Signal()
         self.position: tuple[int, ...] = ()
@@ -133,7 +144,8 @@ class Node:
 
     @property
     def source_name(self) -> str | None:
-        return None if self.source is None else self.source.name
+        """The name of the one source whose items the node can get, if there is just one."""
+        return self.ledger.source
 
     @property
     def queue(self) -> DeviceQueue:
@@ -155,6 +167,9 @@ class Node:
 
     def add_input(self, link: Link) -> None:
         self.inputs.append(link)
+        is_alone = not self.ledger.inputs or link.upstream.source_name == self.source_name
+        if not self.is_for_one_source:
+            self.ledger.source = link.upstream.source_name if is_alone and not self.merges else None
         self.ledger.inputs = (*self.ledger.inputs[-_MOST_NAMED_INPUTS:], link.upstream.name)
 
     def new_link(self, downstream: "Node") -> Link:
@@ -171,6 +186,8 @@ class Node:
         self.ledger.outcomes[outcome] += parcel.frames
         if self.ledger.latencies.timed:
             self.ledger.time_outcomes()
+        if self.pace is not None:
+            self.pace.note_outcome()
         if self.graph.has_callers:
             for caller in parcel.callers():
                 caller.release(outcome, self.name)
@@ -179,6 +196,8 @@ class Node:
         self.ledger.queue_depth = sum(link.depth for link in self.inputs)
         self.ledger.memory = self.graph.device._held_by(self.owner)
         self.ledger.peak_memory = self.owner.peak
+        if not self.finished:
+            self.ledger.health = {name: dict(each) for name, each in self.read_health().items()}
         if self._queue is not None:
             while self.ledger.abandoned < self._queue._abandoned_count:
                 self.ledger.abandoned += 1
@@ -186,8 +205,8 @@ class Node:
 
     def publish_reports(self) -> None:
         while self.reports and not self.finished:
-            kind, message = self.reports.popleft()
-            self.graph.events.add(kind, self.name, self.source_name, message)
+            kind, message, source = self.reports.popleft()
+            self.graph.events.add(kind, self.name, source or self.source_name, message)
 
     async def call(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Call a user's function: await an async one here, or run a blocking one on the queue."""
@@ -254,11 +273,12 @@ class Node:
             self.has_spare_calls = wait == "starved" and 0 < load < 1
             self.graph.node_waits(self)
         self.ledger.switch(load, wait)
-        self._parked = True
+        self._parked, self.wakes_at = True, deadline
         try:
             await self._signal.wait(deadline)
         finally:
             self._parked, self.waiting_on, self.starved = False, (), False
+            self.wakes_at = math.inf
             self.ledger.switch(1.0)
         if self.stopping:
             raise Stopped
@@ -420,6 +440,9 @@ class Node:
         self.publish_reports()
         self.update_ledger()
         self.ledger.stop_clock()
+        self.read_health = dict
+        if self.error is None and (self.source is None or self.source.error is None):
+            self.ledger.health = {}  # A source that has failed stays listed, for alarms to see.
         self.finished = True
         self._ended.set()
         self.ended_well = (self._ended_normally or self.draining) and self.error is None

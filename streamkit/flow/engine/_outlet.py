@@ -45,7 +45,7 @@ class Outlet(Node):
                     return None
                 self.ledger.switch(0.0)
                 self.waiting_on = self.inputs
-                self.graph.check_memory()
+                self.graph.node_waits(self)
                 try:
                     await self._signal.wait()
                 finally:

@@ -36,6 +36,7 @@ class SourceNode(WorkNode):
     ) -> None:
         super().__init__(graph, name, options, body)
         self.source = self.state = graph.new_source(source_name)
+        self.ledger.source = self.state.name
         self.unsent: Callable[[], list[Any]] = list
         self._index = 0
         self._counted: Counter[Outcome] = Counter()

@@ -4,15 +4,24 @@ import itertools
 import math
 from typing import Any, TypeVar, Union, final
 
+import anyio
+
 from streamkit._arguments import whole
 from streamkit.flow._pipeline import Pipeline
 from streamkit.flow._pipeline_base import check_inputs
-from streamkit.flow.engine._backlog import backlog, is_at_rest, nodes_after, park_and_watch
+from streamkit.flow.engine._backlog import (
+    backlog,
+    is_at_rest,
+    is_occupied,
+    nodes_after,
+    park_and_watch,
+)
 from streamkit.flow.engine._graph import Builder, Graph
 from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._merge_node import MergeNode
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._options import OnError, Options
+from streamkit.flow.engine._pace import queueing_time
 from streamkit.flow.engine._parcel import Parcel
 from streamkit.flow.parts._buffer import BufferNode
 
@@ -21,6 +30,8 @@ T = TypeVar("T")
 _MOST_AHEAD = 3
 # An input that was slow or silent may make up for this many turns, ahead of the others.
 _MOST_OWED = 2
+# No timer is worth setting for fewer seconds.
+_SHORTEST_WAIT = 0.001
 
 
 @final
@@ -36,8 +47,8 @@ class Merge(Pipeline[T]):
         keep_open: Wait for more inputs when the last has ended, until `Run.drain`. This is the
             default only for a merge that starts with none.
         latest: For cameras. No input ever waits: each keeps only its newest item, and counts
-            those that it replaces as dropped. The inputs get equal turns, and an item goes on only
-            when fewer than three items or batches are ahead of it in the later stages.
+            those that it replaces as dropped. The inputs get equal turns, and an item goes on just
+            in time for the slowest of the later stages to start on it.
     """
 
     def __init__(
@@ -81,7 +92,7 @@ class LatestMergeNode(MergeNode):
 
     Every link and stage between a camera and a slow model could hold a frame, and each would add
     the model's time to the age of the results. So frames wait here, where a newer one can replace
-    them, until the later stages have nearly run out of work.
+    them, until they would meet no queue on their way. At most `_MOST_AHEAD` are under way.
     """
 
     def __init__(self, *args: Any) -> None:
@@ -117,21 +128,35 @@ class LatestMergeNode(MergeNode):
             await self.wait_for_room()
             if not self._ready:
                 await self.park("starved", () if self.expects_more() else self.inputs)
-            elif not self._may_go_on():
-                await park_and_watch(self, "blocked", lambda node: node.position > self.position)
+            elif (wait := self._time_to_wait()) > _SHORTEST_WAIT:
+                due = anyio.current_time() + wait
+                await park_and_watch(self, "blocked", lambda n: n.position > self.position, due)
             else:
                 # The link has room for one item, or for one batch of the next stage.
                 while not (output.full or self.stopping) and (link := self._next_input()):
                     await self._take_from(link)
 
-    def _may_go_on(self) -> bool:
-        ahead = backlog(self)
+    def _time_to_wait(self) -> float:
+        """Return the seconds until the next item is due, or infinity if a later stage must move."""
+        later = nodes_after(self.outputs)
+        # The app is not waited for if it may have no loop over the results.
+        app_counts = not self.graph.app_awaits_end
+        occupied = {
+            node
+            for node in later
+            if is_occupied(node) and (not node.is_consumer or (app_counts and node.ledger.entered))
+        }
+        link, ahead = self._next_input(), backlog(self)
+        wait = queueing_time(self, None if link is None else link.upstream.source_name, occupied)
         # If nothing is moving, any items ahead are waiting for more to come, as in a `Fork` whose
         # branches batch differently.
-        if not ahead or all(map(is_at_rest, nodes_after(self.outputs))):
-            self._losing.clear()  # Waiting for an input now would leave the model idle.
-            return True
-        return ahead < _MOST_AHEAD and self._next_input() is not None
+        if not ahead or all(map(is_at_rest, later)):
+            if not occupied:
+                self._losing.clear()  # Waiting for an input now would leave the model idle.
+                return wait if any(node.wakes_at < math.inf for node in later) else 0.0
+        elif ahead >= _MOST_AHEAD:
+            return math.inf
+        return math.inf if link is None else wait
 
     def _next_input(self) -> Link | None:
         """Return the ready input with the fewest turns, unless one that loses items has fewer.

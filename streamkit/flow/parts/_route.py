@@ -62,6 +62,7 @@ class Route(Stage[In, Out]):
 
     def _attach(self, graph: Graph, before: Node) -> Node:
         router = super()._attach(graph, before)
+        router.chooses_output = True
         last_nodes = [branch._attach(graph, router) for branch in self._branches]
         if self._is_sink():
             return router

@@ -1,5 +1,6 @@
 """`Detect`, against plain float64 loops and against objects that are painted on frames."""
 
+import dataclasses
 import json
 import math
 import pickle
@@ -7,10 +8,13 @@ import sys
 
 import anyio
 import numpy as np
+import onnx
+import onnxruntime  # noqa: F401 (its first import starts a thread)
 import pytest
 
 from stages import (
     Detect,
+    Detections,
     Format,
     Frame,
     FrameInfo,
@@ -22,8 +26,10 @@ from stages import (
     Result,
     Tile,
 )
-from stages.detect import _stage
-from streamkit import ArgumentError, InputError, Map, Merge, Source, Unbatch
+from stages.detect import _shapes
+from streamkit import ArgumentError, ForEach, InputError, Map, Merge, Source, Unbatch
+from tests.support.media import flat_frame
+from tests.support.models import means
 
 STYLES = ["detr", "rt-detr", "yolov5", "yolov8", "yolov10"]
 # A frame of 200x100, letterboxed to 64x48.
@@ -204,15 +210,20 @@ def test_supervision_gets_a_copy():
 
 
 async def test_suppression_makes_one_pass_for_each_object_that_it_keeps(monkeypatch):
-    calls, areas = [], _stage.areas
-    monkeypatch.setattr(_stage, "areas", lambda boxes: calls.append(0) or areas(boxes))
+    calls, areas = [], _shapes.areas
+    monkeypatch.setattr(_shapes, "areas", lambda boxes: calls.append(0) or areas(boxes))
     found = await detect(random_outputs("yolov8", 0, 84_000), "yolov8", iou=1, limit=5)
-    assert (len(found), len(calls)) == (5, 2 + 5)  # Two passes only measure the boxes.
+    assert (len(found), len(calls)) == (5, 1 + 5)  # One pass only measures the boxes.
 
 
 @pytest.mark.parametrize(
     ("style", "given"),
-    [(a, b) for a in STYLES for b in STYLES if a != b and not ("detr" in a and "detr" in b)],
+    [
+        (a, b)
+        for a in STYLES
+        for b in STYLES
+        if a != b and not ("detr" in a and "detr" in b) and not ("yolo" in a and b == "yolov8")
+    ],
 )
 async def test_the_outputs_of_another_style_are_refused(style, given):
     with pytest.raises(ModelError, match=rf"Detect\('{style}'\): needs .* the styles are"):
@@ -241,7 +252,8 @@ async def test_bad_outputs_and_items():
         ({"size": 640}, r"size must be \(width, height\)"),
         ({"labels": "coco.txt"}, "labels must be"),
         ({"labels": {"cat": 0}}, "labels must be"),
-        ({"classes": ["cat"]}, "give labels="),
+        ({"keypoints": 17}, "keypoints must be as"),
+        ({"keypoints": (17, 4)}, "keypoints must be an integer"),
         ({"classes": ["Cat"], "labels": ["cat"]}, r"the labels are \['cat'\]"),
         ({"classes": []}, "classes is empty"),
     ],
@@ -249,3 +261,156 @@ async def test_bad_outputs_and_items():
 def test_bad_arguments(keywords, message):
     with pytest.raises(ArgumentError, match=f"Detect: .*{message}"):
         Detect(**{"style": "detr"} | keywords)
+
+
+def same_boxes(one, other):
+    return len(one) > 0 and np.array_equal(one.boxes, other.boxes) and one.labels == other.labels
+
+
+async def test_a_layout_is_told_only_where_there_is_no_doubt():
+    for style, labels in [("detr", "abc"), ("rt-detr", "abcd"), ("yolov5", ""), ("yolov8", "")]:
+        outputs, names = random_outputs(style, 1), list(labels)
+        assert same_boxes(
+            await detect(outputs, None, labels=names), await detect(outputs, style, labels=names)
+        )
+    for style in ("yolov5", "yolov10"):
+        assert same_boxes(await detect(outputs, style), await detect(outputs, "yolov8"))
+    for style, message in [("detr", "nothing tells whether"), ("yolov10", "fits several layouts")]:
+        with pytest.raises(ModelError, match=rf"Detect\(\): .*{message}"):
+            await detect(random_outputs(style, 1), None)
+    with pytest.raises(ArgumentError, match="give labels="):
+        await detect(THREE, "yolov10", classes=["cat"])
+
+
+async def test_an_exports_metadata_overrules_the_style_and_gives_the_names():
+    outputs = {"output0": np.float32([[0.5, 0.5, 0.25, 1 / 3, 0.9, 1]])}
+    metadata = {"task": "detect", "names": "{0: 'cat', 1: 'dog'}", "head": "RTDETRDecoder"}
+    for style in (None, "yolov10"):
+        stage = Detect(style, classes="dog")
+        (found,) = await (Source([Result(outputs, INFO, (64, 48), metadata)]) | stage).collect()
+        assert (found.labels, found.boxes.tolist()) == (("dog",), [[75, 25, 125, 75]])
+    assert (await detect(outputs, "rt-detr")).boxes.tolist() == [[75, 25, 125, 75]]
+    with pytest.raises(ModelError, match="in pixels"):
+        await detect(outputs, "yolov10")
+
+
+async def test_infer_passes_a_files_metadata_on():
+    model = onnx.load_from_string(means())
+    onnx.helper.set_model_props(model, {"task": "detect"})
+    stages = Format(layout="nchw") | Infer(model.SerializeToString())
+    (batch,) = await (Source([flat_frame(4, 4, 0)]) | stages).collect()
+    assert next(iter(pickle.loads(pickle.dumps(batch[:1])))).metadata == {"task": "detect"}
+
+
+async def test_key_points_and_rotated_boxes_are_on_the_source_frame():
+    rows = np.zeros((11, 20), np.float32)
+    rows[:, 3] = 32, 24, 16, 8, 0.9, 16, 16, 0.5, 48, 32, 0.25
+    found = await detect({"output": rows}, None, keypoints=(2, 3))
+    assert found.keypoints.tolist() == [[[50, 25, 0.5], [150, 75, 0.25]]]
+
+    # The second is nearly the first. The third has the same box around it, and lies across it.
+    rows = np.zeros((6, 20), np.float32)
+    for n, angle in enumerate(np.radians([45, 47, 135])):
+        rows[:, n] = 32, 24, 22.627417, 4.5254834, 0.9 - n / 10, angle
+    found = await detect({"output": rows}, "yolov8", rotated=True)
+    assert found.scores == pytest.approx([0.9, 0.7])
+    assert np.allclose(found.corners[0], [(120, 80), (130, 70), (80, 20), (70, 30)], atol=1e-3)
+    assert np.allclose(found.boxes, [[70, 20, 130, 80]] * 2, atol=1e-3)
+
+
+def disc_finder(pixels):
+    """A model that finds what is white, with one prototype at half of the input's size."""
+    rows, prototypes = np.zeros((len(pixels), 6, 9), "f"), pixels[:, None, ..., 0] - 0.5
+    for row, picture in zip(rows, pixels[..., 0], strict=True):
+        if len(y := (places := np.nonzero(picture > 0.5))[0]):
+            low, high = (
+                np.array([places[1].min(), y.min()]),
+                np.array([places[1].max(), y.max()]) + 1,
+            )
+            row[:, 0] = *(low + high) / 2, *(high - low), 0.9, 1
+    return rows, prototypes.reshape(len(pixels), 1, -1, 2, pixels.shape[2] // 2, 2).mean(
+        axis=(3, 5)
+    )
+
+
+@pytest.mark.parametrize("overlap", [0, 20, 60])
+async def test_tiles_merge_into_one_object_with_its_whole_mask_even_after_a_crop(overlap, tmp_path):
+    down, across = np.mgrid[:240, :320]
+    disc = np.hypot(across - 139.5, down - 119.5) < 40
+    frame = Frame.from_rgb(disc.astype(np.uint8) * 255).crop((20, 10, 300, 230))
+    finder = (
+        Resize(128, 128, fit="letterbox", batch_size=4) | Format() | Infer(disc_finder) | Detect()
+    )
+    sliced = ForEach(Tile(120, 100, overlap=overlap), finder)
+    ((_, parts),) = pairs = await (Source([frame]) | sliced).collect()
+    assert sum(map(len, parts)) >= 4
+    (found,) = await (Source(pairs) | Map(Detections.merge)).collect()
+    assert found.boxes.tolist() == [pytest.approx([100, 80, 180, 160], abs=1.5)]
+    assert (found.masks[0] != disc).sum() < 0.03 * disc.sum()
+    assert found.info is frame.info
+
+    await (Source([found]) | JsonLinesSink(tmp_path / "a.jsonl")).run()
+    (mask,) = json.loads((tmp_path / "a.jsonl").read_text())["masks"]
+    values = np.repeat(np.arange(len(mask["counts"])) % 2, mask["counts"])
+    assert np.array_equal(values.reshape(mask["size"], order="F"), found.masks[0])
+
+
+def test_a_merge_keeps_neighbours_and_other_classes_apart():
+    def tile(region, boxes, classes):
+        info, scores = dataclasses.replace(INFO, region=region), np.linspace(0.9, 0.6, len(boxes))
+        return Detections(
+            np.float32(boxes), scores, np.array(classes), tuple(map(str, classes)), info
+        )
+
+    left = tile((0, 0, 120, 100), [[90, 10, 120, 30], [85, 40, 110, 60]], [0, 0])
+    right = tile(
+        (80, 0, 200, 100), [[90, 10, 150, 30], [85, 40, 110, 60], [85, 62, 110, 80]], [0, 1, 0]
+    )
+    found = Detections.merge((left, [left, None, right]))
+    assert (found.boxes[0].tolist(), found.labels) == ([90, 10, 150, 30], ("0", "1", "0", "0"))
+    assert Detections.merge((left, [])).boxes.shape == (0, 4)
+    with pytest.raises(ArgumentError, match="needs a frame and a list of Detections"):
+        Detections.merge([left, right])
+
+
+async def test_a_cascade_gives_each_box_the_result_for_its_own_pixels():
+    picture = np.zeros((100, 200, 3), np.uint8)
+    picture[20:60, 20:60, 0] = picture[40:90, 120:180, 2] = 255
+    frame = Frame.from_rgb(picture)
+    boxes, info = (
+        np.float32([[120, 40, 180, 90], [20, 20, 60, 60]]),
+        dataclasses.replace(frame.info, frame=frame),
+    )
+    found = Detections(boxes, np.float32([1, 1]), np.array([0, 0]), ("a", "a"), info)
+    classifier = Resize(8, 8, batch_size=3) | Format(layout="nchw") | Infer(means())
+    pairs = await (Source([found] * 3) | ForEach(Detections.crops, classifier)).collect()
+    for _, results in pairs:
+        assert np.allclose(
+            [result.outputs["logits"] for result in results], [[0, 0, 1], [1, 0, 0]], atol=0.02
+        )
+        assert [result.info.region for result in results] == list(map(tuple, boxes.tolist()))
+    assert found.crops(margin=0.5)[1].info.region == (0, 0, 80, 80)
+    assert found.crops()[0].info.frame is frame
+    with pytest.raises(InputError, match="keep_frame=True"):
+        dataclasses.replace(found, info=INFO).crops()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:OpenCV", "ignore:::matplotlib")
+def test_supervision_draws_masks_key_points_and_rotated_boxes():
+    sv = pytest.importorskip("supervision")
+    found = Detections(
+        *(np.float32([[10, 10, 30, 30]]), np.float32([1]), np.array([0]), ("a",), INFO),
+        keypoints=np.float32([[[100, 50, 0.9]]]),
+        corners=np.float32([[[150, 10], [190, 50], [150, 90], [110, 50]]]),
+        box_masks=(np.ones((20, 20), bool),),
+    )
+    scene = sv.MaskAnnotator().annotate(np.zeros((100, 200, 3), np.uint8), found.to_supervision())
+    scene = sv.OrientedBoxAnnotator().annotate(scene, found.to_supervision())
+    scene = sv.VertexAnnotator().annotate(scene, found.to_supervision_keypoints())
+    assert scene[[20, 30, 50, 70], [20, 170, 100, 60]].any(axis=1).tolist() == [
+        True,
+        True,
+        True,
+        False,
+    ]

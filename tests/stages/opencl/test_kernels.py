@@ -232,10 +232,14 @@ def test_frames_with_any_tags_are_formatted_in_one_launch(run, spec):
             check_format(run, spec, [*others, frames[0]])
 
 
-def test_only_black_lines_beside_a_letterboxed_picture_lose_their_tint(run):
+@pytest.mark.parametrize("colour", [(0, 0, 0), (200, 40, 90)])
+def test_only_even_lines_beside_a_letterboxed_picture_lose_their_tint(run, colour):
     chance = random.Random(4)
     frames = [random_frame(chance, size) for size in [(36, 20), (20, 36), (36, 24), (24, 36)]]
-    batch = resized_on_host(ResizeSpec(18, 18, "letterbox"), [*frames[2:], *frames])
+    frames += [random_frame(chance, (36, 32))]  # Its bars have one line each.
+    spec = ResizeSpec(18, 18, "letterbox", bar_color=colour)
+    check_resize(run, spec, frames)
+    batch = resized_on_host(spec, [*frames[2:], *frames])
     assert [(i.geometry.offset_x, i.geometry.offset_y) for i in batch.infos[:2]] == [(0, 3), (3, 0)]
     batch.y[0, 2, 17] = batch.y[1, 17, 15] = 99  # A stage has drawn on these lines.
     check_format(run, FormatSpec(mean=MEAN, std=STD), batch)

@@ -1,21 +1,22 @@
-"""Runs a stage on some items, and keeps them all.
+"""Runs a stage on the parts of each item, and keeps the items. `When` has no part, or one.
 
-A gate numbers the items that pass the test, and sends them through the stage, each followed by a
-probe. Every item also goes on a link straight to the join, where it waits for its result. A probe
-that comes out with no result before it tells the join that the stage left the item out.
+A gate numbers the parts and sends them through the stage, with a probe after each item's last.
+Every item also goes on a link straight to the join, where it waits for its parts' results. A probe
+that comes out with no result before it tells the join that the stage left those parts out.
 """
 
 import itertools
 import math
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, final
+from typing import Any, Literal, NamedTuple, TypeVar, final
 
 import anyio
 
 from streamkit._arguments import function, positive, whole
-from streamkit._errors import JointError, UsageError
+from streamkit._errors import InputError, JointError, UsageError
 from streamkit.flow._context import StageContext
 from streamkit.flow._stage import Stage, check_is_stage
 from streamkit.flow.engine._backlog import nodes_after, park_and_watch
@@ -24,7 +25,7 @@ from streamkit.flow.engine._download import to_host
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._items import read_only
 from streamkit.flow.engine._link import Link
-from streamkit.flow.engine._node import Node
+from streamkit.flow.engine._node import Node, is_async, not_awaitable
 from streamkit.flow.engine._options import Options
 from streamkit.flow.engine._parcel import Mark, Origin, Parcel
 from streamkit.flow.engine._stage_node import StageNode
@@ -33,12 +34,123 @@ from streamkit.flow.parts._functions import name_with_function
 
 In = TypeVar("In")
 Out = TypeVar("Out")
+Part = TypeVar("Part")
 
 _MOST_HELD_BYTES = 256_000_000
 
 
+class _PartsStage(Stage[In, Out]):
+    """What `When` and `ForEach` share. `_split` gives an item's parts, and `_pair` its result."""
+
+    def __init__(
+        self, fn: Callable[[In], Any], stage: Stage[Any, Any], max_held: int, timeout: float
+    ) -> None:
+        owner = type(self).__name__
+        check_is_stage(owner, False, stage)
+        if stage._is_sink():
+            instead = "Filter(test)" if owner == "When" else "FlatMap(split)"
+            raise JointError(
+                f"{owner}: {stage.name} ends in a sink, so it has no results; "
+                f"use Tee({instead} | sink)"
+            )
+        self._fn = fn
+        self._stage = stage
+        self._max_held = whole(owner, "max_held", max_held)
+        self._timeout = positive(owner, "timeout", timeout, or_zero=True)
+
+    def default_name(self) -> str:
+        return name_with_function(type(self).__name__, self._fn)
+
+    async def work(self, context: StageContext[In, Out]) -> None:
+        gate = context._stage
+        assert isinstance(gate, _GateNode)
+
+        async def admit(item: In) -> None:
+            assert gate.current is not None
+            await gate.admit(await self._split(gate, gate.current))
+
+        await context.each(admit)
+
+    @abstractmethod
+    async def _split(self, gate: Node, parcel: Parcel) -> list[Parcel]: ...
+
+    @staticmethod
+    @abstractmethod
+    def _pair(item: Any, results: list[Any]) -> Any: ...
+
+    def _attach(self, graph: Graph, before: Node) -> Node:
+        before = to_host(graph, before, self._stage_options)
+        gate = _GateNode(graph, self.name, self._stage_options, self)
+        before.feed(gate)
+        last = self._stage._attach(graph, gate)
+        join = _PartsJoinNode(graph, gate, self._stage.name, self._timeout, self._pair)
+        last.feed(join)
+        held = _HeldLink(gate, join, self._max_held)
+        gate.outputs.append(held)
+        join.add_input(held)
+        return join
+
+
 @final
-class When(Stage[In, tuple[In, Out | None]]):
+class ForEach(_PartsStage[In, tuple[In, list[Out | None]]]):
+    """Emits `(item, results)` for every item, in order, with a result for each of its parts.
+
+    The parts of all items and sources share the batches of `stage`. An item with no parts waits
+    only for those before it. A part that the stage filters, drops or skips has the result None. The
+    stage gets the parts read-only, and must give at most one result for each.
+
+    Args:
+        split: Returns or yields an item's parts, such as `Detections.crops` or a `Tile`. It is an
+            `async def`, or a blocking function. `configure` applies to this alone.
+        max_held: The most items that wait for their own or an earlier result, up to 256 MB.
+        timeout: As in `When`.
+    """
+
+    def __init__(
+        self,
+        split: Callable[[In], Iterable[Part] | Awaitable[Iterable[Part]]],
+        stage: Stage[Part, Out],
+        *,
+        max_held: int = 64,
+        timeout: float = 0.05,
+    ) -> None:
+        function("ForEach", "split", split)
+        super().__init__(split, stage, max_held, timeout)
+
+    async def _split(self, gate: Node, parcel: Parcel) -> list[Parcel]:
+        split = self._fn
+
+        def listed(parts: Any) -> list[Any]:
+            if not isinstance(parts, Iterable) or isinstance(parts, str | bytes | Mapping):
+                raise InputError(
+                    f"{gate.name}: split must give a list of parts, not {type(parts).__name__}"
+                )
+            return list(parts)
+
+        if is_async(split):
+            parts = listed(await split(parcel.item))
+        else:
+            parts = await gate.call(
+                lambda item: listed(not_awaitable(split, split(item))), parcel.item
+            )
+        # A part of a batch may be of any of its rows, so it answers to no caller.
+        origin = (
+            parcel.origins[0] if len(parcel.origins) == 1 else parcel.origins[-1].without_caller()
+        )
+        whole_item = Parcel(None, (origin,), False)
+        return [whole_item.derive(read_only(part)) for part in parts]
+
+    @staticmethod
+    def _pair(item: Any, results: list[Any]) -> Any:
+        return item, results
+
+    def _output_type(self, upstream_name: str, given: Any) -> Any:
+        self._stage._output_type(self.name, Any)
+        return tuple.__class_getitem__((given, list))
+
+
+@final
+class When(_PartsStage[In, tuple[In, Out | None]]):
     """Emits `(item, result)` for every item, in order. Only those that pass `test` enter `stage`.
 
     The result is None for the others, and for an item that the stage filters, drops or skips.
@@ -62,55 +174,45 @@ class When(Stage[In, tuple[In, Out | None]]):
         timeout: float = 0.05,
     ) -> None:
         function("When", "test", test)
-        check_is_stage("When", False, stage)
-        if stage._is_sink():
-            raise JointError(
-                f"When: {stage.name} ends in a sink, so it has no results; "
-                "use Tee(Filter(test) | sink)"
-            )
-        self._test = test
-        self._stage = stage
-        self._max_held = whole("When", "max_held", max_held)
-        self._timeout = positive("When", "timeout", timeout, or_zero=True)
+        super().__init__(test, stage, max_held, timeout)
 
-    def default_name(self) -> str:
-        return name_with_function("When", self._test)
+    async def _split(self, gate: Node, parcel: Parcel) -> list[Parcel]:
+        if not await gate.call(self._fn, parcel.item):
+            return []
+        return [Parcel(read_only(parcel.item), parcel.origins, parcel.batched)]
 
-    async def work(self, context: StageContext[In, tuple[In, Out | None]]) -> None:
-        gate = context._stage
-        assert isinstance(gate, _GateNode)
-
-        async def choose(item: In) -> None:
-            await gate.admit(chosen=bool(await gate.call(self._test, item)))
-
-        await context.each(choose)
+    @staticmethod
+    def _pair(item: Any, results: list[Any]) -> Any:
+        return item, results[0] if results else None
 
     def _output_type(self, upstream_name: str, given: Any) -> Any:
         self._stage._output_type(upstream_name, given)
         return tuple.__class_getitem__((given, Any))  # A batch does not declare its rows' type.
 
-    def _attach(self, graph: Graph, before: Node) -> Node:
-        before = to_host(graph, before, self._stage_options)
-        gate = _GateNode(graph, self.name, self._stage_options, self)
-        before.feed(gate)
-        last = self._stage._attach(graph, gate)
-        join = _WhenJoinNode(graph, gate, self._stage.name, self._timeout)
-        last.feed(join)
-        held = _HeldLink(gate, join, self._max_held)
-        gate.outputs.append(held)
-        join.add_input(held)
-        return join
-
 
 @dataclass(slots=True)
 class _Request:
-    """An item that was sent into the stage, and what has come of it."""
+    """An item's parts, and what has come of them.
+
+    Attributes:
+        number: That of its last part.
+        missing: How many parts the stage may still answer.
+    """
 
     number: int
-    is_batch: bool
     sent: float
-    is_answered: bool = False
-    result: Any = None
+    missing: int
+    results: list[Any]
+
+
+class _OpenPart(NamedTuple):
+    request: _Request
+    place: int
+    is_batch: bool
+
+    def answer(self, result: Any) -> None:
+        self.request.results[self.place] = result
+        self.request.missing -= 1
 
 
 class _HeldLink(Link):
@@ -129,36 +231,39 @@ class _GateNode(StageNode):
     """The first output leads into the stage, and the second is the `_HeldLink`.
 
     Attributes:
-        requests: One for each held item, oldest first. It is None if the item was not chosen.
-        unanswered: The requests that the stage may still answer, by number, oldest first.
-        last_number: The number of the latest request.
+        requests: One for each held item, oldest first.
+        unanswered: The parts that the stage may still answer, by number, oldest first.
+        last_number: The number of the latest part.
     """
 
     input_memory = "host"
 
-    def __init__(self, graph: Graph, name: str, options: Options, when: When[Any, Any]) -> None:
-        super().__init__(graph, name, options, lambda node: when.work(StageContext(node)))
-        self.stage = when
-        self.requests: deque[_Request | None] = deque()
-        self.unanswered: dict[int, _Request] = {}
+    def __init__(
+        self, graph: Graph, name: str, options: Options, stage: _PartsStage[Any, Any]
+    ) -> None:
+        super().__init__(graph, name, options, lambda node: stage.work(StageContext(node)))
+        self.stage = stage
+        self.requests: deque[_Request] = deque()
+        self.unanswered: dict[int, _OpenPart] = {}
         self.last_number = 0
 
-    async def admit(self, *, chosen: bool) -> None:
-        """Hold the current item, and send it into the stage if it was `chosen`."""
+    async def admit(self, parts: list[Parcel]) -> None:
+        """Hold the current item, and send all its parts into the stage, however full that is."""
         parcel, (inward, held) = self.current, self.outputs
         assert parcel is not None
         if self.timeout is not None:
             await self.pause_timer()
-        request = None
-        if chosen and not inward.closed:
-            shared = read_only(parcel.item)
+        results, parts = [None] * len(parts), [] if inward.closed else parts
+        request = _Request(self.last_number + len(parts), anyio.current_time(), len(parts), results)
+        for place, part in enumerate(parts):
             number = self.last_number = self.last_number + 1
-            request = self.unanswered[number] = _Request(
-                number, parcel.batched, anyio.current_time()
-            )
-            origins = tuple(_numbered(origin, number) for origin in parcel.origins)
-            inward.push(Parcel(shared, origins, parcel.batched))
+            self.unanswered[number] = _OpenPart(request, place, part.batched)
+            part.origins = tuple(_numbered(origin, number) for origin in part.origins)
+            inward.push(part)
+            del part
+        if parts:
             self.send_barrier("probe")
+            parts.clear()
         self.requests.append(request)
         held.push(parcel)
         self.release("consumed")
@@ -185,15 +290,23 @@ def _numbered(origin: Origin, number: int) -> Origin:
     return origin.with_fork_numbers((*origin.fork_numbers, number))
 
 
-class _WhenJoinNode(Node):
+class _PartsJoinNode(Node):
     """Emits the held items in order, each once its request has been answered."""
 
-    def __init__(self, graph: Graph, gate: _GateNode, stage_name: str, timeout: float) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        gate: _GateNode,
+        stage_name: str,
+        timeout: float,
+        pair: Callable[[Any, list[Any]], Any],
+    ) -> None:
         super().__init__(graph, f"{gate.name} join")
         graph.watches_waits = True
         self._gate = gate
         self._stage_name = stage_name
         self._timeout = timeout
+        self._pair = pair
         self._flushed_through = 0
 
     def release_items(self) -> None:
@@ -213,7 +326,7 @@ class _WhenJoinNode(Node):
             elif isinstance(held.entries[0], Mark):
                 self.outputs[0].push_mark(held.entries[0])
                 held.pop()
-            elif requests[0] is None or requests[0].is_answered:
+            elif not requests[0].missing:
                 self._emit_oldest()
             elif results.broken:
                 break
@@ -226,8 +339,7 @@ class _WhenJoinNode(Node):
         parcel, request = self.inputs[1].pop(), self._gate.requests.popleft()
         assert isinstance(parcel, Parcel)
         try:
-            pair = parcel.item, None if request is None else request.result
-            self.outputs[0].push(parcel.derive(pair))
+            self.outputs[0].push(parcel.derive(self._pair(parcel.item, request.results)))
         finally:
             self.record_outcome(parcel, "consumed")
 
@@ -243,10 +355,10 @@ class _WhenJoinNode(Node):
             self._give_up_through(gate.last_number)
 
     def _give_up_through(self, number: int) -> None:
-        """Answer the requests up to `number` with None, as the stage is past them."""
+        """Answer the parts up to `number` with None, as the stage is past them."""
         unanswered = self._gate.unanswered
         for each in list(itertools.takewhile(lambda each: each <= number, unanswered)):
-            unanswered.pop(each).is_answered = True
+            unanswered.pop(each).answer(None)
 
     def _answer(self, parcel: Parcel) -> None:
         numbers = (o.fork_numbers[-1] if o.fork_numbers else 0 for o in parcel.origins)
@@ -260,20 +372,19 @@ class _WhenJoinNode(Node):
         for number, count in runs:
             if not number:
                 raise self._cannot_pair("a result that is no item's, such as a total at the end")
-            request = self._gate.unanswered.pop(number, None)
-            if request is None or (parcel.batched and count > 1 and not request.is_batch):
+            part = self._gate.unanswered.pop(number, None)
+            if part is None or (parcel.batched and count > 1 and not part.is_batch):
                 raise self._cannot_pair(
                     "several results for one item; return them as one, such as a list, or put "
-                    "Unbatch before When if the item is a batch"
+                    f"Unbatch before {self._gate.name} if the item is a batch"
                 )
             if not parcel.batched:
-                request.result = parcel.item
-            elif request.is_batch:
-                request.result = parcel.rows(start, start + count).item
+                part.answer(parcel.item)
+            elif part.is_batch:
+                part.answer(parcel.rows(start, start + count).item)
             else:
                 rows = rows or list(rows_of(parcel.item))
-                request.result = rows[start]
-            request.is_answered = True
+                part.answer(rows[start])
             start += count
 
     def _cannot_pair(self, what: str) -> UsageError:
