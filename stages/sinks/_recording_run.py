@@ -130,10 +130,10 @@ class RecordingRun(Generic[W]):
             )
         self._names.setdefault(self._context.source, set()).add(packet.source)
         self.outbox.hold()
-        lag = None
-        if packet._opening is not None and packet._opening.is_live:
-            if (lag := self._context.shared(RecorderLag)) is None:
-                self._context.share(lag := RecorderLag())
+        is_live = packet._opening is not None and packet._opening.is_live
+        lag = self._context.shared(RecorderLag) if is_live else None
+        if is_live and lag is None:
+            self._context.share(lag := RecorderLag())
         await self._call(self._add, packet, lag)
 
     async def _end_source(self, source: str, error: BaseException | None) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from streamkit._arguments import without_text
 from streamkit._errors import ArgumentError
 from streamkit.flow.engine._graph import Graph
+from streamkit.flow.engine._merge_node import SinkEndNode
 from streamkit.flow.engine._node import Node
 
 
@@ -34,11 +35,15 @@ class PipelineBase(ABC):
     def _build(self, graph: Graph) -> Node:
         """Add the nodes of one run, and return the last."""
 
+    def _build_for_merge(self, graph: Graph) -> Node:
+        last, nodes = graph.build(self._build)
+        return SinkEndNode(graph, last, nodes) if self._is_sink() else last
 
-def check_inputs(owner: str, pipelines: tuple[object, ...]) -> None:
+
+def check_inputs(owner: str, pipelines: tuple[object, ...], *, sinks: bool = False) -> None:
     for pipeline in pipelines:
         if not isinstance(pipeline, PipelineBase):
             shown = without_text(pipeline)
             raise ArgumentError(f"{owner}: needs pipelines, starting at a source, not {shown}")
-        if pipeline._is_sink():
+        if pipeline._is_sink() and not sinks:
             raise ArgumentError(f"{owner}: {pipeline._label()} ends in a sink, so it gives nothing")

@@ -174,15 +174,16 @@ class Run(Generic[T_co]):
         merge = self._merge("add_source")
         if not merge.is_open:
             self._raise_closed()
-        check_inputs("add_source", (source,))
-        check_joint(source._label(), source._output_type(), merge.name, merge.item_type)
+        check_inputs("add_source", (source,), sinks=True)
+        if not source._is_sink():
+            check_joint(source._label(), source._output_type(), merge.name, merge.item_type)
         for name in source._given_names():
             if name in self._graph.source_names:
                 raise ArgumentError(
                     f"add_source: a source named {name!r} is running; remove it first, "
                     "or give this one another name"
                 )
-        return merge.start_input(source._build)
+        return merge.start_input(source._build_for_merge)
 
     async def remove_source(self, name: str) -> None:
         """End the input of the `Merge` that has the source `name`, and wait for it to close.

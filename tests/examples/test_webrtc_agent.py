@@ -65,7 +65,8 @@ def test_the_video_goes_on_while_the_model_thinks_and_the_model_then_gets_the_ne
 
 
 def test_as_a_program(tmp_path):
-    ffmpeg(*["-f", "lavfi", "-i", "color=gray:s=64x64:d=2", "-f", "lavfi", "-i", "sine=d=2"], tmp_path / "in.mp4")
+    inputs = "-f lavfi -i color=gray:s=64x64:d=2 -f lavfi -i sine=d=2"
+    ffmpeg(*inputs.split(), tmp_path / "in.mp4")
     command = [sys.executable, ROOT / "examples/webrtc_agent.py", "in.mp4", "out.mp4"]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=60)
     gray = ffmpeg("-i", tmp_path / "out.mp4", "-f", "rawvideo", "-pix_fmt", "gray", "-")

@@ -37,6 +37,27 @@ class _MergeInput:
         return with_started_nodes(self.nodes)
 
 
+class SinkEndNode(Node):
+    """Lets a pipeline that ends in a sink be an input. It gives nothing, and ends with the sink."""
+
+    def __init__(self, graph: Graph, last: Node, nodes: list[Node]) -> None:
+        super().__init__(graph, f"End [{last.source_name or last.name}]")
+        self.ledger.inputs, self.ledger.source = (last.name,), last.source_name
+        self._nodes = nodes
+
+    async def work(self) -> None:
+        self.ledger.switch(0.0, "starved")
+        for node in self._nodes:
+            with self.interruptible():
+                await node.wait_finished()
+        if not all(node.ended_well for node in self._nodes if not node.outputs):
+            self.stop_now()
+
+    def stop(self, *, unneeded: bool = False, draining: bool = False) -> None:
+        drain(with_started_nodes(self._nodes))
+        super().stop(unneeded=unneeded, draining=draining)
+
+
 class MergeNode(RoundRobinNode):
     """Puts a mark after the last item of each source, for the stages that keep state by source.
 
@@ -132,7 +153,7 @@ class MergeNode(RoundRobinNode):
             self.graph.free_name(source)
         drain(nodes := leaving.all_nodes())
         for node in nodes:
-            if node.source is not None:
+            if node.source is not None or isinstance(node, SinkEndNode):
                 await node.wait_finished()
 
     def mark_arrived(self, link: Link, mark: Mark) -> None:

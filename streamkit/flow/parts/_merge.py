@@ -39,7 +39,8 @@ class Merge(Pipeline[T]):
     """Emits the items of all its inputs, taking turns among those that have one ready.
 
     Args:
-        inputs: Sources, with or without stages after them. `Run.add_source` adds more.
+        inputs: Sources, with or without stages after them. One that ends in a sink runs beside
+            the others, and gives nothing. `Run.add_source` adds more.
         concurrency: Run only this many of `inputs` at a time, starting them in order as others
             end. That is the way to read many files.
         on_error: When an input fails, "raise" ends the run; "skip" logs it and ends only that
@@ -59,7 +60,7 @@ class Merge(Pipeline[T]):
         keep_open: bool | None = None,
         latest: bool = False,
     ) -> None:
-        check_inputs("Merge", inputs)
+        check_inputs("Merge", inputs, sinks=True)
         self._inputs = inputs
         self._node_type = LatestMergeNode if latest else MergeNode
         self._at_once = len(inputs)
@@ -72,11 +73,11 @@ class Merge(Pipeline[T]):
         return [name for pipeline in self._inputs for name in pipeline._given_names()]
 
     def _output_type(self) -> Any:
-        types = tuple(dict.fromkeys(pipeline._output_type() for pipeline in self._inputs))
+        types = tuple({p._output_type(): None for p in self._inputs if not p._is_sink()})
         return Union[types] if types else Any  # noqa: UP007
 
     def _build(self, graph: Graph) -> Node:
-        builders = [pipeline._build for pipeline in self._inputs]
+        builders = [pipeline._build_for_merge for pipeline in self._inputs]
         built = [self._node_type.build_input(graph, each) for each in builders[: self._at_once]]
         unstarted = iter(builders[self._at_once :])
         merge = self._node_type(

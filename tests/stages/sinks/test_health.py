@@ -44,7 +44,9 @@ async def test_a_camera_that_only_records_keeps_its_labels_when_it_is_added_agai
             await run.remove_source("door")
             await until(lambda: "door" not in run.stats().health)
         assert run.stats().health["shed"]["connected"] == 0
-        assert value("frames_total", source="", stage="CallbackSink", outcome="consumed") > 0
+        await until(
+            lambda: value("frames_total", source="", stage="CallbackSink", outcome="consumed")
+        )
         await run.drain()
     saved = [event.source async for event in run.events() if event.kind == "segment_saved"]
     assert (saved.count("door"), {*saved}) == (2, {"door", "yard"})
