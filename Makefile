@@ -7,7 +7,7 @@ NELUX ?= $(CURDIR)/build/nelux
 PY := $(VENV)/bin/python
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard stages/kernels/c/*.[ch])
 
-.PHONY: run test test-slow test-full test-torch test-models lint docs dist asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race race-reading race-training race-prompting race-writing bench-idle clean
+.PHONY: run test test-slow test-full test-torch test-models lint docs dist asan fuzz fuzz-neon soak soak-cameras bench bench-models bench-corpus race race-reading race-training race-prompting race-writing race-shots bench-idle bench-cascade clean
 .PRECIOUS: $(VENV)/.has-%
 
 run: $(VENV)/.has-examples
@@ -114,6 +114,14 @@ race-prompting: $(VENV)/.has-bench $(TORCHCODEC)/.complete
 
 race-writing: $(VENV)/.has-bench $(TORCHCODEC)/.complete
 	$(PY) benchmarks/writing.py $${VIDEOS:?give MP4 files as VIDEOS=...} --torchcodec $(TORCHCODEC)
+
+race-shots: $(VENV)/.has-bench $(VENV)/.has-test $(VENV)/.has-ray
+	PYTHONPATH=. $(PY) benchmarks/shots.py $${VIDEOS:?give MP4 files as VIDEOS=...} \
+		--splice $${SHOTS:?give videos of one shot each as SHOTS=...}
+	PYTHONPATH=$(CURDIR) $(PY) benchmarks/curation.py $$SHOTS
+
+bench-cascade: $(VENV)/.has-bench $(VENV)/.has-test
+	$(PY) benchmarks/cascade.py $${VIDEOS:?give MP4 files as VIDEOS=...}
 
 bench-idle: $(VENV)/.has-test
 	PYTHONPATH=. $(PY) benchmarks/idle_cameras.py

@@ -221,8 +221,8 @@ class Frame:
         The box is clipped to the frame, and grown to even edges, since chroma can only be cut
         there. `info.region` of the result says what was taken.
         """
-        edges = np.asarray(box, np.float64)
-        if edges.shape != (4,) or not np.isfinite(edges).all():
+        given = np.asarray(box, np.float64)
+        if given.shape != (4,) or not all(map(math.isfinite, edges := given.tolist())):
             raise ArgumentError(f"crop: box must be (left, top, right, bottom), not {box!r}")
         left, top = (max(0, math.floor(edge / 2) * 2) for edge in edges[:2])
         # A detector may give a box of no width, which then gets the pixels that it lies on.
@@ -230,9 +230,9 @@ class Frame:
             min(side, 2 * max(math.ceil(high / 2), math.floor(low / 2) + 1))
             for side, low, high in zip((self.width, self.height), edges[:2], edges[2:], strict=True)
         )
-        if left >= right or top >= bottom or (edges[2:] < edges[:2]).any():
+        if left >= right or top >= bottom or edges[2] < edges[0] or edges[3] < edges[1]:
             raise ArgumentError(
-                f"crop: {edges.tolist()} holds no pixel of a {self.width}x{self.height} frame"
+                f"crop: {edges} holds no pixel of a {self.width}x{self.height} frame"
             )
         planes = self._format.cut(self._planes, left, top, right - left, bottom - top)
         x0, y0, x1, y1 = self.info.geometry.to_source((left, top, right, bottom)).tolist()

@@ -165,6 +165,7 @@ class Resizing:
             n
             for n, item in enumerate(items)
             if type(item) is Frame
+            and item.info.frame is None  # Otherwise its pixels are kept in any case.
             and (spec := self._spec_of(item))
             and spec.frame_bytes < item.nbytes
         ]

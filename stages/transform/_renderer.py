@@ -86,10 +86,9 @@ class Renderer:
     def format(self, work: Iterable[tuple[FrameRun, NDArray[Any]]]) -> None:
         """Apply only the format. Each run comes with its rows, as for `render`."""
         spec, table, count = self.transform.require_format(), array.array("q"), 0
-        started: list[
-            tuple[_CompiledFormat, Stack, NDArray[Any]]
-        ] = []  # The table points to these.
-        compiled = self._format
+        # The table points to these.
+        started: list[tuple[_CompiledFormat, Stack, NDArray[Any]]] = []
+        compiled, placement, lines = self._format, None, []
         for run, rows in work:
             flags, stack = rows.flags, run.stack
             if not (flags.writeable and flags.aligned and len(rows) == stack.count):
@@ -99,7 +98,9 @@ class Renderer:
                     stack := _interleaved(stack), run.color_matrix, run.color_range, run.infos
                 )
             layout, addresses = stack.locate()
-            tags = run.color_matrix, run.color_range, PLACEMENT(run.infos.like)
+            if placement != (placement := PLACEMENT(run.infos.like)):
+                lines = lines_beside_picture(run.infos.like)
+            tags = run.color_matrix, run.color_range, lines
             key = layout, tags, rows.shape[1:], rows.strides[1:], rows.dtype
             if compiled is None or compiled.key != key:
                 compiled = self._format = _CompiledFormat(spec, run, rows, key)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
+from stages import CallbackSink
 from streamkit import (
     ArgumentError,
     Batcher,
@@ -21,6 +22,7 @@ from streamkit import (
     Sink,
     Source,
     Stage,
+    Take,
     Tee,
     UsageError,
     Zip,
@@ -270,3 +272,27 @@ async def test_a_stage_knows_the_sources_whose_every_item_it_gets():
         await run.add_source(camera("d"))
         await anyio.sleep(1)
         assert sorted(sorted(context.sources) for context in contexts) == [["a"], ["a", "b", "d"]]
+
+
+@virtual
+@pytest.mark.parametrize("latest", [False, True])
+async def test_an_input_that_ends_in_a_sink_gives_nothing_and_is_waited_for(latest):
+    async def store(item):
+        await anyio.sleep(1)
+        stored.append(item)
+
+    stored = []
+    merge = Merge(Source("abc") | CallbackSink(store), Source([1]), latest=latest)
+    assert (await merge.collect(), stored) == ([1], [*"abc"])
+
+
+async def test_an_input_that_ends_in_a_sink_fails_and_stops_with_the_merge():
+    def fail(_):
+        raise Boom
+
+    with pytest.raises(Boom):
+        await Merge(Source("a") | CallbackSink(fail), Source(then_silent([]))).collect()
+    endless = Source(lambda: then_silent("a")) | CallbackSink(same)
+    with pytest.raises(Boom):
+        await (Merge(endless, Source([1])) | Map(fail)).collect()
+    assert await (Merge(endless, Source([1, 2])) | Take(1)).collect() == [1]

@@ -245,3 +245,22 @@ async def test_a_models_own_error_arrives_as_itself_and_bad_input_is_named():
     for bad in ({"model": 5}, {"input_shape": (1, 2)}, {"input_dtype": "x"}, {"threads": 0}):
         with pytest.raises(ArgumentError, match=f"Infer: {next(iter(bad))} "):
             Infer(**{"model": failing} | bad)
+
+
+async def test_a_call_of_onnx_runtime_is_stopped_with_the_run_and_not_abandoned():
+    def info(name, kind):
+        return helper.make_tensor_value_info(name, kind, None if kind == real else [])
+
+    real, flag = TensorProto.FLOAT, TensorProto.BOOL
+    steps = [helper.make_node("Identity", ["go"], ["on"]), helper.make_node("Neg", ["a"], ["b"])]
+    given = [info("n", TensorProto.INT64), info("go", flag), info("a", real)]
+    body = helper.make_graph(steps, "body", given, [info("on", flag), info("b", real)])
+    turns = helper.make_tensor("turns", TensorProto.INT64, [], [10**12])
+    go = helper.make_tensor("yes", flag, [], [True])
+    loop = helper.make_node("Loop", ["turns", "yes", "x"], ["y"], body=body)
+    graph = helper.make_graph([loop], "endless", [info("x", real)], [info("y", real)], [turns, go])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
+    async with (prepared() | Infer(model.SerializeToString())).open() as run:
+        await until(lambda: run.stats()["Infer"].entered)
+        await anyio.sleep(0.1)
+    assert run.stats()["Infer"].abandoned == 0

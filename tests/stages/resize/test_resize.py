@@ -69,6 +69,23 @@ async def test_letterbox_pads_with_true_black(source, target, content, corner, c
     assert largest_error(tensor.array[0], inside[..., None] * colour) <= 0.5
 
 
+@pytest.mark.parametrize("colour", [(114, 114, 114), (200, 30, 90)])
+@pytest.mark.parametrize("size", [(64, 30), (30, 64)])
+@pytest.mark.parametrize("tags", [{}, {"color_range": "full", "color_matrix": "bt709"}])
+async def test_the_bars_have_the_colour_that_is_asked_for(colour, size, tags):
+    async def boxed(**how):
+        resize = Resize(32, 32, fit="letterbox", **how)
+        (tensor,) = await (Source([white]) | resize | Format(dtype="uint8")).collect()
+        return tensor.array[0].astype(int)
+
+    white = flat_frame(*size, 235, 128, 128, **tags)
+    black, coloured = await boxed(), await boxed(bar_color=colour)
+    is_bar = ~black.any(axis=2)
+    assert is_bar.sum() == 32 * 17
+    assert np.abs(coloured[is_bar] - colour).max() <= 2
+    assert np.array_equal(coloured[10:22, 10:22], black[10:22, 10:22])
+
+
 async def test_letterbox_holds_the_stretched_picture():
     frame = noise_frame(120, 60)
     (batch,) = await (Source([frame]) | Resize(40, 40, fit="letterbox")).collect()
