@@ -135,9 +135,8 @@ class _ClipRun(RecordingRun[ClipCutter]):
         self._triggers.append((source, moment))
         if cutter is not None:
             return True
-        # Behind most stages, a source is not known before its first packet.
-        coming = self._context.sources
-        return source in coming or not (coming or self.writers or self._ended)
+        # Before any packet has come, nothing tells which sources there will be.
+        return source in self._context.sources or not (self.writers or self._ended)
 
     def new_writer(self, source: str) -> ClipCutter:
         recorder = self.new_recorder(source, self._max_seconds, joins_connections=True)

@@ -157,7 +157,7 @@ async def test_joints_that_may_fit_are_let_through():
         (lambda: Buffer(1).configure(retries=1), "takes no retries"),
         (lambda: Throttle(0), "Throttle: rate must be"),
         (lambda: Zip(Source([]), Map(text)), "Zip: needs pipelines"),
-        (lambda: Merge(Source([]) | CallbackSink(print)), "gives nothing"),
+        (lambda: Zip(Source([]), Source([]) | CallbackSink(print)), "gives nothing"),
         (lambda: Map(text).configure(on_error="ignore"), "on_error must be"),
         (lambda: Map(text).configure(timeout=0), "timeout must be"),
         (lambda: Transform(same), "that yields"),

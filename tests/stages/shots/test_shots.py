@@ -61,7 +61,7 @@ async def test_each_frame_is_in_one_shot_and_is_counted(film):
     assert np.allclose([shot.span for shot in shots], np.transpose([edges[:-1], edges[1:]]) / 25)
     assert {shot.source for shot in shots} == {"film"}
     assert pickle.loads(pickle.dumps(shots)) == shots
-    assert_balanced(stats := run.stats(), "film")
+    assert_balanced(stats := run.stats(), "Decode")
     assert (stats["Shots"].consumed, stats["Shots"].fused) == (209, 209)
 
 
