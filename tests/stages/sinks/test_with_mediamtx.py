@@ -51,7 +51,9 @@ def assert_is_a_stretch_of(sums, whole):
 
 async def test_a_camera_that_comes_back_larger_loses_no_packet(tmp_path, camera):
     seen, segments, saved = [], [], []
-    small, large = camera.clip, quick_clip(tmp_path / "large.mp4", "96x64")
+    # Its sound differs too, or `stored_once` could take that for a repeat.
+    more = ["-g", 5, "-af", "volume=0.5"]
+    small, large = camera.clip, write_video(tmp_path / "large.mp4", 8, "96x64", more=more)
     recorder = SegmentSink(tmp_path / "all", seconds=1, on_saved=segments.append)
     clips = ClipSink(tmp_path / "clips", before=0.5, after=60, on_saved=saved.append)
     source = Demux(camera.url(), name="door", backoff=(0.05, 0.05))
