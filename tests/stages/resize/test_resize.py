@@ -4,11 +4,11 @@ import anyio
 import numpy as np
 import pytest
 
-from stages import Format, FrameInfo, Geometry, Resize
+from stages import Decode, Format, FrameInfo, Geometry, Resize
 from streamkit import ArgumentError, Device, InputError, Source, Unbatch
 from tests.support import reference
 from tests.support.clocks import virtual
-from tests.support.media import flat_frame, noise_frame
+from tests.support.media import flat_frame, noise_frame, write_clip
 from tests.support.parts import ticking
 from tests.support.reference import largest_error
 
@@ -84,6 +84,13 @@ async def test_the_bars_have_the_colour_that_is_asked_for(colour, size, tags):
     assert is_bar.sum() == 32 * 17
     assert np.abs(coloured[is_bar] - colour).max() <= 2
     assert np.array_equal(coloured[10:22, 10:22], black[10:22, 10:22])
+
+
+async def test_the_bars_have_that_colour_when_the_decoder_resizes(tmp_path):
+    video = Decode(write_clip(tmp_path / "clip.mp4", frames=2, size=(128, 64)))
+    resize = Resize(32, 32, fit="letterbox", bar_color=(200, 30, 90))
+    tensor, _ = await (video | resize | Format(dtype="uint8")).collect()
+    assert np.abs(tensor.array[0, [0, 7, 24, 31]].astype(int) - (200, 30, 90)).max() <= 2
 
 
 async def test_letterbox_holds_the_stretched_picture():
