@@ -70,5 +70,6 @@ def untint_bars(
         if 0 <= outer < y.shape[axis] and (y.take(outer, axis) == luma[0]).all():
             planes[:, line] = planes[:, outer]
         else:
-            gray = np.clip((np.float32(luma[0]) - colours[0, 0]) * colours[0, 1], 0, 255)
-            planes[: len(colours), line] = [[stored_value(gray, colour)] for colour in colours]
+            # It is an array, since numpy 1 would widen a scalar to float64.
+            gray = np.clip((luma[:1].astype(np.float32) - colours[0, 0]) * colours[0, 1], 0, 255)
+            planes[: len(colours), line] = [stored_value(gray, colour) for colour in colours]

@@ -542,10 +542,10 @@ def test_a_clips_sound_is_ffmpegs_from_its_first_frame_to_its_spans_end(videos, 
     (batch,) = loader(clips, batch_size=4)
     assert batch["audio"].shape == (4, 1, 6400)
     assert batch["has_audio"].tolist() == [True, True, True, False]
-    for audio, shown, count in zip(
-        batch["audio"], batch["times"], [6400, 3200, 3200, 0], strict=True
-    ):
+    ends = [19200, 9600, 25600, 0]
+    for audio, shown, end in zip(batch["audio"], batch["times"], ends, strict=True):
         first = round(shown[0].item() * 16000)
+        count = min(6400, max(0, end - first))
         assert np.allclose(audio[0, :count], sound[first : first + count], atol=1e-4)
         assert not audio[0, count:].any()
     stereo = dataset([path], frames=5, stride=2, audio_rate=8000, audio_channels=2)[0]["audio"]
