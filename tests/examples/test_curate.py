@@ -44,6 +44,11 @@ def run(folder, *arguments):
         return subprocess.run(command(*arguments), cwd=folder, capture_output=True, text=True)
 
 
+def is_any_running_in(session):
+    listed = subprocess.run(["ps", "-o", "stat=", "-s", str(session)], capture_output=True).stdout
+    return any(not state.startswith(b"Z") for state in listed.split())
+
+
 def samples_in(output):
     """Return the key, the facts and the video of each sample, with any repeats."""
     samples = []
@@ -67,6 +72,8 @@ def test_a_run_that_is_killed_ends_with_each_kept_shot_once(tmp_path):
     ):
         wait_for(lambda: any(output.rglob("*.tar")))
         os.killpg(process.pid, signal.SIGKILL)
+        # Ray's workers have process groups of their own, and take a moment to notice.
+        wait_for(lambda: not is_any_running_in(session=process.pid))
     (output / "cutting" / "old").mkdir(parents=True, exist_ok=True)
     with tarfile.open(torn := output / "cutting" / "old" / "torn.tar", "w") as tar:
         tar.addfile(tarfile.TarInfo("0-0.mp4"))
