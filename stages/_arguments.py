@@ -27,7 +27,10 @@ def integer(owner: str, name: str, value: Any, least: int = 1, most: float = mat
 
 def seconds(owner: str, name: str, value: Any) -> None:
     if value is not None and not (is_number(value) and value >= 0):
-        raise ArgumentError(f"{owner}: {name} must be a number of seconds >= 0, not {value!r}")
+        advice = '; write "01:30" as 90' if isinstance(value, str) else ""
+        raise ArgumentError(
+            f"{owner}: {name} must be a number of seconds >= 0, not {value!r}{advice}"
+        )
 
 
 def positive(owner: str, name: str, value: Any) -> float:

@@ -11,13 +11,13 @@ from tests.support.docs import PAGES, code_blocks, write_example_clips
 from tests.support.extras import require
 
 
-def case(block, name):
-    is_slow = "supervision" in block or "stages.ray" in block
-    return pytest.param(block, id=name, marks=[pytest.mark.slow] * is_slow)
+def case(page, number, block):
+    marks = [pytest.mark.slow] * (page != "README.md")
+    return pytest.param(block, id=f"{page}-{number}", marks=marks)
 
 
 @pytest.mark.parametrize(
-    "block", [case(b, f"{page}-{n}") for page in PAGES for n, b in enumerate(code_blocks(page))]
+    "block", [case(page, *each) for page in PAGES for each in enumerate(code_blocks(page))]
 )
 def test_every_code_block_runs_and_prints_what_it_says(block, tmp_path):
     write_example_clips(tmp_path)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, Never, final
 
+from stages._advice import advising
 from stages._arguments import integer
 from stages.decode._budget import decoding_on
 from stages.decode._connections import Connections
@@ -27,6 +28,10 @@ from streamkit import ArgumentError, Producer, StageContext
 
 
 @final
+@advising(
+    {"read grab isOpened release": "loop over `with Decode(...).open_blocking() as frames`"},
+    "Decode takes start= and end= in seconds; a size and a batch_size go to a Resize after it",
+)
 class Decode(Producer[Frame]):
     """Decodes a video or a camera to upright NV12 frames.
 

@@ -56,7 +56,8 @@ def parse_graph(text: str) -> tuple[FilterText, ...]:
     while not filters or filters[-1].is_chained or text[place:].strip():
         if (found := _FILTER.match(text, place)) is None:
             if rest := text[place:].strip():
-                raise ValueError(f"cannot read a filter from {rest!r}")
+                advice = "; give only what follows -vf" if rest.startswith("-") else ""
+                raise ValueError(f"cannot read a filter from {rest!r}{advice}")
             raise ValueError("a filter is missing at the end")
         arguments = _ESCAPED_OR_QUOTED.sub(r"\1\2", found["arguments"] or "")
         inputs, outputs = (

@@ -16,7 +16,7 @@ from stages.items._tensor_batch import Layout, TensorBatch
 from stages.media.io._passwords import URL, quoted
 from stages.resize._stage import Resize
 from stages.tensors._format import Format
-from streamkit import Stage
+from streamkit import ArgumentError, Stage
 
 
 class _ProcessorDefaults(NamedTuple):
@@ -56,7 +56,7 @@ _NOT_FOR_PIXELS = ("convert_annotations", "reduce_labels")
 
 
 def preprocessing(
-    config: str | os.PathLike[str] | Mapping[str, Any],
+    config: str | os.PathLike[str] | Mapping[str, Any] | Any,
     *,
     batch_size: int = 1,
     batch_timeout: float | None = None,
@@ -67,8 +67,8 @@ def preprocessing(
     """Return the `Resize | Format` that match a Hugging Face image processor.
 
     Args:
-        config: Its `preprocessor_config.json` or `processor_config.json`, the folder with either,
-            or the contents of either.
+        config: The image processor, or a processor that has one. Or its `preprocessor_config.json`
+            or `processor_config.json`, the folder with either, or the contents of either.
         size: (width, height), for a processor such as DETR's, whose size follows each picture's.
             Frames are letterboxed to it. Without it, that is what the processor would make of a
             16:9 picture, and a warning says so.
@@ -76,12 +76,24 @@ def preprocessing(
     Raises:
         ModelError: The file cannot be read, or asks for what these stages cannot do.
     """
+    if callable(to_dict := getattr(getattr(config, "image_processor", config), "to_dict", None)):
+        config = to_dict()
+    if not isinstance(config, str | os.PathLike | Mapping):
+        raise ArgumentError(
+            "preprocessing: config must be an image processor, its folder, its file or that "
+            f"file's contents, not {type(config).__name__}"
+        )
     shown = (
         "the preprocessor config" if isinstance(config, Mapping) else quoted(os.fsdecode(config))
     )
     try:
         if isinstance(config, str) and URL.search(config):
             raise ValueError("nothing is downloaded; give a file or a folder")
+        if isinstance(config, str) and not os.path.exists(config):
+            raise ValueError(
+                "there is no such file or folder, and nothing is downloaded; for a name on Hugging "
+                "Face, give AutoImageProcessor.from_pretrained(name)"
+            )
         name, fields = _with_defaults(_read(config))
         interpolation = interpolation_of(fields["resample"])
         geometry = _geometry(fields, name, size)

@@ -7,6 +7,7 @@ from typing import Any, Literal, final
 from numpy.typing import NDArray
 
 from stages._arguments import one_of
+from stages.items import _showing
 from stages.items._any_array import describe_array, is_array, to_numpy, with_dlpack
 from stages.items._copying import Copyable
 from stages.items._frame_batch import check_slice
@@ -107,6 +108,15 @@ class ClipBatch(Copyable):
 
     def __iter__(self) -> Iterator["ClipBatch"]:
         return (self[n : n + 1] for n in range(len(self)))
+
+    def _repr_html_(self) -> str | None:
+        if _showing.is_on_device(self.array):
+            return None
+        clips = self.array.transpose([self.layout.index(axis) for axis in "ntchw"])
+        count, length = clips.shape[:2]
+        places = [divmod(n, length) for n in _showing.spread(count * length)]
+        times = [self.infos[n].times[t] for n, t in places]
+        return _showing.tensor_sheet(repr(self), [clips[place] for place in places], times)
 
     def __repr__(self) -> str:
         return f"<ClipBatch {self.layout} {describe_array(self.array)}>"

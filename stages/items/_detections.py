@@ -10,6 +10,7 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import NDArray
 
+from stages.items import _showing
 from stages.items._copying import Copyable
 from stages.items._frame import Frame
 from stages.items._info import FrameInfo, changed, kept_bytes
@@ -153,6 +154,26 @@ class Detections(Copyable):
         points, scores = self.keypoints[..., :2].copy(), self.keypoints[..., 2].copy()
         data = {"class_name": np.array(self.labels, str)}
         return _supervision().KeyPoints(points, self.class_ids.copy(), scores, data=data)
+
+    def _repr_html_(self) -> str:
+        info, objects = self.info, []
+        rgb = None if info.frame is None else info.frame.to_rgb()
+        for n, box in enumerate(self.boxes):
+            colour = _showing.colour_of(int(self.class_ids[n]))
+            if rgb is not None and self.box_masks is not None:
+                inside, mask = rgb[pixels_of(box)], self.box_masks[n]
+                inside[mask] = (
+                    inside[mask] // 2 + np.frombuffer(bytes.fromhex(colour[1:]), "B") // 2
+                )
+            outline = (
+                box[[[0, 1], [2, 1], [2, 3], [0, 3]]] if self.corners is None else self.corners[n]
+            )
+            points = np.empty((0, 3)) if self.keypoints is None else self.keypoints[n]
+            label = f"{self.labels[n]} {self.scores[n]:.2f}"
+            objects.append((label, colour, outline, points[points[:, 2] > 0.5, :2]))
+        caption = f"{len(self)} found in {info.source!r} at {info.time:.3f} s"
+        hint = "; Decode(keep_frame=True) shows the picture" if rgb is None else ""
+        return _showing.figure(_showing.with_outlines(rgb, info, objects), caption + hint)
 
 
 def areas(boxes: NDArray[Any]) -> NDArray[Any]:

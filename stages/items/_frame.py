@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, final
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from stages._advice import advising
 from stages._arguments import one_of
+from stages.items import _showing
 from stages.items._color import BLACK, MATRICES, ColorMatrix, ColorRange
 from stages.items._copying import for_pickling, frozen
 from stages.items._info import FrameInfo, Geometry, moved, with_values
@@ -23,6 +25,12 @@ _RTP_TICKS = 90_000  # in a second, as RTP and MPEG count for video
 
 
 @final
+@advising(
+    {
+        "shape dtype astype copy to_ndarray": "to_rgb() gives it as an array of (H, W, 3)",
+        "time pts pts_seconds index": "its place in the video is in info.time and info.index",
+    }
+)
 class Frame:
     """One picture. Its planes are read-only, and their rows may be padded.
 
@@ -51,6 +59,7 @@ class Frame:
         "info",
         "nbytes",
     )
+    _made_by = "Decode, DecodePackets after Demux, Unbatch after Resize, or Frame.from_rgb"
 
     def __init__(
         self,
@@ -282,3 +291,10 @@ class Frame:
             f"<Frame {self.width}x{self.height} {self.color_matrix} {self.color_range}, "
             f"{self.info.source!r} at {self.info.time:.3f} s>"
         )
+
+    def _repr_html_(self) -> str | None:
+        if _showing.is_on_device(self._planes[0]):
+            return None
+        is_whole = self.info.geometry.scale_x == self.info.geometry.scale_y == 1
+        aspect = self.info.pixel_aspect if is_whole else 1.0
+        return _showing.figure(_showing.picture(self.to_rgb(), _showing.LARGE, aspect), repr(self))

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, final
 import numpy as np
 
 from stages._arguments import one_of
+from stages.items import _showing
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._copying import Copyable, for_pickling, frozen
 from stages.items._frame import Frame
@@ -180,6 +181,12 @@ class FrameBatch(Copyable):
     def __repr__(self) -> str:
         return f"<FrameBatch of {len(self)}, {self.width}x{self.height}>"
 
+    def _repr_html_(self) -> str | None:
+        if _showing.is_on_device(self._stacks[0].planes[0]):
+            return None
+        frames = (frame for n in _showing.spread(len(self)) for frame in self[n : n + 1])
+        return _showing.sheet(repr(self), ((each.to_rgb(), each.info.time) for each in frames))
+
     def _read_only_twin(self) -> Self:
         """Return a twin for a `Fork`. `map_arrays` might have to copy the planes."""
         twin = self._with(
@@ -268,4 +275,5 @@ def frames_of(stage: str, item: object) -> Iterable[Frame]:
 
 def check_slice(batch: object, rows: object) -> None:
     if not isinstance(rows, slice):
-        raise TypeError(f"a {type(batch).__name__} takes slices, as in [2:3], not {rows!r}")
+        advice = "; index its array for one row" if hasattr(batch, "array") else ""
+        raise TypeError(f"a {type(batch).__name__} takes slices, as in [2:3], not {rows!r}{advice}")

@@ -102,6 +102,8 @@ class Packet:
         side_data: FFmpeg's side data, as pairs of a name and bytes.
     """
 
+    _made_by = "Demux, in place of Decode"
+
     source: str
     stream: StreamInfo = field(repr=False)
     streams: tuple[StreamInfo, ...] = field(repr=False)

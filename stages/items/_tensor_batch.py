@@ -8,7 +8,9 @@ from typing import Any, Literal, Self, final
 import numpy as np
 from numpy.typing import NDArray
 
+from stages._advice import advising
 from stages._arguments import integer, one_of, quantisation
+from stages.items import _showing
 from stages.items._any_array import describe_array, is_array, to_numpy, with_dlpack
 from stages.items._copying import Copyable, frozen
 from stages.items._frame_batch import check_slice
@@ -20,6 +22,13 @@ Layout = Literal["nhwc", "nchw"]
 
 
 @final
+@advising(
+    {
+        "data numpy asnumpy astype": "its values are in the numpy array batch.array",
+        "to cuda float permute": "torch.from_dlpack(batch) gives a tensor, with no copy",
+        "pts_seconds": "each frame's time is in its info: [info.time for info in batch.infos]",
+    }
+)
 class TensorBatch(Copyable):
     """N tensors in one array. Iterating it gives batches of one.
 
@@ -33,6 +42,8 @@ class TensorBatch(Copyable):
         channels: The channels that hold data; by default all.
         quant: What the integers stand for, or None if the values are not quantised.
     """
+
+    _made_by = "Format"
 
     def __init__(
         self,
@@ -152,6 +163,13 @@ class TensorBatch(Copyable):
 
     def __repr__(self) -> str:
         return f"<TensorBatch {self.layout} {describe_array(self.array)}, {self.channels} channels>"
+
+    def _repr_html_(self) -> str | None:
+        if _showing.is_on_device(self.array):
+            return None
+        rows = _showing.spread(len(self))
+        tensors = [self[n : n + 1]._real()[0] for n in rows]
+        return _showing.tensor_sheet(repr(self), tensors, [self.infos[n].time for n in rows])
 
     def _as_nchw(self) -> NDArray[Any]:
         return self.array if self.layout == "nchw" else self.array.transpose(0, 3, 1, 2)

@@ -6,6 +6,7 @@ from typing import Any, final
 
 import av
 
+from stages._advice import advising
 from stages.media._open_video import OpenVideo
 from stages.media.codec._codec import Codec
 from stages.media.codec._damage import no_frame_error
@@ -23,6 +24,13 @@ _HALF_RATE = 24_000
 
 
 @final
+@advising(
+    {
+        "average_fps frame_rate avg_frame_rate": "that is fps",
+        "num_frames nb_frames": "that is frame_count",
+        "duration_seconds": "that is duration",
+    }
+)
 @dataclass(frozen=True, slots=True, kw_only=True)
 class VideoInfo:
     """The facts of the video stream that `Decode` would read.

@@ -11,6 +11,14 @@ from stages.media.io._options import OpenOptions
 from stages.media.io._source import GivenSource, VideoSource
 from streamkit import ArgumentError
 
+_INSTEAD = (
+    ("width height size transforms", "give transform=Resize(width, height)"),
+    ("dimension_order layout", "give transform=Format(layout='nchw', dtype='uint8')"),
+    ("num_threads num_ffmpeg_threads", "that is threads="),
+    ("device ctx", "decoding is on the CPU, so move the result with torch.from_dlpack(batch).to()"),
+    ("seek_mode", "leave it out, since every read is exact"),
+)
+
 
 class OpenArguments(TypedDict, total=False):
     """These mean the same as in `Decode`, apart from `max_bytes`, which `VideoReader` has."""
@@ -46,7 +54,8 @@ class ReaderSource:
         rereads: bool,
     ) -> "ReaderSource":
         if unknown := sorted(arguments.keys() - OpenArguments.__annotations__.keys()):
-            raise TypeError(f"{owner}() got an unexpected keyword argument {unknown[0]!r}")
+            advice = "".join(f"; {text}" for names, text in _INSTEAD if unknown[0] in names.split())
+            raise TypeError(f"{owner}() got an unexpected keyword argument {unknown[0]!r}{advice}")
         source = GivenSource(owner, given)
         if source.is_async:
             raise ArgumentError(

@@ -29,6 +29,7 @@ def checked_span(owner: str, start: Any, end: Any) -> tuple[float, float | None]
     if not (is_number(start) and start >= 0 and (end is None or (is_number(end) and end > start))):
         raise ArgumentError(
             f"{owner}: start and end must be seconds, in that order, not {start!r} and {end!r}"
+            + '; write "01:30" as 90' * (isinstance(start, str) or isinstance(end, str))
         )
     return float(start), None if end is None else float(end)
 
@@ -112,8 +113,9 @@ def index_out_of_range(video: RandomAccess, index: int) -> IndexError:
 
 
 def time_out_of_range(video: RandomAccess, time: float, relation: str = "") -> IndexError:
-    last = video.time_of(video.frame_count() - 1) if relation else None
-    extent = f"its frames are from 0 to {video.duration() if last is None else last:g} s"
+    last, end = video.time_of(video.frame_count() - 1) or 0, video.duration()
+    extent = f"it ends at {end:g} s, and its frames start from 0 to {last:g} s"
+    extent += "; video[-1] is the last" if time > 0 and not relation else ""
     return _error(video, f"a time {relation}{time:g} s" if relation else f"{time:g} s", extent)
 
 

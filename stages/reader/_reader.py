@@ -1,5 +1,6 @@
 """Any frame of a video, with plain calls."""
 
+import dataclasses
 import itertools
 import math
 import random
@@ -12,9 +13,11 @@ from typing import Any, Self, SupportsIndex, Unpack, final
 import numpy as np
 from numpy.typing import NDArray
 
+from stages._advice import advising
 from stages._arguments import integer, is_number, one_of, seconds
 from stages._errors import DecodeError
 from stages._limits import MAX_SOUND_BYTES, MOST_CHANNELS, MOST_SAMPLE_RATE, beyond_limit
+from stages.items import _showing
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._frame import Frame
 from stages.items._tensor_batch import TensorBatch
@@ -31,6 +34,7 @@ from stages.reader._arguments import OpenArguments, ReaderSource
 from stages.reader._handle import Handle
 from stages.reader._lookup import Match
 from stages.reader._rows import ResultRows
+from stages.resize._stage import Resize
 from stages.transform._from_stages import RGB, transform_of
 from stages.transform._renderer import Renderer
 from stages.transform._specs import RenderSpec
@@ -40,6 +44,18 @@ TransformStages = Stage[Frame, Any] | Stage[Any, TensorBatch]
 
 
 @final
+@advising(
+    {
+        "read grab retrieve next": "loop over it, as in `for frame in video`, or take video[n]",
+        "set seek get_frame_at": "there is no position to set, and video[n] is any frame",
+        "get_batch get_frames_at": "use video.frames(indices)",
+        "get_frames_in_range": "use a slice, as in video[start:stop:step]",
+        "get_frame_played_at get_frames_played_at": "use video.frames_at(times)",
+        "get metadata get_avg_fps fps width height duration": "video.info has the facts",
+        "isOpened": "a source that cannot be opened raises a DecodeError",
+        "release": "use close(), or a with block",
+    }
+)
 class VideoReader:
     """An open video, whose frames can be read in any order. Every call blocks.
 
@@ -278,6 +294,20 @@ class VideoReader:
 
     def __repr__(self) -> str:
         return f"<{self._owner} {self._handle.name!r}{' closed' * self._handle.is_closed}>"
+
+    def _repr_html_(self) -> str | None:
+        if self._handle.is_closed:
+            return None
+        try:
+            facts = dataclasses.asdict(self.info)
+            indices = _showing.spread(len(self), 8)
+            batch = self.frames(indices, transform=Resize(max_pixels=_showing.SMALL**2))
+        except DecodeError as error:
+            return _showing.text(f"{self!r}: {error}")
+        rows = (f"<th>{name}</th><td>{_showing.text(value)}</td>" for name, value in facts.items())
+        pictures = zip(batch.array, [info.time for info in batch.infos], strict=True)
+        table = "".join(f"<tr>{row}</tr>" for row in rows)
+        return f"{_showing.sheet(repr(self), pictures)}<table>{table}</table>"
 
     def __getstate__(self) -> tuple[Any, ...]:
         handle = self._handle

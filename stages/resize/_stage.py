@@ -8,6 +8,7 @@ from typing import Any, final
 
 import anyio.lowlevel
 
+from stages._advice import advising
 from stages._arguments import integer, seconds
 from stages._limits import check_size, gather_limit
 from stages.items._frame import Frame
@@ -22,6 +23,7 @@ from streamkit import InputError, Stage, StageContext
 
 
 @final
+@advising({}, "write Resize(width, height, batch_size=8)")
 class Resize(Stage[Frame, FrameBatch]):
     """Resizes frames, in batches. A source's last batch may be short.
 
@@ -141,7 +143,8 @@ class Resizing:
             elif isinstance(item, Frame):
                 frames.append(item)
             else:
-                raise InputError(f"Resize takes a Frame, not {type(item).__name__}")
+                advice = "; Frame.from_rgb makes one of an array" * hasattr(item, "dtype")
+                raise InputError(f"Resize takes a Frame, not {type(item).__name__}{advice}")
         if size is None:
             spec = spec_for(self._spec, frames[0])
             if self._is_on_host:

@@ -15,6 +15,7 @@ from stages._arguments import one_of
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch, frames_of
 from stages.items._picture import Picture
+from stages.media.io._target import NUMBER
 from stages.media.write._encoding import check_quality, quantiser_for
 from stages.media.write._partial_file import (
     PartialFile,
@@ -54,6 +55,11 @@ class ImageSink(Sink[Frame | FrameBatch]):
         resume: bool = False,
     ) -> None:
         self._folder = checked_path("ImageSink", folder)
+        if NUMBER.search(self._folder.name) and self._folder.suffix in (".jpg", ".jpeg", ".png"):
+            raise ArgumentError(
+                f"ImageSink: needs a folder, not the pattern {self._folder.name!r}; it numbers the "
+                "files itself, and format= chooses their kind"
+            )
         self._format = one_of("ImageSink", "format", format, ("jpg", "png"))
         if quality is not None and format == "png":
             raise ArgumentError("ImageSink: a PNG is lossless, and takes no quality")

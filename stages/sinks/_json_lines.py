@@ -189,7 +189,8 @@ def _plain(value: Any) -> Any:
         return repr(value)
     if dataclasses.is_dataclass(value):
         return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    raise InputError(f"JsonLinesSink cannot write a {type(value).__name__} as JSON")
+    advice = "; NpySink stores tensors" if hasattr(value, "array") else ""
+    raise InputError(f"JsonLinesSink cannot write a {type(value).__name__} as JSON{advice}")
 
 
 def _of_detections(found: Detections) -> dict[str, Any]:

@@ -112,7 +112,10 @@ class _VideoRun:
 
     def append(self, item: Item) -> Any:
         if not isinstance(item, Item):
-            raise InputError(f"VideoSink takes frames or a TensorBatch, not {type(item).__name__}")
+            advice = "; a Map's function must return its frame" if item is None else ""
+            raise InputError(
+                f"VideoSink takes frames or a TensorBatch, not {type(item).__name__}{advice}"
+            )
         clock = self._clock
         for still in stills_of(self.file.encoding, item):
             assert still.info is not None

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, Self, final
 
+from stages._advice import advising
 from stages._arguments import integer, is_number, one_of
 from stages.media.write._encoding import Encoding
 from stages.media.write._timing import FrameClock, exact_rate
@@ -25,6 +26,15 @@ def checked_rate(owner: str, fps: float | None) -> Fraction | None:
 
 
 @final
+@advising(
+    {
+        "release": "use close(), or a with block",
+        "append_data": "use write(pictures)",
+        "isOpened": "a file that cannot be written raises an error",
+    },
+    "write VideoWriter(path, fps=30). The first picture sets the size, the path's ending the "
+    "codec, and FFmpeg's settings go in options={'crf': 23}",
+)
 class VideoWriter:
     """Writes pictures and sound as MP4, MOV, Matroska, WebM or GIF. Every call blocks.
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, final
 import numpy as np
 from numpy.typing import NDArray
 
+from stages._advice import advising
 from stages._arguments import Align, aligned, integer, seconds
 from stages._limits import check_size
 from stages.items._frame import Frame
@@ -29,6 +30,7 @@ _LAUNCH_BYTES = 10_000_000
 
 
 @final
+@advising({}, "name its arguments, as in Format(layout='nchw', dtype='float32', mean=, std=)")
 class Format(Stage[Formattable, TensorBatch]):
     """Converts frames to tensors, by each frame's own planes, matrix and range.
 

@@ -19,6 +19,10 @@ from stages.kernels._format import (
     stored_value,
 )
 from stages.transform._specs import FormatSpec
+from streamkit import ArgumentError
+
+# A mean above this was meant for levels of 0 to 255.
+_LARGEST_MEAN = 16
 
 
 def format_picture(
@@ -38,6 +42,11 @@ def colour_table(
     spec: FormatSpec, matrix: ColorMatrix, color_range: ColorRange, source: PixelFormat = YUV420
 ) -> ColourTable:
     """Return the kernel's coefficients, as `FormatJob` describes them."""
+    if max(spec.mean_and_std[0]) > _LARGEST_MEAN:
+        raise ArgumentError(
+            f"Format: pixels are from 0 to 1 before mean and std, so a mean of "
+            f"{max(spec.mean_and_std[0]):g} cannot be right; divide both by 255"
+        )
     # A level of this becomes 1 in the tensor, before any mean and std.
     one = {"uint8": 1, "uint16": 1 / 257}.get(spec.dtype, 255)
     table = level_table(spec.color, matrix, color_range, source)

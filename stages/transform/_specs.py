@@ -97,6 +97,13 @@ class ResizeSpec:
             raise ArgumentError(f"{owner}: crop_fraction does not go with fit='letterbox'")
         rule = shortest_edge, multiple, min_pixels, max_pixels
         if all(value is None for value in rule):
+            if width is None or height is None or -1 in (width, height):
+                raise ArgumentError(
+                    f"{owner}: needs a width and a height, as in {owner}(320, 180), not {width!r} "
+                    f"and {height!r}"
+                    + "; to keep the shape, give shortest_edge="
+                    * (owner == "Resize")
+                )
             sizing = None
             width = integer(owner, "width", width, most=MAX_SIDE)
             height = integer(owner, "height", height, most=MAX_SIDE)

@@ -40,8 +40,12 @@ def signature_types(fn: Callable[..., Any]) -> tuple[Any, Any]:
 
 def check_joint(upstream_name: str, gives: Any, downstream_name: str, takes: Any) -> None:
     if not _may_fit(gives, takes):
+        # A type may say, in `_made_by`, which stages give it.
+        wanted = get_args(takes)[0] if _is_union(takes) else takes
+        makers = getattr(wanted, "_made_by", None)
         raise JointError(
             f"{downstream_name} takes {_name(takes)}, but {upstream_name} gives {_name(gives)}"
+            + (f". A {_name(wanted)} comes from {makers}" if makers else "")
         )
 
 

@@ -10,7 +10,7 @@ from contextlib import (
     ExitStack,
     contextmanager,
 )
-from typing import Any, Generic, Never, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Never, Self, TypeVar
 
 import anyio
 
@@ -134,6 +134,18 @@ class Pipeline(PipelineBase, Generic[T_co]):
 
     def __repr__(self) -> str:
         return f"<Pipeline {self._label()}>"
+
+    if not TYPE_CHECKING:  # Type checkers must go on refusing these.
+
+        def _is_not_open(self, *_):
+            raise TypeError(
+                f"{self._label()} only describes the work. In a script, write `with "
+                "pipeline.open_blocking() as run: for item in run`, and in async code, `async with "
+                "pipeline.open() as run: async for item in run`"
+            )
+
+        __iter__ = __aiter__ = __getitem__ = _is_not_open
+        __enter__ = __exit__ = __aenter__ = __aexit__ = _is_not_open
 
     def _output_type(self) -> Any:
         return (declared(type(self), Pipeline) or (Any,))[0]

@@ -44,6 +44,7 @@ def check_inputs(owner: str, pipelines: tuple[object, ...], *, sinks: bool = Fal
     for pipeline in pipelines:
         if not isinstance(pipeline, PipelineBase):
             shown = without_text(pipeline)
+            shown += f"; write {owner}(*pipelines)" if isinstance(pipeline, list | tuple) else ""
             raise ArgumentError(f"{owner}: needs pipelines, starting at a source, not {shown}")
         if pipeline._is_sink() and not sinks:
             raise ArgumentError(f"{owner}: {pipeline._label()} ends in a sink, so it gives nothing")

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator
-from typing import Any, Generic, NoReturn, Self, TypeVar, final
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar, final
 
 import anyio
 
@@ -267,3 +267,13 @@ class RunContextManager(Generic[T_co]):
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._run is not None:
             await self._run._close(error)
+
+    if not TYPE_CHECKING:  # Type checkers must go on refusing these.
+
+        def _is_not_entered(self, *_):
+            raise TypeError(
+                "open() is for `async with pipeline.open() as run`. In a script, write `with "
+                "pipeline.open_blocking() as run`"
+            )
+
+        __iter__ = __aiter__ = __enter__ = __exit__ = _is_not_entered

@@ -2,13 +2,14 @@
 
 import copy
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Generic, Literal, Never, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Never, Self, TypeVar, overload
 
 from streamkit._arguments import without_text
 from streamkit._errors import ArgumentError, JointError, UsageError
 from streamkit.device._queue import DeviceQueue
 from streamkit.flow._context import StageContext
 from streamkit.flow._joints import check_joint, declared
+from streamkit.flow._pipeline_base import PipelineBase
 from streamkit.flow.engine._download import to_host
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._node import Node
@@ -91,6 +92,15 @@ class Stage(ABC, Generic[In_contra, Out_co]):
 
     def __repr__(self) -> str:
         return f"<Stage {self.name}>"
+
+    if not TYPE_CHECKING:  # Type checkers must go on refusing these.
+
+        def _has_no_source(self, *_):
+            raise JointError(
+                f"{self.name} needs a source before it, such as Decode(path) or Source(items)"
+            )
+
+        __ror__ = open = open_blocking = run_blocking = collect_blocking = _has_no_source
 
     def _configured(self, **given: Any) -> Self:
         clone = copy.copy(self)
@@ -197,6 +207,8 @@ def check_is_stage(upstream_name: str, upstream_is_sink: bool, other: object) ->
         return
     if isinstance(other, type) and issubclass(other, Stage):
         advice = f"; call it, as in {other.__name__}()"
+    elif isinstance(other, PipelineBase):
+        advice = "; a source comes first, and Merge joins several"
     else:
         advice = "; wrap a function in Map" if callable(other) else ""
     raise JointError(f"only a stage can follow {upstream_name}, not {without_text(other)}{advice}")

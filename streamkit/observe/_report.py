@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from streamkit.observe._outcome import RunOutcome
-from streamkit.observe._stats import Stats, as_html
+from streamkit.observe._stats import BOTTLENECK_COLOUR, Stats, as_html
 from streamkit.observe._tracks import Track
 
 _COLUMNS, _ROW, _BAR, _LABELS = 700, 24, 20, 260
 _BOX_WIDTH, _BOX_HEIGHT, _ACROSS, _DOWN = 160, 44, 196, 58
-_PLAIN, _BOTTLENECK, _FAILED = "#f4f4f4", "#ffd9bf", "#b00020"
+_PLAIN, _FAILED = "#f4f4f4", "#b00020"
 _COLOURS = {"busy": "#d55e00", "blocked": "#0072b2", "starved": "#dddddd", "call": "#009e73"}
 _STATES = {
     "busy": "At work. A stage that may make n calls at once is 1/n busy for each.",
@@ -28,13 +28,16 @@ _WORDS = {
     "discarded": "Frames that it held when the run stopped.",
     "in_flight": "Frames that it has not finished with.",
     "abandoned": "Blocking calls that never returned, and were left behind.",
+    "fused": "Frames for which an earlier stage did this one's work, as a decoder does for Resize. "
+    "That is faster, and its time is in the earlier stage's row.",
     "frames/s": "Frames that it finished with, for each second of its life.",
     "busy s, starved s, blocked s": "Seconds in each state, as the timeline's key explains.",
     "queue/peak": "Frames waiting on its input at the end, and the most that ever waited.",
     "p50 ms, p99 ms": "Half of the frames, and 99% of them, got through it within this time, "
     "which includes their wait on its input.",
     "MB/peak": "Device memory that it allocated and that is still in use, and the most there was.",
-    "bottleneck": "The stage that limits the run's speed, and so the one to make faster.",
+    "bottleneck": "The stage that limits the run's speed, and so the one to make faster. Its "
+    "row is orange.",
 }
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>{title}</title>
@@ -126,7 +129,7 @@ def _graph(stats: Stats, failed: set[str]) -> str:
                 f"M{left + _BOX_WIDTH} {top + middle} H{x - 18} V{y + middle} H{x} l-6 -4 v8 l6 -4"
             )
             shapes.insert(0, f'<path d="{line}" fill="none" stroke="#555"/>')
-        fill = _BOTTLENECK if stage.name == stats.bottleneck else _PLAIN
+        fill = BOTTLENECK_COLOUR if stage.name == stats.bottleneck else _PLAIN
         border = f'stroke="{_FAILED}" stroke-width="3"' if stage.name in failed else 'stroke="#555"'
         share = stage.busy / stats.elapsed if stats.elapsed else 0
         shapes += [

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 # A stage that drops a smaller share of its frames has only met a hiccup, such as a model's loading.
 _OVERLOAD = 0.05
+BOTTLENECK_COLOUR = "#ffd9bf"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -109,7 +110,9 @@ class Stats:
             cells = "".join(f'<{tag} style="text-align: right">{cell}</{tag}>' for cell in rest)
             # In a notebook, text between dollar signs would be set as mathematics.
             first = f'<{tag} style="text-align: left"><code>{as_html(name)}</code></{tag}>'
-            lines.append(f"<tr>{first}{cells}</tr>")
+            is_marked = number and name == self.bottleneck
+            style = f' style="background: {BOTTLENECK_COLOUR}; color: black"' if is_marked else ""
+            lines.append(f"<tr{style}>{first}{cells}</tr>")
         notes = "".join(f"<p><code>{as_html(note)}</code></p>" for note in self._notes())
         return f"<table>{''.join(lines)}</table>{notes}"
 

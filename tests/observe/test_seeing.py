@@ -1,8 +1,10 @@
 """Latency, depth and memory; traces, reports, the progress bar and Prometheus."""
 
+import html
 import html.parser
 import itertools
 import json
+import re
 import sys
 import threading
 
@@ -13,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stages import CallbackSink, Decode, Format, Infer, Resize
 from streamkit import Buffer, Device, Fork, Inlet, Map, Source, Trace, UsageError
+from streamkit.observe._stats import printable
 from streamkit.prometheus import Collector
 from tests.support.clocks import virtual, virtual_device
 from tests.support.media import noise_frame, write_clip
@@ -143,6 +146,9 @@ async def test_a_trace_has_a_track_for_each_queue_and_the_report_keeps_names_as_
     for page in (report, Page(stats._repr_html_())):
         assert f"Decode({SHOWN})" in page.texts
         assert page.tags.count("tr") == 1 + len(stats.stages)
+    (marked,) = re.findall(r"<tr style=.*?<code>(.*?)</code>", stats._repr_html_())
+    assert html.unescape(marked) == printable(stats.bottleneck)
+    assert "fused" in report.texts
     with pytest.raises(UsageError, match="records one run"):
         await pipeline.run(trace=trace)
 

@@ -113,6 +113,8 @@ def _of_class(label, kind, inherited):
         names -= {name for base in bases if base in ours for name in _members(base)}
     for name in sorted(n for n in names if not n.startswith("_") or PROTOCOLS.fullmatch(n)):
         member = getattr(kind, name, None)
+        if _only_advises(kind, name):
+            continue
         if not (PROTOCOLS.fullmatch(name) or _is_shown(name, member, ours)):
             continue
         is_method = inspect.isfunction(member) or inspect.ismethod(member)
@@ -120,6 +122,13 @@ def _of_class(label, kind, inherited):
             yield from _of_function(f"{label}.{name}", member)
         else:
             yield f"{label}.{name}"
+
+
+def _only_advises(kind, name):
+    """Whether a member is there only to say what to write in its place."""
+    member = inspect.getattr_static(kind, name, None)
+    is_refusal = getattr(member, "__name__", "") in ("_is_not_open", "_has_no_source")
+    return is_refusal or type(member).__name__ == "_Absent"
 
 
 def _is_shown(name, member, classes):

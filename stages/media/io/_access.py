@@ -93,7 +93,8 @@ class Access:
         self._location = location = source.location
         found = URL.match(location or "")
         self._scheme = scheme = found[1].lower() if found else ""
-        self._is_stored = scheme in STORE_SCHEMES if found else source.filesystem is not None
+        is_in_filesystem = source.filesystem is not None and scheme not in (*HTTP_SCHEMES, "file")
+        self._is_stored = scheme in STORE_SCHEMES or is_in_filesystem
         if location and scheme == "file":
             self._location, self._scheme = path_of_url(location), ""
         elif location and scheme:
@@ -168,7 +169,7 @@ class Access:
                 if find_numbered_images(target, Path(path)):
                     return
                 message = f"cannot open {self.shown}: there is no such file"
-                raise SourceNotFoundError(message) from None
+                raise SourceNotFoundError(message + _advice_for_missing(path)) from None
             if stat.S_ISDIR(status.st_mode):  # Windows would say "Permission denied".
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
             if _is_video4linux(status):
@@ -301,6 +302,16 @@ def _pushed_options(format_name: str, given: Mapping[str, str]) -> dict[str, str
     return {"probesize": "32", "analyzeduration": "1", "fpsprobesize": "0", **clock}
 
 
+def _advice_for_missing(path: str) -> str:
+    if path.startswith("~"):
+        return "; expand the ~ with os.path.expanduser"
+    if "*" in path:
+        return "; for many videos, give Merge a Decode of each, and for images write 'a_%04d.png'"
+    if " ! " in path:
+        return "; in place of a GStreamer pipeline, give the camera's own URL or device"
+    return ""
+
+
 def _is_video4linux(status: os.stat_result) -> bool:
     is_device = sys.platform == "linux" and stat.S_ISCHR(status.st_mode)
     return is_device and os.major(status.st_rdev) == _VIDEO4LINUX
@@ -319,6 +330,12 @@ class StoredFile:
                 filesystem = _filesystem_of(bucket, os.getpid())
                 if "@" in path.partition("/")[0]:  # The bucket's name follows a login.
                     path = path.partition("@")[2]
+            elif found:  # The file system knows its own server, so the URL's is left out.
+                server, slash, rest = path.partition("/")
+                is_hadoop = found[1].lower() in ("hdfs", "viewfs")
+                is_azure = found[1].lower().startswith("abfs")  # container@account
+                first = "" if is_hadoop else server.partition("@")[0] if is_azure else server
+                path = first + slash + rest
             self._file = filesystem.open_input_file(path)
             self.size: int = self._file.size()
         except FileNotFoundError:

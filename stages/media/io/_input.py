@@ -208,6 +208,9 @@ class Input:
             reason = f"it is not a video, or its header is damaged ({reason})"
             if getattr(target.file, "name", None) == "input" and not self._access.options.format:
                 reason += "; a format that only a suffix tells, such as raw video, needs format="
+        elif isinstance(error, av.ProtocolNotFoundError):
+            reason = f"this FFmpeg has no such protocol ({reason}); open it as a binary file, or "
+            reason += "give read_videos a filesystem"
         reason = (target.refusal or reason or "") + target.hint
         return TransferError(reason, cause=error).for_user(action, shown)
 

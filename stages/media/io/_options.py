@@ -1,8 +1,11 @@
 """The arguments that say how a source is opened."""
 
+import ctypes
+import functools
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import av
@@ -22,6 +25,23 @@ HTTP_OPTIONS = frozenset(
         *("tls_verify", "verifyhost", "ca_file", "cert_file", "key_file"),
     }
 )
+
+# These are flags of the ffmpeg program, with what does their work here.
+_FLAGS = {
+    flag: advice
+    for flags, advice in {
+        "ss t to": "choose a part with Decode's start= and end=, or a dataset's spans=",
+        "r": "give fps=",
+        "f": "give format=",
+        "s": "use a Resize, or 'video_size' for a device",
+        "vf filter:v": "use a VideoFilter",
+        "pix_fmt": "use a Format, or 'pixel_format' for a device",
+        "re stream_loop": "give Decode live=True and loop=True",
+        "threads": "give threads= to a reader, or Device(threads=) to a run",
+    }.items()
+    for flag in flags.split()
+}
+_IN_ALL_CHILD_CLASSES = 3  # AV_OPT_SEARCH_CHILDREN | AV_OPT_SEARCH_FAKE_OBJ
 
 OnDamage = Literal["raise", "skip"]
 
@@ -74,8 +94,6 @@ class OpenOptions:
         reads_all: bool = False,
         sound: bool = False,
     ) -> Self:
-        if options is not None and not isinstance(options, Mapping):
-            raise ArgumentError(f"{owner}: options must be a dict, not {type(options).__name__}")
         return cls(
             owner=owner,
             allow=_checked_allow(owner, allow),
@@ -86,7 +104,7 @@ class OpenOptions:
             transport=one_of(owner, "transport", transport, ("tcp", "udp")),
             verify=_checked_verify(owner, verify),
             format=_checked_format(owner, format),
-            options={str(key): str(value) for key, value in (options or {}).items()},
+            options=_checked_options(owner, options),
             spool_bytes=None if spool_bytes is None else integer(owner, "spool_bytes", spool_bytes),
             max_bytes=None if max_bytes is None else integer(owner, "max_bytes", max_bytes),
             rereads=rereads,
@@ -106,6 +124,39 @@ def is_off(value: str) -> bool:
 def _checked_allow(owner: str, allow: Any) -> frozenset[str]:
     names: Any = [allow] if isinstance(allow, str) or not isinstance(allow, Collection) else allow
     return frozenset(one_of(owner, "allow", name, ("files", "network")) for name in names)
+
+
+def _checked_options(owner: str, options: object) -> dict[str, str]:
+    """FFmpeg would pass over an option that it does not know."""
+    if not isinstance(options, Mapping | None):
+        raise ArgumentError(f"{owner}: options must be a dict, not {type(options).__name__}")
+    texts = {str(key): str(value) for key, value in (options or {}).items()}
+    for name in texts:
+        if name not in HTTP_OPTIONS and not _is_option(name):
+            flag = name.lstrip("-")
+            advice = _FLAGS.get(flag) or ("leave out the dash" if _is_option(flag) else None)
+            raise ArgumentError(
+                f"{owner}: none of FFmpeg's formats, devices or protocols has the option "
+                f"{name!r}; {advice or '`ffmpeg -h demuxer=NAME` lists those of one'}"
+            )
+    return texts
+
+
+@functools.lru_cache(maxsize=256)
+def _is_option(name: str) -> bool:
+    """Ask FFmpeg as its own program does. PyAV has no call for this."""
+    # On Windows a function is found only in its own DLL, and not through PyAV's extension.
+    dlls = (Path(av.__file__).parent.parent / "av.libs").glob("av[fu][ot]*.dll")
+    libraries = [ctypes.CDLL(str(path)) for path in (av.format.__file__, *dlls)]
+    get_class, find = (
+        next((library[symbol] for library in libraries if hasattr(library, symbol)), None)
+        for symbol in ("avformat_get_class", "av_opt_find")
+    )
+    if get_class is None or find is None:
+        return name.lstrip("-") == name and name not in _FLAGS
+    get_class.restype = find.restype = ctypes.c_void_p
+    owner = ctypes.byref(ctypes.c_void_p(get_class()))
+    return bool(find(owner, name.encode(errors="replace"), None, 0, _IN_ALL_CHILD_CLASSES))
 
 
 def _checked_verify(owner: str, verify: object) -> bool | str:

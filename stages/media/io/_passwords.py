@@ -2,7 +2,8 @@
 
 import re
 
-URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+# Without a bound on the scheme, searching a long word would take quadratic time.
+URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]{1,63})://")
 
 # People leave "/", "@" and "#" unescaped in passwords, so one runs to the last "@". Only in
 # HTTP does "host:8080/" more likely start a path, such as "/logo@2x.png".

@@ -5,6 +5,7 @@ import gzip
 import inspect
 import io
 import os
+import re
 import threading
 from collections.abc import AsyncIterable
 from typing import IO, Any, Protocol
@@ -12,6 +13,9 @@ from typing import IO, Any, Protocol
 from stages._errors import ArgumentError, UsageError
 from stages.media.io._files import FileObject, try_to_rewind, users_file
 from stages.media.io._passwords import URL, quoted, without_password
+
+_DATA_URL = re.compile(r"data:([\w.+-]+/[\w.+-]+)?(;[^,]*)?,", re.I)
+_LONGEST_LOCATION = 32_768  # No system has longer paths.
 
 
 class AsyncReader(Protocol):
@@ -56,6 +60,11 @@ class GivenSource:
         read = getattr(given, "read", None)
         if isinstance(given, str | os.PathLike):
             self.location = os.fsdecode(given)
+            if _DATA_URL.match(self.location) or len(self.location) > _LONGEST_LOCATION:
+                raise ArgumentError(
+                    f"{owner}: source is {len(self.location):,} characters of data, and no path or "
+                    "address; give its bytes, as urllib.request.urlopen(url).read() does for data:"
+                )
             self.name = without_password(self.location)
             if not self.location or "\0" in self.location:
                 raise ArgumentError(f"{owner}: source must be a path or a URL, not {self.name!r}")
@@ -67,11 +76,9 @@ class GivenSource:
         if inspect.iscoroutinefunction(read) or (not read and isinstance(given, AsyncIterable)):
             self.is_async = True
         elif not callable(read) or isinstance(given, io.TextIOBase):
-            is_many = owner in ("Decode", "Demux") and isinstance(given, list | tuple)
-            many = "; for many, see Merge" if is_many else ""
             raise ArgumentError(
                 f"{owner}: source must be a path, a URL, bytes, a binary file or an async stream "
-                f"of bytes, not {type(given).__name__}{many}"
+                f"of bytes, not {type(given).__name__}{_advice_for(owner, given)}"
             )
         elif getattr(given, "closed", False):
             raise ArgumentError(f"{owner}: source is a closed file")
@@ -133,6 +140,17 @@ class GivenSource:
             if head is not None:
                 self.start, self._spent = None, True
             return head or b""
+
+
+def _advice_for(owner: str, given: object) -> str:
+    if isinstance(given, io.TextIOBase):
+        return "; open the file with 'rb'"
+    if isinstance(given, int):
+        return f"; a webcam is Decode('/dev/video{given}') on Linux, and needs format= elsewhere"
+    if hasattr(given, "__array__"):
+        return "; for pictures in memory, start at Source(map(Frame.from_rgb, pictures))"
+    is_many = owner in ("Decode", "Demux") and isinstance(given, list | tuple)
+    return "; for many, see Merge" if is_many else ""
 
 
 def _position_if_seekable(file: Any) -> int | None:

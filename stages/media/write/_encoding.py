@@ -87,8 +87,11 @@ class Encoding:
         supported = encoder.supported_options
         known = {option.name for option in (*supported.generic, *supported.private)}
         if (key := min(texts.keys() - known, default=None)) is not None:
-            close = difflib.get_close_matches(key, known, 1)
+            name_alone = key.lstrip("-").removesuffix(":v")  # as the ffmpeg program writes it
+            close = difflib.get_close_matches(name_alone, known, 1)
             advice = "".join(f"; did you mean {match!r}?" for match in close)
+            if name_alone in ("vf", "filter"):
+                advice = "; put a VideoFilter before the sink"
             raise ArgumentError(f"{owner}: {name} has no option {key!r}{advice}")
         return cls(owner, container, quality, lossless, codec and name, pixel_format, texts)
 
@@ -135,7 +138,11 @@ def _encoder(owner: str, codec: str) -> Any:
     with contextlib.suppress(ValueError, TypeError):
         if (encoder := av.CodecContext.create(codec, "w")).type == "video":
             return encoder
-    raise ArgumentError(f"{owner}: codec must be a video encoder of FFmpeg's, not {codec!r}")
+    advice = "a cut is copied wherever it can be" if codec == "copy" else "there is a default"
+    raise ArgumentError(
+        f"{owner}: codec must be a video encoder of FFmpeg's, not {codec!r}; {advice}, so you can "
+        "leave it out"
+    )
 
 
 def _formats_of(encoder: str) -> list[str]:

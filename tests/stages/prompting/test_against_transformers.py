@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from stages import Format, ModelError, VideoReader, video_inputs
+from stages import Format, ModelError, VideoReader, preprocessing, video_inputs
 from stages.prompting._config import DEFAULTS
 from stages.prompting._recipe import recipe_of
 from stages.prompting._sizes import Size
@@ -313,3 +313,13 @@ def test_the_manuals_lines_from_a_chat_to_an_answer(transformers, tmp_path, monk
     first, model = names["inputs"], names["model"]
     other = first | {"pixel_values_videos": -first["pixel_values_videos"]}
     assert not model(**first).logits.allclose(model(**other).logits)
+
+
+@pytest.mark.parametrize("kind", ["ViT", "CLIP", "ConvNext", "Siglip", "DeiT"])
+def test_preprocessing_takes_an_image_processor_itself(transformers, kind):
+    processor = getattr(transformers, f"{kind}ImageProcessor")()
+    with VideoReader(real_video("bench/cars-432p.mp4")) as video:
+        theirs = processor(video[0], return_tensors="np")["pixel_values"]
+        ours = video.frames([0], transform=preprocessing(processor)).array
+    assert ours.shape == theirs.shape
+    assert abs(ours - theirs).mean() < 0.02

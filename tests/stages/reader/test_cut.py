@@ -77,6 +77,7 @@ NEVER_COPIED += ("refresh.mp4", "interlaced.ts", "ffv1.mkv", "wmv.asf")
 
 
 @pytest.mark.parametrize("name", CODINGS)
+@pytest.mark.slow
 def test_random_cuts_of_every_coding_have_exactly_their_frames(tmp_path, name):
     source, rng = write_moving(tmp_path / name), random.Random(name)
     whole, sums = read_plainly(source, 25), checksums(source)

@@ -67,6 +67,7 @@ def offset_of(source):
 
 @pytest.mark.parametrize("ending", ["mp4", "mkv", "webm"])
 @pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.slow
 def test_any_sound_is_cut_to_the_frames_and_in_step(tmp_path, name, ending):
     source = write_film(tmp_path / name, 110, **SOURCES[name])
     quick = {"options": {"cpu-used": 8}} if ending == "webm" else QUICK

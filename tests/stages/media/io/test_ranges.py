@@ -7,7 +7,8 @@ import sys
 import anyio
 import pytest
 
-from stages import DecodeError, SourceNotFoundError, VideoReader
+from stages import Decode, DecodeError, SourceNotFoundError, VideoReader
+from stages.corpus import _videos
 from stages.media.io import _access, _files
 from tests.stages.media.io.support import (
     GOP,
@@ -21,6 +22,7 @@ from tests.stages.media.io.support import (
     stored_packets,
 )
 from tests.support.clips import Unseekable, write_moving
+from tests.support.media import write_clip
 from tests.support.servers import PASSWORD, USER, file_server, hang_up, s3_server
 
 PLACES = (490, 120, 300, 40, 400)
@@ -233,3 +235,16 @@ def test_decode_takes_an_object_store(in_store, clip):
 async def test_an_object_store_needs_pyarrow(scheme, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert "pip install pyarrow" in await refusal(f"{scheme}://bucket/a.mp4")
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["abfs://box/a.mp4", "abfss://box@account.example/a.mp4", "hdfs://node:8020/box/a.mp4"],
+)
+def test_a_file_system_that_is_given_serves_its_own_urls(url, tmp_path):
+    fs = pytest.importorskip("pyarrow.fs")
+    (tmp_path / "box").mkdir()
+    write_clip(tmp_path / "box" / "a.mp4", frames=5)
+    store = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
+    with _videos.opened(Decode(url), store) as video:
+        assert len(video.collect_blocking()) == 5

@@ -177,6 +177,7 @@ async def assert_plays(url, played, **keywords):
 
 @pytest.mark.parametrize("scheme", ["rtsps", "rtmps"])
 @pytest.mark.sweep
+@pytest.mark.slow
 async def test_a_camera_is_read_only_if_it_is_trusted(camera, played, pem, monkeypatch, scheme):
     await assert_refused(camera.tls_url(scheme))
     for keywords in ways_to_trust(pem, monkeypatch):
