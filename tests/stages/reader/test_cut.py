@@ -144,7 +144,7 @@ def test_what_it_refuses(tmp_path, film):
     path = tmp_path / "a.mp4"
     for times, error, message in [
         ((2, 1), ArgumentError, "in that order"),
-        ((7,), IndexError, "its frames are from 0 to 5.96 s"),
+        ((7,), IndexError, "frames start from 0 to 5.96 s"),
         ((1.01, 1.02), IndexError, "its next frame is at 1.04 s"),
     ]:
         with pytest.raises(error, match=message):

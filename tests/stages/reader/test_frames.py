@@ -178,7 +178,7 @@ def test_what_is_out_of_range_gives_the_range(tmp_path, name):
             ):
                 video.frames([3, index])
         for time in (12, -0.1, 1e300):
-            with pytest.raises(IndexError, match=r"out of range .* from 0 to 12 s"):
+            with pytest.raises(IndexError, match=r"out of range .* it ends at 12 s"):
                 video.frames_at([1, time])
         with pytest.raises(IndexError, match=r"at or after 11.97 s .* from 0 to 11.96 s"):
             video.frames_at([11.97], match="after")

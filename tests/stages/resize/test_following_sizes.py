@@ -167,8 +167,8 @@ async def test_a_picture_that_would_become_too_long_fails_alone():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({}, "width must be"),
-        ({"width": 224}, "height must be"),
+        ({}, "needs a width and a height"),
+        ({"width": 224}, "needs a width and a height"),
         ({"width": 8, "height": 8, "multiple": 4}, "give either a width and a height, or"),
         ({"height": 8, "shortest_edge": 8}, "give either a width and a height, or"),
         ({"shortest_edge": 0}, "shortest_edge must be"),
