@@ -12,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import cv2
 import numpy as np
 import onnxruntime
@@ -106,6 +107,18 @@ def opencv(video, cameras, detector, classifier):
         return list(pool.map(watch, range(cameras)))
 
 
+def floor(video, detector, classifier):
+    """Only decode, and run the models on tensors that are ready. No program can take less."""
+    scene, crops = np.ones((1, 3, SCENE, SCENE), "f4"), np.ones((BOXES, 3, CROP, CROP), "f4")
+    with av.open(video) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        count = sum(1 for _ in container.decode(video=0))
+    for _ in range(count):
+        detector.run(None, {"pixels": scene})
+        classifier.run(None, {"pixels": crops})
+    return count
+
+
 def measure(video, args, folder):
     with VideoReader(video) as opened:
         opened.cut(start := f"{folder}/start.mp4", end=args.seconds, widen=True, overwrite=True)
@@ -116,6 +129,7 @@ def measure(video, args, folder):
         return len(found[way])
 
     ways = {"ours": lambda: timed(ours), "opencv": lambda: timed(opencv)}
+    ways["floor"] = lambda: sum(floor(start, *job[2:]) for _ in range(args.cameras))
     rates = race(ways, args.rounds, time.process_time)
     (boxes, logits), (their_boxes, their_logits) = (
         map(np.array, zip(*found[way], strict=True)) for way in (ours, opencv)
@@ -125,6 +139,7 @@ def measure(video, args, folder):
     median, text = ratio(rates["ours"], rates["opencv"])
     costs = ", ".join(f"{name} {1000 / np.median(each):.2f}" for name, each in rates.items())
     print(f"{video}: ms of CPU a frame: {costs}; {text} times less")
+    print(f"  the floor is {ratio(rates['floor'], rates['opencv'])[1]} times less than the loop")
     print(f"  boxes differ by at most {box_error:.1%}, and logits by {logit_error:.1%} on average")
     if box_error > 0.01 or logit_error > 0.05:
         raise SystemExit("the results differ")

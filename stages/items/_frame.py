@@ -244,7 +244,9 @@ class Frame:
                 f"crop: {edges} holds no pixel of a {self.width}x{self.height} frame"
             )
         planes = self._format.cut(self._planes, left, top, right - left, bottom - top)
-        x0, y0, x1, y1 = self.info.geometry.to_source((left, top, right, bottom)).tolist()
+        step = self.info.geometry
+        x0, x1 = sorted([(x - step.offset_x) / step.scale_x for x in (left, right)])
+        y0, y1 = sorted([(y - step.offset_y) / step.scale_y for y in (top, bottom)])
         info = moved(self.info, Geometry(offset_x=-left, offset_y=-top), (x0, y0, x1, y1))
         return Frame._from_planes(planes, self.color_matrix, self.color_range, info, self._format)
 

@@ -179,8 +179,7 @@ def moved(info: FrameInfo, step: Geometry, region: Box | None = None) -> FrameIn
 def changed(info: FrameInfo, **changes: object) -> FrameInfo:
     """This runs for every frame, and `dataclasses.replace` takes four times as long."""
     twin = object.__new__(FrameInfo)
-    for set_field, value in zip(_SETTERS.values(), _ALL_FIELDS(info), strict=True):
-        set_field(twin, value)
+    any(map(operator.call, _SETTERS.values(), itertools.repeat(twin), _ALL_FIELDS(info)))
     for name, value in changes.items():
         _SETTERS[name](twin, value)
     return twin

@@ -1,5 +1,6 @@
 """The checks that an array must pass before a C kernel is given its address."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -67,4 +68,7 @@ def describe(value: object) -> str:
 
 
 def address(array: NDArray[Any]) -> int:
+    """numpy's ABI puts the address straight after the object's header. `ctypes.data` is slow."""
+    if type(array) is np.ndarray:
+        return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
     return array.ctypes.data

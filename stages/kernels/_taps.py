@@ -53,7 +53,7 @@ class Taps:
         return Taps(self.size, count, self.taps, self.first, self.span, starts, weights)
 
 
-@functools.lru_cache(maxsize=512)  # Crops come in many sizes.
+@functools.lru_cache(maxsize=64)
 def make_taps(
     size: int, count: int, step: float, edge: float, interpolation: Filter, antialias: bool
 ) -> Taps:

@@ -23,12 +23,11 @@ from stages.kernels._checks import AnyPlane
 from stages.kernels._format import COLUMNS, ColourTable
 from stages.kernels._taps import Taps
 from stages.opencl._grid import Grid, GridJob, View, grids
-from stages.resize._operator import resize_batch
 from stages.tensors._concat import concat_batches
 from stages.tensors._format import format_batch
 from stages.transform._formatting import colour_table
 from stages.transform._geometry import lines_beside_picture
-from stages.transform._resizing import bar_samples, frame_jobs, resized_format
+from stages.transform._resizing import bar_samples, frame_jobs, resize_batch, resized_format
 from stages.transform._specs import FormatSpec, ResizeSpec
 from streamkit import Launch
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 from stages.items._frame import Frame
 from stages.items._frame_batch import FrameBatch
-from stages.items._frame_run import FrameRun, Stack
+from stages.items._frame_run import Stack
 from stages.items._info import Infos, moved
 from stages.kernels._checks import AnyPlane, Plane, chroma_shape
-from stages.transform._renderer import Renderer
-from stages.transform._resizing import resize_step, resized_format
-from stages.transform._specs import RenderSpec, ResizeSpec
+from stages.transform._resizing import resize_batch, resize_step, resized_format
+from stages.transform._specs import ResizeSpec
 from streamkit import DeviceQueue
 
 
@@ -55,19 +54,6 @@ class ResizeOperator:
         infos = Infos.of(moved(frame.info, resize_step(spec, frame)) for frame in frames)
         matrices, ranges = [f.color_matrix for f in frames], [f.color_range for f in frames]
         return FrameBatch._of(stacks, infos, matrices, ranges, spec.subsampling)
-
-
-def resize_batch(
-    spec: ResizeSpec,
-    frames: Sequence[Frame],
-    y: Sequence[AnyPlane] | AnyPlane,
-    uv: Sequence[AnyPlane] | AnyPlane,
-) -> None:
-    """The host's form of the kernel "Resize". `y` and `uv` have a plane for each frame."""
-    renderer = Renderer(RenderSpec(spec, None))
-    for frame, luma, chroma in zip(frames, y, uv, strict=True):
-        into = Stack((luma[None], chroma[None]), resized_format(spec, frame._format), 1)
-        renderer.resize(FrameRun.of(frame), into)
 
 
 def _rows(arrays: Sequence[AnyPlane]) -> list[AnyPlane]:

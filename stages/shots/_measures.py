@@ -14,7 +14,8 @@ from stages.shots._likeness import Cells
 from stages.transform._renderer import Renderer
 from stages.transform._specs import RenderSpec, ResizeSpec
 
-THUMBNAIL = ResizeSpec(192, 108)
+# Grain must not count as sharpness, so the luma is antialiased. The chroma is only averaged.
+THUMBNAIL = ResizeSpec(192, 108, antialias_chroma=False)
 _CELLS = ResizeSpec(64, 36)
 # A frame is blank if its luma varies by less than this, and is this near to black or white.
 _FLAT, _NEAR = 2.0, 16.0
@@ -88,19 +89,23 @@ class Measurer:
         depth, is_full = 1 << run.stack.format.bits - 8, run.color_range == "full"
         scale, black = (1 / depth, 0) if is_full else (255 / 219 / depth, 16 * depth)
         y, uv = self._renderer.resize(run).stack.planes
-        cells = (y.astype(np.float32) - black) * np.float32(scale)
-        chroma = uv.reshape(len(uv), 18, 32, 2) * np.float32(scale)
+        cells = y.astype(np.float32)
+        cells -= black
+        cells *= np.float32(scale)
         flat = cells.reshape(len(cells), -1)
         brightness = flat.mean(axis=1)
-        contrast = np.sqrt(_mean_squares(flat - brightness[:, None]))
-        before = self.frames[-1].cells.reshape(1, -1) if self.frames else flat[:1]
-        change = np.abs(np.diff(flat, axis=0, prepend=before)).mean(axis=1)
+        contrast = np.sqrt(_mean_squares(spare := flat - brightness[:, None]))
+        spare[0] = flat[0] - (self.frames[-1].cells.ravel() if self.frames else flat[0])
+        np.subtract(flat[1:], flat[:-1], out=spare[1:])
+        change = np.abs(spare, out=spare).mean(axis=1)
         blank = (contrast < _FLAT) * ((brightness > 255 - _NEAR) * 1 - (brightness < _NEAR))
-        coarse_chroma = _halved(chroma)
+        # As one complex number, a pair of U and V gives numpy's loops a useful length.
+        coarse_chroma = _halved((uv * np.float32(scale)).view(np.complex64))
         least = (_LEAST_SHARE * contrast + _LEAST_LEVEL) ** 2
-        coarse = np.hstack([_halved(cells) - _EXPOSURE * brightness[:, None], coarse_chroma])
+        coarse_luma = _halved(cells) - _EXPOSURE * brightness[:, None]
+        coarse = np.hstack([coarse_luma, coarse_chroma.view(np.float32)])
         distances = self._compare(coarse)
-        colour = coarse_chroma.view(np.complex64).mean(axis=1)
+        colour = coarse_chroma.mean(axis=1)
         sharpness = scale * _sharpness(run.stack.planes[0])
         jump = np.where((steps := distances[0, -len(run) :]) > least, steps, 0)
         numbers = colour, brightness, contrast, sharpness, change, blank, jump
@@ -147,21 +152,28 @@ def _joined(runs: list[FrameRun]) -> Iterator[FrameRun]:
         yield FrameRun(stack, first.color_matrix, first.color_range, infos)
 
 
-def _halved(pictures: NDArray[Any]) -> NDArray[np.float32]:
+def _halved(pictures: NDArray[Any]) -> NDArray[Any]:
     """Return each picture at half its width and height, as one row."""
-    rows = pictures[:, ::2] + pictures[:, 1::2]
-    halved: NDArray[np.float32] = (rows[:, :, ::2] + rows[:, :, 1::2]).reshape(len(rows), -1) / 4
+    rows = (pictures[:, ::2] + pictures[:, 1::2]).reshape(len(pictures), -1)
+    halved: NDArray[Any] = rows[:, ::2] + rows[:, 1::2]
+    halved *= 0.25
     return halved
 
 
 def _sharpness(luma: NDArray[Any]) -> NDArray[np.float32]:
     """Every ninth row gives nearly the same as all would."""
     kind = np.int16 if luma.itemsize == 1 else np.int32
-    above, middle, below = (luma[:, n::9].reshape(len(luma), -1).astype(kind) for n in (3, 4, 5))
-    laplacian = 4 * middle - above - below
-    laplacian[:, 1:-1] -= middle[:, :-2] + middle[:, 2:]
-    inside = laplacian.reshape(len(luma), -1, luma.shape[2])[:, :, 1:-1].astype(np.float32)
-    return np.sqrt(_mean_squares(inside.reshape(len(luma), -1)))
+    middle = luma[:, 4::9].astype(kind).ravel()
+    laplacian = 4 * middle
+    laplacian[1:-1] -= middle[:-2]
+    laplacian[1:-1] -= middle[2:]
+    rows = laplacian.reshape(len(luma), -1, width := luma.shape[2])
+    rows -= luma[:, 3::9]
+    rows -= luma[:, 5::9]
+    rows[:, :, :: width - 1] = 0  # The first and the last column lack a neighbour.
+    squares = _mean_squares(laplacian.reshape(len(luma), -1).astype(np.float32))
+    squares *= np.float32(width / (width - 2))
+    return np.sqrt(squares)
 
 
 def _mean_squares(rows: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -26,7 +26,7 @@ from stages.transform._resizing import (
     frame_jobs,
     needs_conversion,
     plain_format,
-    resize_frame,
+    resize_batch,
     resize_step,
     resized_format,
     spec_for,
@@ -72,16 +72,16 @@ class Renderer:
         if (count := run.stack.count) == 1:
             return [run]
         try:
-            most = self._resize_for(run, None).most_frames
+            most = self._resize_for(run).most_frames
         except (InputError, MemoryError):
             return [run]  # `resize` will raise it again.
         if count <= most:
             return [run]
         return [run[start : start + most] for start in range(0, count, most)]
 
-    def resize(self, run: FrameRun, into: Stack | None = None) -> FrameRun:
-        """Apply only the resize, into new memory or into whole planes in the `resized_format`."""
-        return self._resize_for(run, into).apply(run, into)
+    def resize(self, run: FrameRun) -> FrameRun:
+        """Apply only the resize."""
+        return self._resize_for(run).apply(run)
 
     def format(self, work: Iterable[tuple[FrameRun, NDArray[Any]]]) -> None:
         """Apply only the format. Each run comes with its rows, as for `render`."""
@@ -120,12 +120,12 @@ class Renderer:
     def __reduce__(self) -> tuple[Any, ...]:
         return Renderer, (self.transform,)
 
-    def _resize_for(self, run: FrameRun, into: Stack | None) -> "_CompiledResize":
-        key = run.stack.locate()[0], pixel_aspect_of(run.infos.like), into and into.locate()[0]
+    def _resize_for(self, run: FrameRun) -> "_CompiledResize":
+        key = run.stack.locate()[0], pixel_aspect_of(run.infos.like)
         if (compiled := self._resize) is None or compiled.key != key:
             if (spec := self.transform.resize) is None:
                 raise UsageError("this transform has no resize")
-            compiled = self._resize = _CompiledResize(spec, run, into, key)
+            compiled = self._resize = _CompiledResize(spec, run, key)
         return compiled
 
 
@@ -136,7 +136,7 @@ class _CompiledResize:
         key: All that the prepared call depends on, since that checks nothing.
     """
 
-    def __init__(self, spec: ResizeSpec, run: FrameRun, into: Stack | None, key: object) -> None:
+    def __init__(self, spec: ResizeSpec, run: FrameRun, key: object) -> None:
         (frame,) = run[:1].frames()
         self.key = key
         self._spec = spec = spec_for(spec, frame)
@@ -146,25 +146,24 @@ class _CompiledResize:
         kernel = None if needs_conversion(frame._format) else native("resize")
         top, bottom = 0, spec.height
         is_plain = result == plain_format(spec) and spec.bar_color == BLACK_RGB
-        if kernel is not None and into is None and is_plain:
+        if kernel is not None and is_plain:
             _, down = place(spec, frame.width, frame.height, pixel_aspect_of(frame.info))
             top, bottom = max(0, down.offset), down.offset + down.scaled
             if result.is_420:  # Two rows that share their chroma are stored together.
                 top, bottom = top - top % 2, bottom + bottom % 2
         self._bars = top, max(0, spec.height - bottom)
-        y, uv = (into or self._allocate(1)).planes
+        y, uv = self._allocate(1).planes
         self.most_frames = max(1, _RESIZED_BYTES // int(y[0].nbytes + uv[0].nbytes))
         if kernel is not None:
             luma, chroma = frame_jobs(spec, frame, y[0], uv[0], top)
             self._has_padding = luma.target.size < y[0].size
             self._call = PreparedResize(kernel, luma, chroma, (address(y), address(uv)))
 
-    def apply(self, run: FrameRun, into: Stack | None) -> FrameRun:
-        target = into or self._allocate(run.stack.count)
+    def apply(self, run: FrameRun) -> FrameRun:
+        target = self._allocate(run.stack.count)
         y, uv = target.planes
         if self._call is None:
-            for frame, luma, chroma in zip(run.frames(), y, uv, strict=True):
-                resize_frame(self._spec, frame, luma, chroma)
+            resize_batch(self._spec, run.frames(), y, uv)
         else:
             if self._has_padding:
                 tags = run.color_matrix, run.color_range

@@ -1,6 +1,7 @@
 """Turns a `ResizeSpec` and frames into jobs for the resize kernel."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -65,15 +66,37 @@ def resized_format(spec: ResizeSpec, source: PixelFormat) -> PixelFormat:
 
 
 def needs_conversion(source: PixelFormat) -> bool:
-    """Whether only `resize_frame` can resize such a frame, and `frame_jobs` cannot."""
+    """Whether such a frame takes more than the `frame_jobs` to resize."""
     return source.model != "yuv" or source.tone_mapping is not None
 
 
-def resize_frame(spec: ResizeSpec, frame: Frame, y: AnyPlane, uv: AnyPlane) -> None:
-    """Fill whole planes in the `resized_format` with any frame, and with its padding.
+def resize_batch(
+    spec: ResizeSpec,
+    frames: Sequence[Frame],
+    y: Sequence[AnyPlane] | AnyPlane,
+    uv: Sequence[AnyPlane] | AnyPlane,
+) -> None:
+    """Fill whole planes in the `resized_format` with frames of any sizes, and with their padding.
 
-    The frame's own planes are resized first, so that a conversion costs only the target's size.
+    This is the host's form of the kernel "Resize". `y` and `uv` have a plane for each frame.
     """
+    jobs: list[PlaneJob] = []
+    for frame, luma, chroma in zip(frames, y, uv, strict=True):
+        if needs_conversion(frame._format):
+            _resize_and_convert(spec, frame, luma, chroma)
+            continue
+        jobs += frame_jobs(spec, frame, luma, chroma)
+        if jobs[-2].target is not luma:
+            result, tags = (
+                resized_format(spec, frame._format),
+                (frame.color_matrix, frame.color_range),
+            )
+            fill_bars(luma, chroma, bar_samples(spec.bar_color, result, *tags))
+    resize_planes(jobs)
+
+
+def _resize_and_convert(spec: ResizeSpec, frame: Frame, y: AnyPlane, uv: AnyPlane) -> None:
+    """The frame's own planes are resized first, so the conversion costs only the target's size."""
     source, result = frame._format, resized_format(spec, frame._format)
     across, down = _filters(spec, frame.width, frame.height, pixel_aspect_of(frame.info), source)
     shapes = (down.luma.count, across.luma.count), (down.chroma.count, 2 * across.chroma.count)
@@ -186,24 +209,28 @@ def _as_for_rgb(axis: _AxisFilter, placement: Placement, pitch: int, repeats: bo
     return axis._replace(chroma=Taps(pairs, count, width, first, span, offsets, weights))
 
 
+@functools.lru_cache(maxsize=1024)  # Crops have many more sizes than widths and heights.
 def _axis_filter(
     spec: ResizeSpec, placement: Placement, source: int, target: int, pitches: tuple[int, int]
 ) -> _AxisFilter:
     """`pitches` are those of the source's chroma and of the target's."""
     first, size, scaled, offset, flipped = placement
     start, stop = max(offset, 0), min(offset + scaled, target)
-    step, kind = size / scaled, (spec.interpolation, spec.antialias)
+    step = size / scaled
 
-    def taps(low: int, high: int, source_pitch: int, target_pitch: int) -> Taps:
+    def taps(low: int, high: int, source_pitch: int, target_pitch: int, widens: bool) -> Taps:
         """Fill samples `low` to `high` of a plane. A pitch is the pixels that a sample covers."""
         lead = offset + scaled - high * target_pitch if flipped else low * target_pitch - offset
         begin, end = first // source_pitch, -(-(first + size) // source_pitch)
         edge = (lead * step + first % source_pitch) / source_pitch
+        kind = spec.interpolation, spec.antialias and widens
         made = make_taps(end - begin, high - low, step * target_pitch / source_pitch, edge, *kind)
         made = made.within(begin, -(-source // source_pitch))
         return made.reversed() if flipped else made
 
     # A chroma pair that straddles the picture's edge belongs to the picture.
-    luma, pitch = taps(start, stop, 1, 1), pitches[1]
+    luma, pitch = taps(start, stop, 1, 1, True), pitches[1]
     low, high = start // pitch, -(-stop // pitch)
-    return _AxisFilter(luma, slice(start, stop), taps(low, high, *pitches), slice(low, high), pitch)
+    # In RGB, whose pitch is 1, these planes are part of the luma too.
+    chroma = taps(low, high, *pitches, spec.antialias_chroma or pitches[0] == 1)
+    return _AxisFilter(luma, slice(start, stop), chroma, slice(low, high), pitch)

@@ -52,6 +52,7 @@ class ResizeSpec:
         scaled: The size that the picture gets before it is cropped, in place of a `fit`.
         repeats_chroma: Give the result that resizing FFmpeg's RGB would. It says whether that RGB
             repeats each chroma sample across, and down, or else interpolates them.
+        antialias_chroma: If false, `antialias` is for the luma alone, which saves a third.
     """
 
     width: int
@@ -69,6 +70,7 @@ class ResizeSpec:
     scaled: tuple[int, int] | None = None
     repeats_chroma: tuple[bool, bool] | None = None
     bar_color: Rgb = BLACK_RGB
+    antialias_chroma: bool = True
 
     @classmethod
     def checked(

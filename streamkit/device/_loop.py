@@ -38,27 +38,41 @@ class Signal:
             event.set()
 
     async def wait(self, deadline: float = math.inf) -> None:
-        if deadline != math.inf:
-            with anyio.CancelScope(deadline=deadline):
-                await self.wait()
-            return
         try:
             task = asyncio.current_task()
         except RuntimeError:
             task = None
         if task is None:
             self._event = self._event or anyio.Event()
-            await self._event.wait()
+            with anyio.CancelScope(deadline=deadline):
+                await self._event.wait()
             return
         # Every hand-over between stages waits here, and a bare asyncio future costs a third as much
         # as an anyio event.
-        future = task.get_loop().create_future()
-        (futures := self._futures).append(future)
+        loop = task.get_loop()
+        (futures := self._futures).append(future := loop.create_future())
+        timer = None if deadline == math.inf else loop.call_at(deadline, _end_wait, futures, future)
         try:
             await future
         except BaseException:
-            futures.remove(future)
+            if future in futures:
+                futures.remove(future)
             raise
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+
+def _end_wait(futures: list[asyncio.Future[None]], future: asyncio.Future[None]) -> None:
+    if not future.done():
+        futures.remove(future)
+        future.set_result(None)
+
+
+def loop_clock() -> Callable[[], float]:
+    """Return what reads the time of the current loop, without anyio's search for that each time."""
+    native: Any = anyio.lowlevel.current_token().native_token
+    return native.time if isinstance(native, asyncio.AbstractEventLoop) else anyio.current_time
 
 
 def from_any_thread(callback: Callable[[], None]) -> Callable[[], None]:

@@ -15,6 +15,7 @@ from streamkit import (
     UsageError,
     When,
 )
+from streamkit.flow.parts import _for_each
 from tests.flow.cameras import Diary, batched_model, named
 from tests.flow.test_when import STAGES, is_even
 from tests.support.clocks import run_virtual, settle, virtual
@@ -111,3 +112,22 @@ async def test_bad_use():
         ForEach(below, Diary([]))
     with pytest.raises(ArgumentError, match="ForEach: split"):
         ForEach(3, Map(same))
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+async def test_a_quick_split_serves_waiting_items_in_one_trip_and_in_order(retries, monkeypatch):
+    calls, trips, answer = [], [], _for_each._answer_for_a_moment
+
+    def split(n):
+        calls.append(n)
+        if n == 7 and calls.count(7) == 1:
+            raise Boom
+        return [n]
+
+    monkeypatch.setattr(_for_each, "QUEUE_AHEAD", 60)
+    monkeypatch.setattr(_for_each, "_answer_for_a_moment", lambda *a: trips.append(1) or answer(*a))
+    each = ForEach(split, Map(same)).configure(on_error=lambda failure: None, retries=retries)
+    pairs = await (Source([range(12)]) | FlatMap(list) | each).collect()
+    assert pairs == [(n, [n]) for n in range(12) if retries or n != 7]
+    assert calls == sorted([*range(12), *[7] * retries])
+    assert len(trips) < 6

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from streamkit.device._device import Device
-from streamkit.device._loop import Signal
+from streamkit.device._loop import Signal, loop_clock
 from streamkit.flow.engine._device_memory import clear_traceback_locals, review_waiters
 from streamkit.flow.engine._node import Node
 from streamkit.flow.engine._parcel import SourceState
@@ -97,6 +97,7 @@ class Graph:
         self.spans = None if trace is None else trace._start(self.stats)
         self.outcome = None if trace is None else trace._outcome
         self.device = device
+        self.loop_time = loop_clock()
         self.context = contextvars.copy_context()
         self.nodes: dict[Node, None] = {}
         self.stage_names = Names()

@@ -7,8 +7,6 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
-import anyio
-
 from streamkit.flow.engine._items import infos_of, is_run
 from streamkit.flow.engine._link import Link
 from streamkit.flow.engine._parcel import Entry, Mark, Parcel
@@ -29,6 +27,7 @@ class Intake:
 
     def __init__(self, link: Link) -> None:
         self.link = link
+        self._loop_time = link.downstream.graph.loop_time
         self.ready: deque[Entry] = deque()
         self.deadline = math.inf
         self.cut: Literal["source", "frame"] | None = None
@@ -66,7 +65,7 @@ class Intake:
             self.link.stamps_arrivals = True
             for entry in self.link.entries:
                 if isinstance(entry, Parcel):
-                    entry.queued = anyio.current_time()
+                    entry.queued = self._loop_time()
 
     def poll(self) -> Entry | None:
         """Return the next entry, or None if there is none yet."""
@@ -110,7 +109,7 @@ class Intake:
         while self._count < self.batch_size:
             entry = self.link.pop(self.batch_size - self._count)
             if entry is None:
-                timed_out = self.deadline < math.inf and anyio.current_time() >= self.deadline
+                timed_out = self.deadline < math.inf and self._loop_time() >= self.deadline
                 if gathered and (self.link.ended or timed_out):
                     break
                 return None

@@ -4,8 +4,6 @@ import sys
 from collections import deque
 from typing import TYPE_CHECKING
 
-import anyio
-
 from streamkit.flow.engine._items import is_run
 from streamkit.flow.engine._parcel import Entry, Mark, Parcel
 
@@ -71,7 +69,7 @@ class Link:
         if downstream.pace is not None:
             downstream.pace.note_arrival()
         if self.stamps_arrivals:
-            parcel.queued = anyio.current_time()
+            parcel.queued = downstream.graph.loop_time()
         if ledger.entered >= ledger.latencies.due:
             ledger.time_arrival()
         if frames > 1 and self.max_frames == LINK_FRAMES and is_run(parcel.item):

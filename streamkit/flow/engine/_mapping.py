@@ -24,7 +24,7 @@ _NOT_RUN: Any = object()
 
 # Blocking calls are queued ahead to cover about this many seconds. Quick calls then share one wake-
 # up of the thread. Slow calls leave the newest item upstream, where a `Buffer` may replace it.
-_QUEUE_AHEAD = 0.001
+QUEUE_AHEAD = 0.001
 # A sink that feeds an encoder's threads would leave them idle while it waited for the event loop.
 _SINK_QUEUE_AHEAD = 0.02
 
@@ -349,7 +349,7 @@ class _BlockingMap(_ConcurrentMap):
         self._seconds = math.inf
 
     def size(self) -> int:
-        ahead = _QUEUE_AHEAD if self.node.outputs else _SINK_QUEUE_AHEAD
+        ahead = QUEUE_AHEAD if self.node.outputs else _SINK_QUEUE_AHEAD
         by_time = int(ahead / (self._seconds + 1e-9))
         by_bytes = LINK_BYTES // (self.nbytes + 1)
         return max(self.least_size, min(LINK_FRAMES, self._queue._depth, by_time, by_bytes))

@@ -7,13 +7,12 @@ that comes out with no result before it tells the join that the stage left those
 
 import itertools
 import math
+import time
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar, final
-
-import anyio
+from typing import Any, Literal, NamedTuple, TypeVar, cast, final
 
 from streamkit._arguments import function, positive, whole
 from streamkit._errors import InputError, JointError, UsageError
@@ -25,6 +24,7 @@ from streamkit.flow.engine._download import to_host
 from streamkit.flow.engine._graph import Graph
 from streamkit.flow.engine._items import read_only
 from streamkit.flow.engine._link import Link
+from streamkit.flow.engine._mapping import QUEUE_AHEAD
 from streamkit.flow.engine._node import Node, is_async, not_awaitable
 from streamkit.flow.engine._options import Options
 from streamkit.flow.engine._parcel import Mark, Origin, Parcel
@@ -72,7 +72,7 @@ class _PartsStage(Stage[In, Out]):
         await context.each(admit)
 
     @abstractmethod
-    async def _split(self, gate: Node, parcel: Parcel) -> list[Parcel]: ...
+    async def _split(self, gate: "_GateNode", parcel: Parcel) -> list[Parcel]: ...
 
     @staticmethod
     @abstractmethod
@@ -117,9 +117,7 @@ class ForEach(_PartsStage[In, tuple[In, list[Out | None]]]):
         function("ForEach", "split", split)
         super().__init__(split, stage, max_held, timeout)
 
-    async def _split(self, gate: Node, parcel: Parcel) -> list[Parcel]:
-        split = self._fn
-
+    async def _split(self, gate: "_GateNode", parcel: Parcel) -> list[Parcel]:
         def listed(parts: Any) -> list[Any]:
             if not isinstance(parts, Iterable) or isinstance(parts, str | bytes | Mapping):
                 raise InputError(
@@ -127,12 +125,7 @@ class ForEach(_PartsStage[In, tuple[In, list[Out | None]]]):
                 )
             return list(parts)
 
-        if is_async(split):
-            parts = listed(await split(parcel.item))
-        else:
-            parts = await gate.call(
-                lambda item: listed(not_awaitable(split, split(item))), parcel.item
-            )
+        parts = await gate.apply(self._fn, parcel, listed)
         # A part of a batch may be of any of its rows, so it answers to no caller.
         origin = (
             parcel.origins[0] if len(parcel.origins) == 1 else parcel.origins[-1].without_caller()
@@ -176,8 +169,8 @@ class When(_PartsStage[In, tuple[In, Out | None]]):
         function("When", "test", test)
         super().__init__(test, stage, max_held, timeout)
 
-    async def _split(self, gate: Node, parcel: Parcel) -> list[Parcel]:
-        if not await gate.call(self._fn, parcel.item):
+    async def _split(self, gate: "_GateNode", parcel: Parcel) -> list[Parcel]:
+        if not await gate.apply(self._fn, parcel, bool):
             return []
         return [Parcel(read_only(parcel.item), parcel.origins, parcel.batched)]
 
@@ -246,6 +239,36 @@ class _GateNode(StageNode):
         self.requests: deque[_Request] = deque()
         self.unanswered: dict[int, _OpenPart] = {}
         self.last_number = 0
+        self._answers: deque[tuple[Parcel, Any, Exception | None]] = deque()
+
+    async def apply(
+        self, fn: Callable[[Any], Any], parcel: Parcel, finish: Callable[[Any], Out]
+    ) -> Out:
+        """Return `finish(fn(item))`.
+
+        The trip to a thread costs more than a quick call does. So it also serves the items that are
+        waiting, and their answers are kept until their turn.
+        """
+        if is_async(fn):
+            return finish(await fn(parcel.item))
+        while self._answers and self._answers[0][0] is not parcel:  # A `Buffer` has dropped it.
+            self._answers.popleft()
+        if not self._answers:
+            link, is_timed = self.inputs[0], self.timeout is not None
+            waiting = () if is_timed or link.live or self.intake.ready else link.entries
+            parcels = [parcel, *(entry for entry in waiting if isinstance(entry, Parcel))]
+            self._answers = await self.call(_answer_for_a_moment, fn, finish, parcels)
+        _, answer, error = self._answers.popleft()
+        try:
+            if error is not None:
+                raise error
+        finally:
+            del error  # The traceback would otherwise tie it into a cycle.
+        return cast(Out, answer)
+
+    def release_items(self) -> None:
+        self._answers.clear()
+        super().release_items()
 
     async def admit(self, parts: list[Parcel]) -> None:
         """Hold the current item, and send all its parts into the stage, however full that is."""
@@ -254,7 +277,9 @@ class _GateNode(StageNode):
         if self.timeout is not None:
             await self.pause_timer()
         results, parts = [None] * len(parts), [] if inward.closed else parts
-        request = _Request(self.last_number + len(parts), anyio.current_time(), len(parts), results)
+        request = _Request(
+            self.last_number + len(parts), self.graph.loop_time(), len(parts), results
+        )
         for place, part in enumerate(parts):
             number = self.last_number = self.last_number + 1
             self.unanswered[number] = _OpenPart(request, place, part.batched)
@@ -284,6 +309,27 @@ class _GateNode(StageNode):
         if (held := self.outputs[1]).full:
             held.downstream.wake()  # No more items can come to fill a batch.
         await super().wait_for_room()
+
+
+def _answer_for_a_moment(
+    fn: Callable[[Any], Any], finish: Callable[[Any], Any], parcels: list[Parcel]
+) -> deque[tuple[Parcel, Any, Exception | None]]:
+    """Stop at an error, so that a retry keeps the order of the calls."""
+    answers, deadline = (
+        deque[tuple[Parcel, Any, Exception | None]](),
+        time.monotonic() + QUEUE_AHEAD,
+    )
+    for parcel in parcels:
+        try:
+            answers.append((parcel, finish(not_awaitable(fn, fn(parcel.item))), None))
+        except Exception as error:
+            if not answers:
+                raise
+            answers.append((parcel, None, error))
+            break
+        if time.monotonic() >= deadline:
+            break
+    return answers
 
 
 def _numbered(origin: Origin, number: int) -> Origin:
@@ -398,7 +444,7 @@ class _PartsJoinNode(Node):
         gate, held = self._gate, self.inputs[1]
         if request.number <= self._flushed_through or held.ended:
             await self.park("starved", self.inputs[:1])
-        elif not held.full and anyio.current_time() < (due := request.sent + self._timeout):
+        elif not held.full and self.graph.loop_time() < (due := request.sent + self._timeout):
             await self._wait_for_input(due)
         elif all(
             # A node that is starved but has no `waiting_on` has a batch timeout running.

@@ -19,10 +19,9 @@ from stages.kernels._concat import concat_channels
 from stages.opencl._backend import Program
 from stages.opencl._grid import SLOTS, kernel_source
 from stages.opencl._jobs import concat_grids, format_grids, resize_grids
-from stages.resize._operator import resize_batch
 from stages.tensors._format import format_batch
 from stages.transform._cropping import Rectangle
-from stages.transform._resizing import resize_step, resized_format
+from stages.transform._resizing import resize_batch, resize_step, resized_format
 from stages.transform._specs import FormatSpec, RenderSpec, ResizeSpec
 from streamkit.tensor import Quant
 from tests.support.media import noise_frame, tensors
