@@ -204,7 +204,7 @@ class Schedule:
                 prefetcher.decoders, prefetcher.cores = division.decoders, division.cores
                 prefetcher.frame_bytes = self._frame_bytes
                 state.cores, state.is_on_tail = division.cores, not isinstance(work, DecodeTask)
-                threads = _cores.frame_threads(state.cores)
+                threads = _cores.frame_threads(state.cores, output.packets_left)
                 steps = self._read.decode(state.decoder, work, threads, prefetcher.packets())
                 state.steps, state.output = self._session.items_of(steps), output
             self.outputs.append(output)
@@ -216,7 +216,8 @@ class Schedule:
         packets, nbytes = len(work.packets), work.nbytes + len(work.wanted) * self._frame_bytes
         begun = sum([max(0, each.packets_left) for each in self.outputs.copy() if not each.done])
         others = begun + self._prefetcher.packets_left - packets
-        return _cores.divide(self._share, packets, nbytes, others, len(self._decoders))
+        pixels = self._read.coding.facts.pixels
+        return _cores.divide(self._share, packets, nbytes, others, len(self._decoders), pixels)
 
     def _decode(
         self, state: DecoderState, output: TaskOutput, room: float, deadline: float

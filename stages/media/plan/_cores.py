@@ -23,7 +23,7 @@ _PACKETS_WORTH_THREADS = 8
 # Python has most of the work on a smaller picture, so threads would only wait for its lock. Such
 # a video gets one decoder, which reads far ahead so as to meet the event loop seldom.
 _PIXELS_WORTH_THREADS = 48 * 48
-# At the end of a file, a shorter task than this is not worth the memory of frame threads.
+# At the end of a file, a task of fewer small pictures is not worth the memory of frame threads.
 _SHORT_LAST_TASK = 2 * _LEAST_PACKETS
 # Frame threads delay each frame, so a live source gets them only if one core may not keep up.
 _LIVE_PIXELS_FOR_ONE_CORE = 1920 * 1088
@@ -66,9 +66,13 @@ def pace_for(budget: int, sources: int, pixels: int) -> Pace:
     return Pace(0.1 if is_crowded else 0.05, frames)
 
 
-def frame_threads(cores: int) -> int:
-    """Frame threads often wait for each other, so it takes one more to keep the cores busy."""
-    return min(cores + 1, _MOST_FRAME_THREADS) if cores > 1 else 1
+def frame_threads(cores: int, packets: int = 0) -> int:
+    """Frame threads often wait for each other, so it takes more of them to keep the cores busy.
+
+    Each costs memory and a frame's delay, so only a long task of a stored video gets two more.
+    """
+    more = 2 if packets >= _SHORT_LAST_TASK else 1
+    return min(cores + more, _MOST_FRAME_THREADS) if cores > 1 else 1
 
 
 def least_packets(cores: int, pixels: int, frame_bytes: float, packets_left: float) -> float:
@@ -91,7 +95,9 @@ def live_cores(budget: int, pixels: int) -> int:
     return min(budget, -(-pixels // _LIVE_PIXELS_FOR_ONE_CORE))
 
 
-def divide(cores: int, packets: int, nbytes: int, other_packets: float, existing: int) -> Division:
+def divide(
+    cores: int, packets: int, nbytes: int, other_packets: float, existing: int, pixels: int
+) -> Division:
     """Divide a source's `cores` as a task starts.
 
     Args:
@@ -99,9 +105,10 @@ def divide(cores: int, packets: int, nbytes: int, other_packets: float, existing
         nbytes: The size of its packets and of its wanted frames.
         other_packets: How many more the source has left to decode, in other tasks.
         existing: How many decoders the source already has.
+        pixels: The size of a picture.
     """
     most_bytes, tasks_left = cores * _MOST_BYTES_A_CORE, other_packets / packets
-    if packets < _SHORT_LAST_TASK:
+    if packets * max(1, pixels / _SMALL_PIXELS) < _SHORT_LAST_TASK:
         tasks_left = max(tasks_left, existing - 1)
     decoders = int(min(cores, MOST_DECODERS, 1 + most_bytes // nbytes, 1.5 + tasks_left))
     spare_bytes = max((decoders - 1) * nbytes, cores * _LEAST_BYTES_A_CORE) if decoders > 1 else 0

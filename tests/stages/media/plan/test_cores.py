@@ -25,7 +25,7 @@ MB, VGA = 1_000_000, 640 * 480
     ],
 )
 def test_dividing_cores(cores, packets, nbytes, others, existing, expected):
-    assert divide(cores, packets, nbytes, others, existing) == expected
+    assert divide(cores, packets, nbytes, others, existing, 640 * 360) == expected
 
 
 def test_sources_share_the_budget_and_take_longer_slices_when_crowded():
@@ -41,6 +41,12 @@ def test_tiny_pictures_get_one_decoder_that_reads_far_ahead():
 
 def test_frame_threads():
     assert [_cores.frame_threads(cores) for cores in (1, 2, 64)] == [1, 3, 16]
+    assert [_cores.frame_threads(cores, packets=240) for cores in (1, 2)] == [1, 4]
+
+
+def test_the_last_gop_gets_every_core_if_its_pictures_are_large():
+    cores = [divide(2, 30, 10**6, 0, 2, pixels).cores for pixels in (640 * 360, 1920 * 1080)]
+    assert cores == [1, 2]
     assert [_cores.live_cores(3, pixels) for pixels in (1920 * 1080, 2560 * 1440, 10**8)] == [
         1,
         2,
