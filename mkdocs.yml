@@ -12,6 +12,7 @@ nav:
   - stages.md
   - streamkit.md
   - modules.md
+  - upstream.md
 plugins:
   - mkdocstrings:
       handlers:

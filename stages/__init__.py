@@ -1,4 +1,22 @@
-"""Video stages for streamkit: sources, resize, format, tensor stages, models and sinks."""
+"""Video stages for streamkit: sources, resize, format, tensor stages, models and sinks.
+
+Every item can be kept, copied and pickled. A deep copy or a pickle holds only the item's own
+pixels, and those of any `info.frame`. Arrays that were read-only stay so. Download an item from a
+card before pickling it. A batch takes slices, and its `len` is its real frames, since a short one
+is never padded.
+
+Limits:
+    What is past a limit is refused before it is allocated, and the error names the limit.
+
+    - A decoded frame: 8192 x 8192 pixels, in any shape. In FLV and MPEG-PS, FFmpeg decodes one
+      frame to learn the size.
+    - A side given to `Resize`, `MluResize`, `RawFrames` or `Synthetic`: 32,768 pixels.
+    - One frame's tensor, with its padding: 8 GiB.
+    - Any result or batch: what the process has left of the machine's memory, of its container's,
+      and under `ulimit -v` and `-d`. A batch is judged by the frames that it really holds, so a
+      very large `batch_size` takes a short video whole. On a card, the card's memory is the limit.
+    - The limits that can be raised are arguments: `max_bytes`, `max_pixels` and `spool_bytes`.
+"""
 
 from stages._errors import (
     DecodeError,

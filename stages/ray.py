@@ -54,6 +54,39 @@ def read_videos(
         num_cpus: What each task asks of Ray. Its whole part, at least 1, is the thread budget.
         tone_map: As in `Decode`, for every video. So are `background` and `on_damage`.
         ray_options: For `ray.data.read_datasource`, such as `memory` or `concurrency`.
+
+    Columns:
+        A tile or a crop also has "region". A `TensorBatch` gives "array", and a result the model's
+        outputs by name. A dict with one `FrameInfo` among its values gives its other keys, and a
+        `Reduced` its "value", with no index or time. A tuple gives each member's, with `_0`, `_1`
+        and so on, and a list a row for each entry.
+
+    Tasks:
+        A task reads up to 64 videos in turn. A cluster with no workers yet gets tasks for 200, so
+        that it grows, and `override_num_blocks` sets their number. More `num_cpus` mean fewer
+        copies of the model, and under 1, tasks overlap their waits for storage.
+        `Infer(path.read_bytes())` sends a model along. A stage's own `work` runs for each video.
+
+        Rows leave the pipeline in pieces of about 8 MB. A worker keeps up to 160 MB of buffers, and
+        the models of its last two datasets. s3:// is tested against a local server, and gs:// is
+        not.
+
+    Failures:
+        A damaged video keeps its good frames. A dead worker's task runs again, after a wait that
+        doubles from 0.25 s to 8 s. After two deaths on a node it reads in a child process, and a
+        video that kills that gets a row.
+
+        Ray skips the blocks that it already has. So use no `Map(ordered=False)`, `Route`, dropping
+        `Buffer` or random filter, and expect side effects to be repeated.
+
+    Parts:
+        They are equal, and give just the frames of a whole read, whatever the sampling. Stages
+        start afresh in each, so a `Window` never spans two, and a `Reduce` gives a row for each.
+        Damage ends only its own part, and a cut video gets a row for each part that lacks frames.
+
+        In an MP4 a part seeks to its start. In other containers it reads the packets before it, so
+        keep parts to minutes. A video is not split over HTTP, with `count`, with no duration, with
+        a first GOP longer than a part, or if sampling has to decode it all.
     """
     whole = checked_videos("read_videos", videos, is_local=filesystem is None)
     whole = with_settings("read_videos", whole, tone_map, background, on_damage)

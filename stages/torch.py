@@ -63,6 +63,14 @@ class ClipDataset(Dataset):  # type: ignore[misc]
     seconds of its frames. Everything random is drawn anew each time, from torch's generator. After
     `set_epoch` it follows from `seed`, the epoch and the index alone.
 
+    With `audio_rate`, the sound starts at the first frame's time, and lasts as long as the clip. A
+    padded clip's last time repeats, and so do frames where `fps` is above the video's rate.
+    `clips=1` is the middle one. Bytes have the "source" "video 7". Clips can share a batch only at
+    one size, and the sound of videos with different rates only with `fps`.
+
+    An MP4 lists its frames. Other containers are scanned for each clip, which matters for long
+    videos. The workers share the cores among LOCAL_WORLD_SIZE ranks too.
+
     Args:
         videos: Anything that `VideoReader` takes, in any sequence, such as a column of a table. An
             entry is looked at only when it is used. The same holds for `labels` and `spans`.
@@ -88,6 +96,11 @@ class ClipDataset(Dataset):  # type: ignore[misc]
             worker, in place of the log.
         threads: The cores for each clip. By default the loader's workers share the machine's.
         stream: As in `VideoReader`. So are the arguments that follow it.
+
+    Bad videos:
+        `on_error` also covers a wrong entry or span, and the `item` of a `Failure` is the index. If
+        32 replacements fail too, that is a `DecodeError`. A damaged GOP matters only to the clips
+        in it, but a video that is cut short is bad as a whole, unless `on_damage="skip"`.
     """
 
     def __init__(
@@ -172,7 +185,12 @@ class ClipDataset(Dataset):  # type: ignore[misc]
         return self._sampler.follow(item, boxes=boxes, points=points, masks=masks)
 
     def set_epoch(self, epoch: int) -> None:
-        """Fix the clips and augmentations until the next call. It reaches persistent workers."""
+        """Fix the clips and augmentations until the next call. It reaches persistent workers.
+
+        A pickled or deep-copied dataset has an epoch of its own. After `random_split` or `Subset`,
+        call this on the `ClipDataset` itself. A loader that Accelerate has prepared may call it
+        with its own count, so set that loader's epoch too.
+        """
         self._epoch.set(epoch)
 
     def __len__(self) -> int:
@@ -238,6 +256,9 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
     such a time is NaN. Each video is read by just one loader worker of one rank, so the ranks may
     get different numbers of frames.
 
+    A video's frames stay together and in order. `read_videos` lists the columns. `set_epoch`
+    reaches persistent workers, and a pickled or deep-copied dataset has an epoch of its own.
+
     Args:
         videos: Paths, URLs or `Decode`s, in the same order on every rank.
         stages: What follows `Decode`; or a function that returns it, called in each worker.
@@ -250,6 +271,17 @@ class VideoDataset(IterableDataset):  # type: ignore[misc]
         on_error: When a video fails, "raise" ends the iteration; "skip" logs it and goes on to
             the next; a function is given a `Failure`, in the worker, in place of the log.
         tone_map: As in `Decode`, for every video. So are `background` and `on_damage`.
+
+    With Accelerate:
+        It divides a prepared loader among the ranks, as the dataset does too. So on several ranks
+        it is a `UsageError` not to say which of them should.
+
+        - Give the dataset the process's `rank` and `world_size`, and do not prepare its loader.
+          Each video is decoded once, and you move each batch to the device.
+        - Or give it `rank=0, world_size=1`, and Accelerate
+          `DataLoaderConfiguration(dispatch_batches=False)`. Every rank then decodes every video.
+        - Or give it those, and the loader a `collate_fn` that leaves out "source", since Accelerate
+          sends only tensors. Rank 0 then decodes for all.
     """
 
     def __init__(

@@ -1,6 +1,21 @@
 """Asynchronous streaming pipelines with back-pressure, for asyncio and trio.
 
 This is the runtime. The video stages are in the `stages` package.
+
+Words and units:
+    - An item is what a link carries. A batch is an item of several frames, with `len`, slices and
+      `infos`. Statistics count frames.
+    - A source is where frames start. A live source cannot wait, and a stored video can. A recording
+      is a file that `SegmentSink` or `ClipSink` has written.
+    - A device is what blocking calls and kernels run on, and a queue is a series of calls on it.
+    - Times are in seconds, and `nbytes`, `memory` and `max_bytes` in bytes. `fps` goes by the
+      video's time, and `rate` by the wall clock.
+    - Sizes are width and height, and boxes left, top, right and bottom. Shapes are in numpy's
+      order.
+    - `concurrency` is how many at once, `threads` the host's cores, and `cores` a card's.
+    - `on_error` is "raise", "skip" or a function. Nothing replaces a file without `overwrite`.
+
+    `ResizeAttr` and `MluResize` are the exception: they keep Cambricon's names.
 """
 
 from streamkit._errors import (

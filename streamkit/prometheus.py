@@ -66,6 +66,12 @@ class Collector(registry.Collector):
 
     Args:
         runs: By the name for their label. You may change the mapping later.
+
+    Metrics:
+        Each name begins with `streamkit_`. `frames_total` has the label `outcome`, `seconds_total`
+        has `state`, and `latency_seconds` has `percentile`: 50, 95 or 99. The others are
+        `emitted_frames_total`, `abandoned_calls_total`, `queue_depth_frames`, `memory_bytes`,
+        `source_connected`, `source_frame_age_seconds` and `source_recording`.
     """
 
     def __init__(self, runs: Mapping[str, Run[Any]]) -> None:

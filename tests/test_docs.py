@@ -39,7 +39,9 @@ def run(block, folder):
     if "supervision" in block:  # Without OpenCV, which trackers brings, it warns.
         require("trackers")
     result = subprocess.run([sys.executable, "-W", "error", "-c", block], **how)
-    assert result.stderr == ""
+    logged, promised = result.stderr.splitlines(), re.findall(r"# logs: (.*)\.\.\.", block)
+    assert len(logged) == len(promised), result.stderr
+    assert all(map(str.startswith, logged, promised))
     return result
 
 
@@ -51,3 +53,13 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_guide_shows_one_way_to_run_and_cards_only_on_their_own_road(page):
+    text = (ROOT / page).read_text()
+    for block in code_blocks(page):
+        assert "anyio.run" not in block
+        assert not ("async with" in block and "_blocking" in block)
+    if page.startswith(("docs/files/", "docs/cameras/")):
+        assert not re.search(r"accelerators/|Device|Mlu|FPGA|Quant|Profile|simulat", text)

@@ -1,5 +1,6 @@
 import ast
 import importlib.util
+import inspect
 import pkgutil
 import re
 import subprocess
@@ -96,10 +97,12 @@ def test_no_module_is_public_by_accident():
     assert found | {"streamkit", "stages"} == set(api.MODULES)
 
 
-def test_every_public_name_is_in_the_docs():
-    text = "".join((ROOT / page).read_text() for page in PAGES)
-    names = {re.split(r"[ .(]", line)[1] for name in api.MODULES for line in api.recorded(name)}
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
+def test_every_public_class_and_function_has_a_docstring_for_the_reference():
+    named = [getattr(package, name) for package in (streamkit, stages) for name in package.__all__]
+    named = [each for each in named if inspect.isclass(each) or inspect.isfunction(each)]
+    assert [each for each in named if not each.__doc__] == []
+    reference = "".join((ROOT / page).read_text() for page in PAGES if "reference" in page)
+    assert set(re.findall(r"^::: (.*)", reference, re.M)) == set(api.MODULES)
 
 
 @pytest.mark.parametrize(("package", "also"), [("streamkit", {"av", "stages"}), ("stages", set())])

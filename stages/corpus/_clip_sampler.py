@@ -31,7 +31,10 @@ _TELLING_BYTES = 4096
 @final
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ClipSampler:
-    """Draws a clip from each video that it is called with. `ClipDataset.sampler` makes one."""
+    """Draws a clip from each video that it is called with. `ClipDataset.sampler` makes one.
+
+    Each call draws anew, also in forked workers. With `key=`, the draws follow from that alone.
+    """
 
     _spacing: Spacing
     _transform: RenderSpec

@@ -6,14 +6,14 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Literal, final
+from typing import final
 
 import numpy as np
 
 from stages._arguments import integer, positive
 from stages._errors import DecodeError
 from stages._limits import MOST_CHANNELS, MOST_SAMPLE_RATE
-from stages.items._backlog import Backlog
+from stages.items._backlog import Backlog, Outcome
 from stages.items._packet import Packet
 from stages.items._sound import Sound
 from stages.media._payload import Payload
@@ -23,7 +23,6 @@ from streamkit import ArgumentError, InputError, Stage, StageContext
 
 _log = logging.getLogger("streamkit")
 
-Outcome = Literal["consumed", "filtered", "dropped", "failed", "discarded"]
 
 # A shorter gap in the sound becomes silence. After a longer one, the pieces start afresh.
 _LONGEST_GAP = 1.0
@@ -38,6 +37,8 @@ class DecodeAudio(Stage[Packet, Sound]):
     A source's pieces follow on from each other, on the clock of its frames. The last before its
     end, a reconnection or a gap of over a second may be short. Each source has a decoder of its
     own, so this may follow a `Merge`. It never makes a live source wait.
+
+    A camera with no sound gives the event "no_audio".
 
     Args:
         rate: The samples a second.
@@ -91,7 +92,7 @@ class _SoundWorker:
     def put(self, packet: Packet) -> None:
         if not isinstance(packet, Packet):
             raise InputError(f"DecodeAudio: needs packets from Demux, not {packet!r:.80}")
-        self.is_live = packet._opening is not None and packet._opening.is_live
+        self.is_live = packet._is_live
         if packet.kind == "audio":
             self._packets.put(packet, may_drop=self.is_live)
             return

@@ -42,6 +42,64 @@ class Demux(Producer[Packet]):
         backlog_seconds: How much a live source keeps for a slow pipeline. Beyond that it drops its
             oldest GOPs, each as a whole.
         on_damage: Whether a stored video that is cut short is an error, or only an event.
+
+    Cameras:
+        A source that declares a duration is a stored video, so an endless MPEG-TS or FLV over HTTP
+        needs `live=True`. Live HLS is played out at its own pace. Outside Linux a capture device
+        needs its kind, as in `Decode("0", format="avfoundation")`. RTMP, SRT, RTP and UDP addresses
+        are cameras too. Of those only rtmps is tested, and real capture hardware is not.
+
+        A raw stream that is pushed with `format` and `live=True` is timed as it arrives. Each frame
+        comes out by the time that two more have been sent.
+
+        Each connection starts at a keyframe, and may have another size. Across a reconnection,
+        `time` runs on by the wall clock. The events are "connected", "disconnected" with the cause
+        and the wait, and "damaged", at most once a second. At most 64 MB of packets wait, and a
+        loss of GOPs is a warning and the event "packets_dropped".
+
+        Live HLS has a segment's time more than `read_timeout`, and capture devices may ignore
+        timeouts. A read from a silent camera cannot be interrupted: closing then takes 0.75 s, and
+        leaves its thread to end at the timeout.
+
+    Certificates:
+        For https, rtsps and rtmps, the certificate must name the URL's host or IP address. That
+        holds after a redirect too, and for each playlist, key and segment of HLS. SSL_CERT_FILE and
+        SSL_CERT_DIR move Python's store, and `verify` may also be a folder of hashed names. With
+        `verify=False`, anyone on the network path can pose as the camera and take its password.
+
+        Of `options`, "verifyhost" is the name to expect, and "cert_file" and "key_file" are a
+        client certificate. "tls_verify" and "ca_file" overrule `verify`.
+
+        `verify` does not reach the files that an ffconcat or DASH playlist names. With PyAV 18 they
+        may use https only if `verify=False`. With PyAV 19, FFmpeg checks them against its own
+        store.
+
+    HTTP:
+        Python makes the requests, with httpx2.
+
+        - A whole read is one request. Sampling and the reader fetch ranges, which start at 128 KiB
+          after a seek and grow; after 8 MiB in a row, one takes the rest. A server that ignores
+          ranges is read in order, or downloaded first if the read must seek.
+        - A download that breaks off or comes short resumes. A server that is busy (408, 429, 500,
+          502, 503 or 504) or goes away gets five more tries, after 0, 0.25, 1, 2 and 4 s or its
+          Retry-After. Those waits add up to the timeout at most. A timeout is not tried again, nor
+          a server that cannot be reached at the opening.
+        - A file that changes is a `DecodeError`, if its size, ETag, date or last bytes show it.
+          With ranges, one that only grows is read to its first size. For a URL that serves only
+          once, or mirrors with different ETags, give `options={"seekable": 0}`.
+        - An HLS segment or variant that cannot be opened is damage. A certificate or a timeout is
+          never skipped.
+        - A login in the URL answers basic and digest challenges, from that server alone.
+        - These `options` apply: headers, user_agent, referer, cookies, auth_type, method,
+          post_data, content_type, offset, end_offset and http_proxy. The variables http_proxy,
+          https_proxy, all_proxy and no_proxy apply as in curl.
+        - Headers, and cookies that name no domain, go to the URL's own host and port alone. The
+          exceptions are Accept, Accept-Language, Origin, Referer and User-Agent.
+
+    Passwords:
+        A source's name has `***` for the values of password, pwd, token, key, signature, jwt and
+        the like. So it has for a JSON Web Token and for a login that is only a token, also in a URL
+        inside the URL. A secret elsewhere in the path stays in the name that errors show.
     """
 
     def __init__(

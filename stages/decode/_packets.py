@@ -26,10 +26,29 @@ class DecodePackets(Stage[Packet, Frame]):
     and if decoding itself is too slow, whole GOPs. The arguments that are not listed here are those
     of `Decode`, and apply to each source.
 
+    It drops GOPs once it is 4 s behind, and passes over the rest of a GOP that lacks a packet. A
+    file waits for the pipeline and would hold up the cameras behind it, so give files a stage of
+    their own. For files alone `Decode` is faster, since it seeks and decodes GOPs side by side.
+    Once `end`, `times` or `indices` want no more, the stage ends as `Take` does; after a `Merge` it
+    counts that source's further packets as filtered.
+
     Args:
         motion: Mark the frames as this `Motion` would, and decode only keyframes while nothing
             moves. When one of them shows a change, the GOP before it is decoded after all.
         backlog: The frames that each live source keeps for a slow pipeline.
+
+    With motion:
+        An event starts at the same frame as with everything decoded, and its end may differ by a
+        frame or two. The frames that are passed over count as filtered, and keep their indices.
+
+        - A `ClipSink`'s `lag` must be longer than a GOP and the model's delay together.
+        - Motion that begins and ends between two keyframes, and leaves no trace, is missed.
+        - While it catches up, the decoder waits for the pipeline as long as it stays at twice real
+          time. Then it drops frames, but never an event's first.
+        - If a camera falls silent, the packets in hand are decoded within 6 s.
+        - A stream with gradual refresh is all decoded. So is a GOP of over 1,024 frames or 32 MB.
+        - It saves most when only a `Merge` stands after `Demux`, since the packets then travel a
+          GOP at a time.
     """
 
     def __init__(

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from stages.decode._budget import decoding_on, sources_on
 from stages.decode._idle import IdleDecoding, IdleSources
 from stages.decode._session import Item, Session, Step, frames_in
 from stages.decode._settings import FrameSettings
-from stages.items._backlog import Backlog
+from stages.items._backlog import Backlog, Outcome
 from stages.items._frame import Frame
 from stages.items._packet import Packet
 from stages.media._forward import ForwardRead
@@ -27,8 +27,6 @@ from stages.media.demux._timeline import Timeline
 from stages.media.plan._cores import frame_threads, live_cores, share_of
 from stages.motion._detector import MotionDetector
 from streamkit import InputError, StageContext
-
-Outcome = Literal["consumed", "filtered", "dropped", "failed", "discarded"]
 
 # A decoder that is this many seconds behind its camera passes over whole GOPs.
 _MOST_LAG = 4.0

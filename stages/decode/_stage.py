@@ -39,6 +39,8 @@ class Decode(Producer[Frame]):
     that `start`, `end` and `keyframes` leave, keep the video's order, and repeat none. A frame
     within 2 ms of a time, or a quarter of a frame period if that is less, counts as being at it.
 
+    `Demux` describes cameras, HTTP, certificates and passwords, and `DecodeError` damage.
+
     Args:
         source: A path, a pattern such as "shot_%04d.png", a URL, a capture device, the video's
             bytes, a binary file, or an async stream of bytes.
@@ -79,6 +81,78 @@ class Decode(Producer[Frame]):
         options: FFmpeg's own options for those, such as {"video_size": "1280x720"}.
         spool_bytes: The most that a stream may take on disk, where it has to be copied there. By
             default that is 8 GiB, or half of the temporary folder's free space if that is less.
+
+    Sources:
+        - A path or a file:// URL may be a video, an image, a GIF or a named pipe. Numbered images
+          begin at the lowest number, and `options={"framerate": 10}` sets their rate. s3:// and
+          gs:// are read by ranges, through pyarrow.
+        - A binary file that seeks is read from its position, and is not closed. One that does not,
+          or an async stream, serves one run and is read about 1 MB ahead. An error in it is raised
+          as itself. It is first copied to disk if it is an MP4 with its index last, or for `count`
+          or `loop`. Raw video has no signature, so as bytes it needs `format`.
+        - An async stream is decoded on every core while its sender stays ahead, and from then on
+          packet by packet, so that no frame waits for later bytes.
+        - Of several video streams, one that moves comes before a still, and then the default one,
+          or else the largest. Cover art is read only by its number. A photo with a gain map is one
+          frame. A HEIF photo in tiles is refused, as is animated WebP with PyAV 18.
+        - Local files and bytes can open nothing else, and a URL no local file, but by `allow`.
+          `format` and `options` can lift those limits, so they must be trusted. An option that none
+          of FFmpeg's formats, devices or protocols has is refused.
+
+    Sampling:
+        A short video may give fewer frames than were asked for. `count=1` is the middle one, and
+        `count` takes a first pass, except on a whole MP4. Whole GOPs and the ends of GOPs that are
+        not needed are not decoded. Nor are the frames that no other refers to, in H.264, HEVC, AV1
+        and MPEG-2; VP8 and VP9 have none, since each leaves state for the next.
+
+        - An MP4 with at most one edit is read only where needed, if the source seeks. So is
+          Matroska, where that saves 30 s or more, except with `indices`; `info.index` is None from
+          then on. In other containers all packets are read, and counted as filtered.
+        - Everything is decoded in codecs other than H.264, HEVC, AV1, VP8, VP9, MPEG-1, 2 and 4 and
+          the common intra-only ones. So it is for interlaced H.264 or HEVC, gradual refresh, and
+          open GOPs with no display times, as in AVI. So it is after a GOP of over 32 MB or 4,096
+          frames, disordered timestamps, or a splice of HEVC.
+
+    Seeking:
+        Before a seek in H.264 or HEVC, the keyframes on the way are checked for parameter sets that
+        later ones do not repeat, and in MP4 for a splice of HEVC. If there is one, the packets are
+        read after all. Over a network or through your own class of file, each check is a request,
+        so it is made only if the first keyframe has parameter sets and the one sought has none.
+
+        Only a full read finds parameter sets that are sent once in a packet that is no keyframe, or
+        a timestamp that goes back. Where timestamps disagree with the pictures' order in a single
+        place, a sample may be the neighbouring frame.
+
+    Time:
+        `info.time` never decreases, and edit lists are followed. A frame whose timestamp is missing
+        or goes back comes one frame period after the last. So does one that leaps over 10 s ahead
+        in MPEG-TS, MPEG-PS or a camera's stream; elsewhere that is a pause. `info.index` is None
+        where earlier frames may be missing: at the end of a cut file, and from about where skipped
+        damage has left a hole.
+
+    Pixels:
+        - Colour follows each frame's tags: BT.601, BT.709, BT.2020, SMPTE 240M, FCC or YCgCo.
+          Constant-luminance BT.2020 is read as the usual kind, and ICtCp and the like are refused.
+        - Display matrices, rotations in the bitstream and EXIF tags are applied, to the nearest
+          quarter turn and with any mirroring. So is the container's crop.
+        - Interlaced fields stay woven together, and pixels that are not square stay as they are.
+          Size, format and tags may change from one frame to the next.
+        - Tone mapping is that of Report ITU-R BT.2408, from a peak of 1,000 cd/m2 to the reference
+          white of 203, and keeps each hue. Brighter light and colours outside BT.709 are clipped.
+          No metadata is read, so Dolby Vision and HDR10+ are taken as their base layers. A video
+          that states no primaries has BT.2020's. A resize that follows comes first, as that costs
+          less.
+        - A frame with transparent pixels comes out as RGB. That covers the alpha that WebM stores
+          beside its frames.
+
+    Slow consumers:
+        Each link after a live decoder holds one item or batch. So a frame's age, from
+        `info.arrived`, stays under links x the consumer's time for an item + (`backlog` + 1) frame
+        periods. `Decode | Resize | Format` has three links, and a `Merge` adds one.
+
+        A camera of up to 1080p is decoded on one core. If that is too slow, packets queue up
+        unseen, before `arrived`; `DecodePackets` would drop them. On a camera, `keyframes=True`
+        decodes nothing else, and leaves `info.index` None.
     """
 
     def __init__(

@@ -31,6 +31,9 @@ class Detect(Stage[ResultBatch | Result, Any]):
     are clipped to the frame, crop or tile. One that lies wholly in a letterbox's bars is left out.
     Masks, key points and rotated boxes are read too, if the model gives them.
 
+    Outputs that do not fit the style, or that hold NaN, are a `ModelError`. Of a YOLO, the first
+    output is read, by any name.
+
     Args:
         style: The layout of the model's outputs: "detr" (a softmax), "rt-detr" (a sigmoid for each
             class), "yolov5", "yolov8", or "yolov10" (finished boxes). An ONNX export of Ultralytics
@@ -46,6 +49,17 @@ class Detect(Stage[ResultBatch | Result, Any]):
         size: (width, height) of the model's input, for results that did not come from `Infer`.
         keypoints: For a YOLO of poses that has no metadata: (points, values for each), as (17, 3).
         rotated: For a YOLO that has no metadata: its last column is the angle of the box.
+
+    Styles:
+        - "detr": `logits` or `pred_logits` of (boxes, classes + 1), whose last class is "no
+          object", and `pred_boxes` of (boxes, 4), as centre and size in shares of the input.
+        - "rt-detr": the same with no extra class, so a box may come with two classes; or
+          Ultralytics' one output of (boxes, 6).
+        - "yolov5": (boxes, 5 + classes), as centre and size in pixels. The score is the objectness
+          times the class's.
+        - "yolov8": (4 + classes, boxes), likewise.
+        - "yolov10", and any model that ends in its own suppression: (boxes, 6), with the corners in
+          pixels, the score and the class.
     """
 
     def __init__(

@@ -27,6 +27,9 @@ class VideoFilter(Stage[Frame, Frame]):
     from. A frame of which no result is made counts as filtered. What the filters note on a frame is
     in its `info.values`, by names such as "lavfi.scd.score": a float, or else text.
 
+    A filter that changes the size makes a new source frame, since nothing says where it moved each
+    pixel. So `info.geometry` leads back to the filter's result.
+
     Args:
         graph: As for ffmpeg's -vf, with one input and one output, such as "bwdif". This text must
             be trusted: filters can read and write files, and reach the network.

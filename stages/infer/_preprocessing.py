@@ -66,6 +66,9 @@ def preprocessing(
 ) -> Stage[Frame, TensorBatch]:
     """Return the `Resize | Format` that match a Hugging Face image processor.
 
+    It follows the size, the crop, the filter, the rescaling, the mean and the std, with full
+    chroma. In a folder, `processor_config.json` comes first if it has an `image_processor`.
+
     Args:
         config: The image processor, or a processor that has one. Or its `preprocessor_config.json`
             or `processor_config.json`, the folder with either, or the contents of either.
@@ -75,6 +78,22 @@ def preprocessing(
 
     Raises:
         ModelError: The file cannot be read, or asks for what these stages cannot do.
+
+    Processors:
+        ViT, DeiT, Siglip, Segformer, RT-DETR, CLIP, BiT, MobileNetV2 and ConvNeXt, which ResNet
+        uses, are matched. DETR, and any other with a `shortest_edge` and no crop, is letterboxed
+        with black bars and no mask. Other processors are refused. So are filters other than
+        bilinear and bicubic, no resizing, `max_height`, and a crop that is not the same share of
+        both sides.
+
+    Keys:
+        Keys are read as transformers 5 reads them, and one that the processor ignores is ignored. A
+        switch that is null is off, and a missing one has the processor's default.
+        `default_to_square` says whether a lone number is both sides or the shorter one. Padding is
+        refused, and DETR pads by default.
+
+        Where transformers 4 and 5 differ, the config is refused: CLIP's `use_square_size` at any
+        size but 224, and a ConvNeXt `do_center_crop` that would crop again.
     """
     if callable(to_dict := getattr(getattr(config, "image_processor", config), "to_dict", None)):
         config = to_dict()

@@ -27,6 +27,10 @@ class Infer(Stage[TensorBatch | ClipBatch, ResultBatch]):
     The first batch is checked against the model's input before the model runs. A model with a
     fixed batch size gets longer batches in parts and shorter ones padded, and its results trimmed.
 
+    An ONNX model's input is known from its file or session, and a torch module's from its first
+    layer, if it is a `Sequential`. A module is called under `inference_mode`. A model with several
+    inputs needs a function around it.
+
     Args:
         model: An ONNX file's path or bytes, which each run loads anew; an ONNX Runtime
             session; a torch module; or a function of a numpy array. It may return an array, which
@@ -42,6 +46,14 @@ class Infer(Stage[TensorBatch | ClipBatch, ResultBatch]):
             a name and its options.
         input_memory: With "device", batches stay in the device's memory. A function is given the
             back end's own array, and a torch module a tensor that shares it through DLPack.
+
+    Outputs:
+        A tuple's arrays are named "output_0" and so on, a dict's by its keys, and the members of an
+        inner one as "hidden_states_0". An inner tuple with a number or a word for each frame is
+        rows. One that looks like a dict or an array for each frame is a `ModelError`. A list is
+        always rows, so a list of layers needs a function that makes it a tuple.
+
+        The model must not reuse its output arrays. bfloat16, and torch's float8, become float32.
     """
 
     def __init__(

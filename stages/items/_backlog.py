@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from stages.items._packet import Packet
 
@@ -16,6 +16,9 @@ Item = TypeVar("Item")
 MOST_ITEMS, MOST_BYTES = 16_384, 64 << 20
 # A reader notices this many items, or any after this many seconds, even if it needs none yet.
 _MOST_UNNOTICED, _LONGEST_UNNOTICED = 64, 2.5
+
+Outcome = Literal["consumed", "filtered", "dropped", "failed", "discarded"]
+"""What has become of a frame, as the statistics count it."""
 
 
 class Backlog(Generic[Item]):

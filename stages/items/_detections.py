@@ -169,7 +169,7 @@ class Detections(Copyable):
                 box[[[0, 1], [2, 1], [2, 3], [0, 3]]] if self.corners is None else self.corners[n]
             )
             points = np.empty((0, 3)) if self.keypoints is None else self.keypoints[n]
-            label = f"{self.labels[n]} {self.scores[n]:.2f}"
+            label = f"{self.labels[n]}: {self.scores[n]:.2f}"
             objects.append((label, colour, outline, points[points[:, 2] > 0.5, :2]))
         caption = f"{len(self)} found in {info.source!r} at {info.time:.3f} s"
         hint = "; Decode(keep_frame=True) shows the picture" if rgb is None else ""

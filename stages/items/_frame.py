@@ -44,6 +44,7 @@ class Frame:
         uv: Interleaved chroma, uint8 of shape (ceil(H/2), 2 * ceil(W/2)). It is not copied.
 
     Attributes:
+        color_matrix, color_range: How the planes' values become RGB, as the source is tagged.
         nbytes: The size of the planes that the frame was made with, without row padding.
     """
 

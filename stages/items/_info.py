@@ -100,6 +100,9 @@ NO_VALUES = Values({})
 class FrameInfo:
     """Travels with a frame through every stage.
 
+    A live frame's `wall_time` keeps the camera's own spacing, at the least delay that the network
+    has shown. `sender_time` comes only by RTSP and RTP, can take ten seconds, and may be wrong.
+
     Attributes:
         source: The source's name.
         time: Seconds from the source's first frame, whatever the sampling.

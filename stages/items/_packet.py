@@ -84,6 +84,11 @@ class StreamInfo:
 class Packet:
     """One coded frame, or a piece of sound, as `Demux` emits it.
 
+    RTSP's first `pts` and `dts` may be None. AVI and raw streams do not store when each frame is
+    shown, so there `time` follows the order of storage. For H.264 and HEVC, `stream` changes at a
+    keyframe with new parameters. `data` has the bytes, `kind` is "video" or "audio", and
+    `is_keyframe` marks where decoding can start.
+
     Attributes:
         source: The source's name.
         stream: The stream that it belongs to. A new value means that the parameters have changed.
@@ -132,6 +137,10 @@ class Packet:
     @property
     def nbytes(self) -> int:
         return len(self.data)
+
+    @property
+    def _is_live(self) -> bool:
+        return self._opening is not None and self._opening.is_live
 
     def to_av(self) -> Any:
         """Return a copy as a PyAV packet. To mux it, set its `stream`."""

@@ -92,7 +92,9 @@ def with_outlines(
         place = f'x="{max(left, 0) + 3:.0f}" y="{max(top - 4, 12):.0f}"'
         paint = f'fill="{colour}" stroke="black" paint-order="stroke"'
         shapes.append(f"<text {place} {paint}>{html.escape(label)}</text>")
-    style = 'class="tex2jax_ignore mathjax_ignore" font-size="13" stroke-width="2"'
+    style = (
+        'class="tex2jax_ignore mathjax_ignore" font-size="13" font-weight="bold" stroke-width="2"'
+    )
     return f"<svg {size} {style}>{''.join(shapes)}</svg>"
 
 

@@ -9,7 +9,7 @@ from stages.media.demux._adts import has_adts, seconds_by_header
 
 
 class Payload(NamedTuple):
-    """A minute has thousands, and a tuple is made in a tenth of the time that a `Packet` takes.
+    """Coded data with its time. A minute has thousands, so this is lighter than a `Packet`.
 
     Attributes:
         time: When it is shown or heard.

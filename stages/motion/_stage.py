@@ -21,6 +21,8 @@ class Motion(Stage[Frame, Frame]):
     second or so. A source starts afresh, and still, when it reconnects or changes its size.
     The score is `info.values["moving_area"]`: the share of the watched cells that have changed.
 
+    A sudden change of light is motion too. The default `area` is 5 of a 16:9 picture's 2,304 cells.
+
     Args:
         threshold: A cell has changed if it differs by more than this many of the 255 levels.
         area: The share of the watched cells that must change. One cell is the least.

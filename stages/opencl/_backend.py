@@ -91,6 +91,14 @@ class OpenCLBackend(Backend):
 
     Making one blocks while the driver loads and compiles the kernels.
 
+    Each stage has a command queue, and resize, format and concat are one launch for a batch.
+    Integers equal the CPU's bit for bit, and so do floats where the driver rounds a division
+    correctly. Tone mapping, the resize of gray frames and a resize that makes YUV of RGB run on the
+    host, with copies both ways; each kind is logged once.
+
+    The arrays have no DLPack. A process that was forked after the driver was loaded cannot use it.
+    The kernels' source also compiles as CUDA.
+
     Args:
         device: Part of the name of the device or its platform, or a `pyopencl.Device`. The default
             is the first GPU, or else the first device of any kind.

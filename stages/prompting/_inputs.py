@@ -62,6 +62,11 @@ def video_inputs(
     (1, T, C, H, W), under their own key. Those need neither torch nor transformers. Any other
     processor is given the frames that it samples, and does the rest itself.
 
+    A folder is searched as transformers does: `processor_config.json`,
+    `video_preprocessor_config.json`, `preprocessor_config.json`. Nothing is downloaded. With
+    neither `fps` nor `num_frames`, a processor that does not sample takes every frame. A setting
+    that the processor does not have is a `TypeError`.
+
     Args:
         processor: A transformers video processor, or a processor that has one. For a fast path,
             also its folder, its config file, or that file's contents.
@@ -87,6 +92,30 @@ def video_inputs(
         InputError: The processor cannot take this video, as when it has too few frames.
         DecodeError: The video cannot be opened, or is cut short, or a frame that is needed is
             damaged.
+
+    Fast paths:
+        - Qwen2VL and Qwen3VL, with "video_second_per_grid" for Omni; and Glm4v, for which we spread
+          `num_frames` evenly, though the processor ignores it.
+        - SmolVLM, with "pixel_values" and "pixel_attention_mask". Its `num_frames` is the most that
+          its `fps` may take.
+        - VJEPA2, LlavaOnevision, LlavaNextVideo, VideoLlava, InternVL and PerceptionLM, with
+          "pixel_values_videos".
+        - VideoMAE, Timesformer, Vivit and InstructBlipVideo, with "pixel_values".
+
+        A subclass has none, nor has a filter other than bilinear, bicubic and Lanczos. The
+        reference is transformers 5.27 with torchcodec. The frames and the shapes are the same, and
+        the values are within 1.5 of 255 levels on average, mostly by FFmpeg's rounding down to RGB.
+
+    Corners of a fast path:
+        - `max_frames` bounds the frames, with or without sampling.
+        - Pixels are taken for square, as the processors do. If the video changes its size, every
+          frame is stretched to the size that the first gets.
+        - For Qwen, a single frame is repeated to fill its patches, where the processors fail. More
+          `num_frames` than there are is an error, but Qwen3-VL repeats frames.
+        - A crop larger than the resized frame is an error, before any frame is decoded.
+        - In MPEG-TS we give the frames with the chosen indices, where torchcodec 1.0 can seek to
+          others. In a stream that starts between keyframes we count frames, and it counts packets.
+        - Sharp, saturated colours can be several levels off, since we clip after the resize.
     """
     if GivenSource("video_inputs", source).is_async:
         raise ArgumentError("video_inputs: source is an async stream; use async_video_inputs")
@@ -112,6 +141,9 @@ async def async_video_inputs(
 
     `source` may also be an upload or another async stream of bytes, which is first copied to a
     temporary file. If the call is cancelled, decoding stops within a packet and nothing is left.
+
+    Each call holds its whole output, and may use every core unless it is given `threads`. An
+    `anyio.CapacityLimiter` bounds the calls at once.
     """
     owner = "async_video_inputs"
     given, cancelled = GivenSource(owner, source), threading.Event()

@@ -9,6 +9,10 @@ from typing import final
 class VideoMetadata:
     """Stands in for the class of this name in transformers, and adds the frames' true `times`.
 
+    So transformers' code can read it, to build a prompt of several videos: with Qwen3-VL,
+    `processor.replace_video_token(inputs, 0)` gives the text that stands for one. Take it out of
+    the inputs before the model is called.
+
     Attributes:
         total_num_frames: Those from which some were taken: of the video, or from `start` to `end`.
         fps: The whole video's average rate.

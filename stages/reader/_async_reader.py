@@ -135,7 +135,10 @@ class AsyncVideoReader:
         return await self._call(lambda: cut(target, start, end, overwrite=overwrite, **encoding))
 
     async def aclose(self) -> None:
-        """End the calls that are under way, and free everything. Even if cancelled, it does so."""
+        """End the calls that are under way, and free everything. Even if cancelled, it does so.
+
+        A read from a silent server is abandoned after 0.75 s.
+        """
         self._reader._handle.is_closed = True  # The queue frees it, off the event loop.
         if self._queue is not None:
             with anyio.move_on_after(_ABANDON_AFTER, shield=True):

@@ -22,6 +22,11 @@ def probe(
 ) -> VideoInfo:
     """Return the facts of the video that `Decode(source)` would read. It blocks.
 
+    For H.264 and HEVC in an MP4 it decodes no picture, and for others the first. Without `exact`,
+    `frame_count` is that of an MP4's table, if the file is whole and each packet is a frame, or 1
+    for an image. `fps` is then the header's and not the average, and some containers give only the
+    `duration` of all their streams together.
+
     Args:
         source: Anything that `Decode` takes, except an async stream. A one-shot stream is used up.
         exact: Count the frames, and measure the duration, where the header does not list them.

@@ -64,6 +64,10 @@ class VideoReader:
     may be called from several threads, and may be pickled or inherited by a forked process, where
     it opens the source again.
 
+    A call blocks any event loop that it is made on. Ctrl-C ends it at once, and the reader can
+    still be used. A pickled reader's relative path keeps its meaning. Dropping a reader closes it.
+    Frames of two sizes can share a result only if a `Resize` gives them one size.
+
     Args:
         source: Anything that `Decode` takes, except a live source or a stream that does not seek.
         transform: `Resize(...)`, `Format(...)` or `Resize(...) | Format(...)`, to apply to each
@@ -81,6 +85,27 @@ class VideoReader:
 
     Raises:
         DecodeError: The source cannot be opened, or does not allow random access.
+
+    Damage:
+        By default, a damaged GOP's frames from the damage on are a `DecodeError`, and so is a
+        stretch of sound that holds damage. In a video that is cut short or has lost packets, what
+        comes before can be read. `len`, `info` and all that counts from the end or reaches past it
+        then raise.
+
+        With `on_damage="skip"`, frames are read as the decoder patches them. One that is lost is
+        left out of a slice or a loop, and is an error if it is asked for. A cut video has the
+        frames that are there, with a logged warning, and damaged sound is zeros.
+
+    Cost:
+        Reading on from the last frame neither seeks nor starts the GOP again. One call spreads its
+        GOPs over the cores, and a lone GOP gets frame threads. From HTTP and object stores only the
+        needed ranges are fetched.
+
+        An MP4's own table finds a frame at any length, within the limits of `Decode`'s seeking.
+        Other containers, and an MP4 with several edits, are scanned once up to it, with no
+        decoding. Playlists and numbered images go back to their start for an earlier frame. What
+        `Decode` cannot sample without decoding is decoded on one thread, from the last read or from
+        the start.
     """
 
     def __init__(
@@ -211,6 +236,12 @@ class VideoReader:
         Times are on the video's clock, so 0 is its first frame. Where there is no sound, such as
         before its track begins, the samples are zero.
 
+        Of several tracks it takes the default, or the one with most channels. A mix to fewer
+        channels is scaled, so it is never louder than the loudest of them. A part is a slice of the
+        whole, sample for sample, but for the noise that AAC and AC-3 leave the decoder to make up.
+        Where timestamps are rounded, as in Matroska, the first call therefore counts the samples
+        before its start. Later calls seek.
+
         Args:
             end: By default, the end of the last frame.
             rate: The samples a second; by default the sound's own.
@@ -253,6 +284,11 @@ class VideoReader:
         The packets are copied, with no loss, if the range starts at a keyframe and its frames need
         no later ones. Otherwise they are coded again. The reader's `transform` is not applied, and
         HDR stays HDR.
+
+        The rotation and the colours are kept, and no frame outside the range is hidden in the file.
+        A video is always coded again if the format cannot hold it, or its container crops it. So it
+        is if its packets do not tell their frames, as with interlaced H.264, intra refresh, and
+        B-frames in AVI.
 
         Args:
             target: As for `VideoWriter`. So are `format` and `overwrite`.

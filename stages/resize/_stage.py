@@ -30,6 +30,9 @@ class Resize(Stage[Frame, FrameBatch]):
     Give `width` and `height` for one size. Or let the size follow each picture's shape, with the
     next four arguments; a batch then also ends where that size changes.
 
+    One batch may mix the sources' sizes, matrices and ranges, and any size may be odd. The depth is
+    kept. Values are within one level of a float64 calculation.
+
     Args:
         shortest_edge: Scale until the shorter side is this long.
         min_pixels: Enlarge a picture that has fewer pixels than this.
@@ -50,6 +53,21 @@ class Resize(Stage[Frame, FrameBatch]):
         bar_color: The (red, green, blue) of a letterbox's bars. YOLO is trained with 114 in each.
         cores: How many of a card's cores share each launch.
         channel: The card's memory channel that launches are pinned to.
+
+    Sizes:
+        The shape that is kept is the shown one, by `info.pixel_aspect`. Once resized, pixels are
+        taken to be square. A letterbox's size is rounded half up and centred, and its black is
+        Y=16, or 0 in full range. A crop's size and the longer side after `shortest_edge` are
+        rounded down, as in torchvision.
+
+        `shortest_edge`, `multiple`, `min_pixels` and `max_pixels` apply in that order, and `fit`
+        deals with the small change of shape that rounding makes. A budget with a multiple gives
+        Qwen2-VL's sizes, wherever those keep to the budget.
+
+    Filters:
+        "bicubic" has a = -0.5 with `antialias`, as in Pillow, and -0.75 without, as in OpenCV.
+        Chroma is resized at its own resolution, unless `full_chroma` makes the batch 4:4:4. A mask
+        in colour needs that too.
     """
 
     input_memory = "device"

@@ -28,6 +28,11 @@ class Shots(Stage[Frame, Shot]):
     A shot comes out 56 frames after its end, or a little later for a stored video. Straight after
     a decoder, the frames are shrunk as they are decoded.
 
+    A flash, a dropout or an insert may last a quarter of a second, and a dissolve about 64 frames.
+    A wipe begins no shot, nor does a jump cut that leaves most of the picture as it was. Two frames
+    are compared by the correlation of their detail, at the shift that fits best. A shot is no
+    single frame's result, so in a `Fork` each branch must end in a sink or a `Reduce`.
+
     Args:
         threshold: How different two scenes must be, from 0 to 1. A lower one also finds cuts
             between similar views, and is more easily fooled by what moves.

@@ -99,7 +99,7 @@ class ClipCutter:
     def add(self, entry: Entry) -> None:
         packet, kept = entry.packet, _Kept(*entry)
         now = self._last_arrival = monotonic()
-        self._is_live = packet._opening is not None and packet._opening.is_live
+        self._is_live = packet._is_live
         if entry.start is not None:
             if self._ring and packet.time < self._ring[-1].packets[0].packet.time:
                 self.finish()  # The source's time has started again.

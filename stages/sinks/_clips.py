@@ -28,6 +28,16 @@ class ClipSink(Sink[Packet]):
     would overlap make one clip. Files are named and written as `SegmentSink` does it, and end in
     ".clip.mp4". One sink may serve many sources, after a `Merge` or in a `Tee` for each.
 
+    A clip ends with the frame at `time + after`, or the few more that B-frames need. It is written
+    as it grows, and is finished in time even if the camera has gone silent. It goes on across a
+    reconnection, with its last frame shown during the gap, and at a change of size in a second
+    file.
+
+    The ring holds whole GOPs. A file is read faster than it plays, so its packets also stay for
+    `lag` seconds of real time. A trigger that comes too late saves what is left, with a warning and
+    the event "clip_incomplete". A finished file is a "clip_saved" event, and packets that are in no
+    clip count as filtered.
+
     Args:
         before: The seconds to save before a trigger's time.
         after: The seconds to save after it.
@@ -85,7 +95,8 @@ class ClipSink(Sink[Packet]):
                 Or a source's name, which stands for its newest frame.
 
         Returns:
-            False if the sink is not running, or has no such source.
+            False if the sink is not running, or has no such source. Until its first packet has
+            come, it takes any source.
         """
         info = getattr(at, "info", at)
         if isinstance(at, str):

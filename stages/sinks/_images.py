@@ -36,6 +36,10 @@ _OURS = re.compile(r"frame_(\d{6,})\.(jpg|png)(\.partial)?")
 class ImageSink(Sink[Frame | FrameBatch]):
     """Writes frame_000000.jpg and so on into a folder, and lists them in its index.jsonl.
 
+    Each line of the index has the image's "file", and its info's fields. It is the index that is
+    partial until a good end, and an unfinished run is moved to the subfolder `unfinished-1`. See
+    `JsonLinesSink` for the fields, partial files and resuming.
+
     Args:
         format: "jpg" or "png". A PNG has 16 bits a sample if the frame has more than 8 and is
             gray, RGB or in full range.

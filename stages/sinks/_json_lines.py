@@ -46,12 +46,55 @@ class JsonLinesSink(Sink[Any]):
     The masks of `Detections` are written as COCO's run lengths.
     Arrays become lists, and numbers that are not finite become null.
 
+    All JSON is strict, and in ASCII. A clip's info also has its "span". One of the `values` that
+    JSON cannot hold is its type's name, such as "<Tracker>".
+
     Args:
         overwrite: Replace `path` if it exists. Otherwise the run fails at its start.
         resume: Add to the file of an earlier run, and pass over the rows that it has. Each line
             then needs a source and a time, as a `Result` or a `FrameInfo` gives it.
         append: Add every line to the end of `path`, as to a log. The file keeps its name
             meanwhile, and a last line that an earlier run left torn is cut off first.
+
+    Partial files:
+        This holds for `NpySink`, `ImageSink` and `VideoSink` too. Paths are on this machine. A sink
+        writes NAME.partial, and renames it at a good end, which a drain is too. After an error, a
+        cancel, a full disk or a kill, the partial file has every finished result; with none there
+        is no file. After a kill, a last line with no newline is torn. Only a finished file is
+        synced to the disk, with its folder, so a loss of power may cost more.
+
+        If the final name exists, or another sink is writing it, the run fails at its start. With
+        `overwrite` the old file stays until the new one is whole. A forked child neither holds the
+        lock nor touches the files. Without `overwrite`, an earlier run's partial file is kept with
+        a warning, as `a.unfinished-1.jsonl.partial`, and can be resumed under that name.
+
+    Resuming:
+        This holds for `NpySink` and `ImageSink` too. Rows that the file has count as filtered. The
+        sink holds 12 bytes for each.
+
+        - A row is known by its source's name and its time. The rows of one frame, such as tiles,
+          must come in the same order. A row with a `wall_time` is always added.
+        - Different videos share the names of bytes, of streams and of URLs with `***`. Meeting such
+          a name again is an `InputError`, so give those a `name`.
+        - A line needs an object with "source" and "time", at any depth. The first one counts.
+        - A partial file is continued. So is a finished one, which is partial again until the run
+          ends well or adds nothing; with `overwrite` it is replaced. Both together are an
+          `OutputExistsError`, but with `overwrite` the partial one is continued.
+        - A file that cannot be continued is left as it is, and an `InputError` gives the cause.
+
+    Where to start again:
+        For a source that `stopped_at` a time, give `start=time` if it had no sampling, `keyframes`
+        or `every`. With `fps`, give its last tick: `first + max(0, floor((time - first) * fps)) /
+        fps`, where `first` is the first run's `start`.
+
+        Keep the first run's `start` with `count` or `times`, and with stages that reorder frames or
+        remember earlier ones. Keep it with `every` too, if two frames may lie within 2 ms.
+
+    Appending:
+        `append` goes with neither `overwrite` nor `resume`. A file that does not end in lines of
+        JSON in UTF-8 is left alone, and is an `InputError`. A full disk raises `OSError`, which a
+        policy may skip, and leaves whole lines. If the file is moved away, as logrotate does, a new
+        one is begun.
     """
 
     def __init__(

@@ -51,6 +51,10 @@ class NpySink(Sink[Rows]):
     The file is `path` + ".partial" until a good end. After an error or a cancel that file stays,
     and `numpy.load` gives its finished batches. With no rows at all, the array has shape (0,).
 
+    Line n of the index belongs to row n. After a kill it may be a batch ahead, which resuming
+    mends. Resuming with rows of another shape or dtype is an `InputError`. See `JsonLinesSink` for
+    the fields, partial files and resuming.
+
     Args:
         overwrite: Replace `path` if it exists. Otherwise the run fails at its start.
         infos: Also write each row's source, index and time, to `path` + ".jsonl".

@@ -4,15 +4,15 @@ import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Any, Literal, Never
+from typing import Any, Never
 
 import anyio
 
+from stages.items._backlog import Outcome
 from streamkit import StageContext
 
 _log = logging.getLogger("streamkit")
 
-Outcome = Literal["consumed", "filtered", "dropped", "failed", "discarded"]
 _SECONDS = 0.2
 
 

@@ -130,7 +130,7 @@ class RecordingRun(Generic[W]):
             )
         self._names.setdefault(self._context.source, set()).add(packet.source)
         self.outbox.hold()
-        is_live = packet._opening is not None and packet._opening.is_live
+        is_live = packet._is_live
         lag = self._context.shared(RecorderLag) if is_live else None
         if is_live and lag is None:
             self._context.share(lag := RecorderLag())

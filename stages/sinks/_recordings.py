@@ -84,7 +84,10 @@ class Recordings:
         return sorted(found)
 
     def spans(self, source: str) -> list[Span]:
-        """Return the unbroken stretches of what has been recorded of `source`, in order."""
+        """Return the unbroken stretches of what has been recorded of `source`, in order.
+
+        Files that are at most half a second apart make one stretch. Segments and clips both count.
+        """
         folder, names = self._listing(source)
         spans: list[Span] = []
         for file in _look_at(folder, names):

@@ -46,6 +46,10 @@ class StreamSink(Sink[Item]):
     again, and counts what it could not send as dropped. Nothing is paced, so play a file with
     `live=True`.
 
+    A failure, even a wrong password, is logged and is a "stream_disconnected" event. After
+    "stream_connected" it goes on from the newest keyframe. Encoded frames have no B-frames, and a
+    keyframe each second. A cancel ends it at once. H.264 and HEVC are copied if they are upright.
+
     Args:
         target: An rtsp:// or rtsps:// URL to publish to, or the path of an .m3u8 playlist.
         codec: For video that is encoded, FFmpeg's name for an encoder of H.264 or HEVC.
@@ -56,6 +60,19 @@ class StreamSink(Sink[Item]):
         backoff: The first and the longest wait before connecting again, in seconds.
         timeout: The seconds to wait for the server, and for the backlog at the stream's end.
         verify: For rtsps, whether to check the certificate, or the path of its authority's.
+
+    RTSP:
+        It publishes over TCP, from a child process of `sys.executable`, so that a silent server
+        cannot freeze the program. When the size or the coding changes it publishes anew, and
+        viewers must reconnect. It copies AAC, MP2, MP3, G.711, G.722 and 16-bit big-endian PCM, and
+        Opus with up to two channels and packets that fit RTP.
+
+    HLS:
+        The playlist has the last six segments of about 2 s, in MPEG-TS, or for HEVC in fragments of
+        MP4. It copies AAC and MP3. A change of size or coding, or an outage, is a discontinuity.
+        The target duration is the first segment's length, up to 10 s, and a longer GOP is divided.
+        A later run continues the playlist, and one that is not the sink's own is an
+        `OutputExistsError`.
     """
 
     def __init__(

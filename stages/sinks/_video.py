@@ -42,6 +42,21 @@ class VideoSink(Sink[Item]):
         fps: Show the frames at this rate, and not at their own times. If that changes their speed,
             the sound is left out.
         audio: Keep the sound of a stored video, or of whatever `Demux` reads.
+
+    Sound:
+        It is kept from the first frame to the last. It is copied if it is unbroken and the format
+        can hold it, and otherwise converted. It is left out, with the event "audio_left_out", if
+        the frames have lost their infos. So it is if sound that passes only once, from `Demux` or a
+        pipe, runs over 65,536 packets ahead of the frames, or 4,096 from a camera.
+
+    Ending:
+        After an error or Ctrl-C, the frames that it was given are still encoded. A second Ctrl-C
+        stops waiting for that. With no frame there is no file, which is a warning after a drain and
+        otherwise an `InputError`.
+
+        After a kill, the partial file lacks its last quarter of a second and what the encoder held:
+        about 60 frames, or 15 of a live source. It has sound only if that was being copied. After a
+        full disk it may end in a broken piece. `JsonLinesSink` has more on partial files.
     """
 
     def __init__(

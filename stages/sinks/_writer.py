@@ -42,6 +42,12 @@ class VideoWriter:
     size is made even by repeating the last line. The file gets its name at `close`, or at a good
     end of `with`. After an error, NAME.partial has all that was written.
 
+    The sound is AAC, or Opus in WebM. Frames keep their matrix, range, transfer, primaries and
+    pixel aspect, so to keep HDR, decode with `tone_map=False`. Without loss, more than 10 bits, or
+    RGB of more than 8, need Matroska. A GIF gets the best 256 colours for each picture, no sound,
+    and at most 50 frames a second. Finishing writes the file a second time, to put its index first,
+    so the disk needs room for both.
+
     Args:
         target: A path, or a binary file, which need not seek and is written at the end.
         fps: Show the pictures at this rate. By default frames keep their own times, and arrays are

@@ -38,6 +38,9 @@ class Synthetic(Producer[Frame]):
     If the device's profile has a cost named "source", each frame first takes that on one core. On
     the host it then also does the work of a `Resize` that comes next, as a decoder does.
 
+    Live ones all tick together, so batch sizes that divide their number look best. `threads` may be
+    up to 65,536.
+
     Args:
         seconds: The video's length.
         live: Make each frame at its own time, as a camera does. Its `arrived` is that time, even

@@ -25,6 +25,9 @@ class Clips(Stage[TensorBatch, ClipBatch]):
     A clip is never short, and never mixes sources, tiles or sizes. Frames that end in no clip count
     as filtered. Each clip's info has its `span`, and so has the info of its result from `Infer`.
 
+    A new clip also begins where time goes back. Frames count as discarded if the run stops before
+    their clip is whole.
+
     Args:
         size: The frames in a clip.
         step: The frames from the start of one clip to that of the next; by default `size`.

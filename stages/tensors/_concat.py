@@ -23,6 +23,9 @@ class Concat(Stage[tuple[TensorBatch, ...], TensorBatch]):
     The inputs' padding is dropped. Floats are copied bit for bit, so the result's `fpga_scale` is
     the largest of theirs. A row's info is the first input's, with the others in `others`.
 
+    The inputs must agree in size and layout, and in dtype unless `quant` is given. Requantising
+    rounds half to even, and saturates.
+
     Args:
         align: Pad the channels with zeros to a multiple of this, or by the FPGA's rule: "fpga".
         quant: The result's quantisation; inputs that differ from it are requantised. By default

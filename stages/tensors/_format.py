@@ -38,6 +38,13 @@ class Format(Stage[Formattable, TensorBatch]):
     Like the FPGA's `format_image`, it then reorders and pads them, and keeps their values unless
     `mean` or `std` is given.
 
+    In 4:2:0, each 2x2 block of pixels shares its chroma. Whole frames in lossless RGB come back
+    exactly, 4:2:2 and 4:4:4 within one level of a float64 calculation, and floats get the full
+    depth. A `mean` above 16 is refused for frames, since it was meant for levels of 0 to 255.
+
+    Frames of different sizes in one batch are an `InputError`. With `on_error="skip"` they come out
+    one by one instead.
+
     Args:
         color: "rgb", "bgr" or "gray", which is luma.
         layout: "nhwc" or "nchw".

@@ -63,6 +63,13 @@ class Device:
 
     A device holds no thread and no memory until it is used, and needs no closing.
 
+    Runs that are given no device share one, and so one budget of threads. Give a run a `Device()`
+    of its own to keep it from waiting for the others. A forked child can use its parent's device
+    and queues, but the parent's work and open runs stay the parent's.
+
+    On a card, an upload is part of the stage that needs it, and a download is a stage of its own.
+    When the memory is full, earlier stages leave room for later ones.
+
     Args:
         profile: A `Backend`, a `Profile`, or the name of either. "host" has one memory, no copies,
             no checks and no added delay. Other profiles are simulated on the CPU: they have a

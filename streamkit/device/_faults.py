@@ -21,6 +21,10 @@ class Faults:
     """The probability that each kind of request fails, and that one loses the device for good.
 
     Each stage has its own random sequence, so a seed fails the same requests whatever the timing.
+
+    They arrive as `DeviceMemoryError`, `DeviceCopyError`, `DeviceLaunchError` and
+    `DeviceLostError`, and end in the stage's error policy. A download follows the policy of the
+    stage that it feeds, or at the end of a pipeline that of the last stage.
     """
 
     seed: int = 0

@@ -37,6 +37,10 @@ class Cost:
 class Profile:
     """A device's memory, rules and costs. Start from `named`, and use `dataclasses.replace`.
 
+    A launch holds its `cores`, and takes `launch` plus its kernel's cost divided among them. A copy
+    holds a memory channel, and so does a launch that is pinned to one. In a real run, work that
+    ends early waits out its cost. The Ascend's lower limit of 4096 on outputs is not modelled.
+
     Attributes:
         version: (major, minor, patch); compare it with a tuple.
         features: Names for stages to query. streamkit gives them no meaning.
@@ -128,7 +132,7 @@ class Profile:
 
 HOST = Profile(name="host")
 
-# docs/device.md says which of these figures are documented, and which are placeholders.
+# docs/accelerators/simulator.md says which figures are documented, and which are placeholders.
 _GIB = 1 << 30
 _PCIE = Cost(10e-6, 1 / 8e9)
 _BUILT_IN = {

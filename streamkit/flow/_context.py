@@ -29,6 +29,39 @@ class StageContext(Generic[In, Out]):
     when the input has ended without an error. When the run stops or fails, the call that is waiting
     raises a `BaseException` that `work` must let through; `finally` and `with` blocks can still
     await. Only the task that runs `work` may await these methods.
+
+    Two slips would lose items, so each is a `UsageError`: returning a value from a function under
+    `each`, and returning from `work` without having read the input.
+
+    Skips and retries:
+        Under `map`, `map_batches`, `map_waiting` and `each`, the stage's state is kept, and a
+        failed list is tried again item by item. An item that has been counted is not tried again.
+        Under `map_sources` the rest of that source is skipped. Under `async for`, the exception has
+        left the loop, so `work` starts afresh.
+
+    Batches:
+        A batch is anything with a length, slicing and `infos`, or a list from `Batcher`. A function
+        on one should return a row for each row, in order, as a list or an array: that is how
+        `Fork`, `Reduce` and `Run.call` know whose row is whose. The members of a plain tuple are
+        read side by side, and a named tuple is one whole result. An offer may bring a batch whose
+        `is_run` is true, which passes as its rows.
+
+        Give an item `nbytes` to have links bound its size. Give it `map_arrays(fn)`, which returns
+        a copy with `fn` of each array, to have `Fork` protect it and the run move it to a device.
+
+    Stopping:
+        At a stop, waiting calls of the context raise, functions under `map` and `each` are
+        cancelled, and queued blocking calls are withdrawn. After 0.5 s, `work` is cancelled,
+        clean-up included. After 0.75 s, a blocking call is abandoned, unless it has called
+        `keep_alive`. Then the deferred calls run, each with 0.75 s of its own.
+
+        A cancellation repeats at every `await`. Clean-up that must await for longer needs
+        `anyio.move_on_after(seconds, shield=True)`, and leaving the run waits for it. A blocking
+        call that is still running then gets 0.25 s more. A second Ctrl-C ends the wait for one that
+        is kept alive, and a stage's `timeout` applies regardless.
+
+        An abandoned call is left to a daemon thread, and is counted and logged. Later work does not
+        queue behind it. When it returns, its thread runs the deferred calls and ends.
     """
 
     def __init__(self, node: WorkNode) -> None:

@@ -39,6 +39,13 @@ class Pipeline(PipelineBase, Generic[T_co]):
     """An immutable description of a source and its stages, giving items of type T.
 
     A pipeline can be run many times, and several times at once.
+
+    Order is kept within a source, except by `Map(ordered=False)` and between the branches of a
+    `Route`. Context variables reach the stages' functions, on threads too.
+
+    A link is full at 16 frames or 3 MB, by each item's `nbytes`, and always takes one item. A
+    blocking source reads up to 16 items or 12 MB ahead, and a file's decoders up to 32 MB for each
+    core. A result's memory is reused only once no view of it is alive.
     """
 
     def __or__(self, stage: Stage[T_co, Next]) -> "Pipeline[Next]":
@@ -58,7 +65,7 @@ class Pipeline(PipelineBase, Generic[T_co]):
         To let it finish, iterate to the end, or await `wait` or `drain` first.
 
         Args:
-            device: By default, a new one with the host profile.
+            device: By default the host, which all such runs share.
             keep_on_device: Leave results in device memory, where they count against it.
             trace: Records what each stage and queue does.
         """

@@ -36,8 +36,9 @@ class PipelineBase(ABC):
         """Add the nodes of one run, and return the last."""
 
     def _build_for_merge(self, graph: Graph) -> Node:
-        last, nodes = graph.build(self._build)
-        return SinkEndNode(graph, last, nodes) if self._is_sink() else last
+        if not self._is_sink():
+            return self._build(graph)
+        return SinkEndNode(graph, *graph.build(self._build))
 
 
 def check_inputs(owner: str, pipelines: tuple[object, ...], *, sinks: bool = False) -> None:

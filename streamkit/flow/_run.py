@@ -35,6 +35,18 @@ class Run(Generic[T_co]):
     `Pipeline.open` makes one. Any task on the same event loop may use it. If a stage fails, the
     results before the failure still arrive; then its error is raised once, from whichever comes
     first of iteration, `send`, `wait`, `drain` and the end of the `async with` block.
+
+    The error never cancels the caller. If the caller's own code is raising as it leaves, that wins,
+    and the run's error is noted on it and logged. An error in frames that `Take` or `Zip` did not
+    need is only logged. `drain` and `cancel` work in any state, and twice. An open run does not
+    keep the process from exiting.
+
+    Cancellation:
+        Each method says what a cancellation leaves. That holds for anyio's and trio's cancel
+        scopes, and for asyncio's `Task.cancel`, even when it is repeated. A call that has no need
+        to wait may return without noticing one. A cancelled `anext`, also of `events`, takes
+        nothing. Leaving the block still waits until nothing is left of the run, and so do
+        `Pipeline.run` and `collect`.
     """
 
     def __init__(
@@ -141,6 +153,9 @@ class Run(Generic[T_co]):
         If the result is a batch, this is its slice of the batch. An error that a stage raises on
         the item is raised here, and the run goes on. If cancelled after the item went in, the
         item is still processed and its result is discarded.
+
+        A batch that fails is tried again row by row, so only the bad row's caller gets the error.
+        Results of `send` that nobody takes hold the callers up too.
 
         Raises:
             NoResultError: The item was filtered, dropped, or reduced together with others.

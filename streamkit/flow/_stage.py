@@ -140,6 +140,10 @@ class Stage(ABC, Generic[In_contra, Out_co]):
 class Sink(Stage[In_contra, Never]):
     """A last step, which emits nothing. A pipeline that ends in one moves without iteration.
 
+    Items reach a sink that `ends_last` at once. After `Run.drain` or `Run.wait`, a loop that takes
+    no result for a second is not waited for. An error in such a sink's last step is an event at
+    once, and is raised at the run's end.
+
     Attributes:
         ends_last: In a `Tee`, the sink learns of a source's end only once the later stages, and the
             app's loop, have finished with that source's items. So they can still give it orders.

@@ -13,6 +13,11 @@ BOTTLENECK_COLOUR = "#ffd9bf"
 class StageStats:
     """One stage's account. Counts are frames: a batch counts as its length, any other item as 1.
 
+    `entered` is the sum of the five outcomes and `in_flight`. Decoders that read ahead are busy by
+    their share of the cores, and fused work is in their row. Their frames are not in `memory`.
+    Latencies are over the whole run; fast streams are sampled, and frames are taken to leave in
+    order.
+
     Attributes:
         entered: Frames put on its input link; for a source, frames that it read.
         consumed: Frames that it finished with.
@@ -73,6 +78,11 @@ class StageStats:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stats:
     """A snapshot of a run. Print it for a table, or index it by a stage's name.
+
+    A source counts its wait for the next frame as busy. So it is the bottleneck only while the rest
+    keeps up: until a stage drops over 5% of its frames, or a `Merge` waits longer for room than for
+    input. When sources leave a `Merge` or a `PerSource`, the last 64 of their stages keep their
+    rows, and the rest add up in one. A camera that was removed is not in `health`.
 
     Attributes:
         stages: Sources first. The code that iterates the run is the last, named "consumer".

@@ -21,6 +21,9 @@ class Trace:
 
     Both methods block, and are for after the run.
 
+    Each stage has a track of busy, starved and blocked spans, which add up to its statistics, and
+    each of its queues a track of its calls.
+
     Args:
         limit: The most spans to keep. Older ones give way, so an endless run stays bounded.
     """

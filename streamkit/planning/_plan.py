@@ -49,6 +49,10 @@ def plan(pipeline: Pipeline[Any], profile: str | Profile) -> Plan:
     Launches that declare `writes`, and copies, take their time and are not carried out. Other
     functions do run, on arrays whose values mean nothing, and take the time that the profile's
     `kernels` gives for their stage's name. Start at sources such as `stages.Synthetic`.
+
+    Decoding a frame costs "source". A stored video is decoded only on idle cores, and kernels do
+    not wait for it, as in a real run. When the running calls want more cores than the host has, all
+    of them slow down alike.
     """
     if not isinstance(pipeline, Pipeline) or pipeline._is_sink():
         raise ArgumentError(f"plan: needs a pipeline without a sink, not {without_text(pipeline)}")

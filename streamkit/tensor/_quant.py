@@ -19,6 +19,8 @@ _FLOAT32 = np.finfo(np.float32)
 class Quant:
     """How integers stand for real values. `asymmetric`, `symmetric` and `fixed_point` make one.
 
+    A batch's padding lanes hold 0, and not the zero point.
+
     Attributes:
         kind: Which of the three made it.
         dtype: "int4", "uint4", "int8", "uint8", "int16" or "uint16".

@@ -1,4 +1,4 @@
-"""The patterns of docs/embedding.md, on a real server."""
+"""The patterns of docs/cameras/apps.md, on a real server."""
 
 import asyncio
 import contextlib
@@ -92,7 +92,7 @@ async def test_a_streamed_run_ends_when_the_client_leaves(flow):
         finally:
             closed.append(True)
 
-    response = definitions_of("docs/embedding.md", "class RunResponse")["RunResponse"]
+    response = definitions_of("docs/cameras/apps.md", "class RunResponse")["RunResponse"]
 
     async def stream(request):
         return response(Source(items))

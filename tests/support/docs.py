@@ -4,7 +4,7 @@ from tests.support import ROOT
 from tests.support.media import write_clip
 from tests.support.models import write_folder
 
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob("docs/**/*.md"))]
 
 
 def code_blocks(page):
@@ -23,4 +23,5 @@ def write_example_clips(folder):
     for name in ("street", "left", "right"):
         write_clip(folder / f"{name}.mp4", frames=20, size=(320, 180))
     write_folder(folder / "model")
-    write_folder(folder / "detr", detects=True)
+    detr = write_folder(folder / "detr", detects=True)
+    (detr / "config.json").write_text('{"id2label": {"0": "person", "1": "car"}}')

@@ -22,6 +22,8 @@ Overflow = Literal["block", "drop_oldest", "drop_newest"]
 class Buffer(StructuralStage[T, T]):
     """Holds up to `size` items, and up to `max_bytes`, for the next stage.
 
+    It does not shorten the links after it, so for fresh frames use `Merge(latest=True)`.
+
     Args:
         size: The most items. A batch is one item.
         overflow: When full, "block" makes the input wait; "drop_oldest" and "drop_newest" never

@@ -99,6 +99,9 @@ class ForEach(_PartsStage[In, tuple[In, list[Out | None]]]):
     only for those before it. A part that the stage filters, drops or skips has the result None. The
     stage gets the parts read-only, and must give at most one result for each.
 
+    It may hold another `ForEach`. A quick blocking `split` is called for all the items that wait,
+    up to a millisecond ahead.
+
     Args:
         split: Returns or yields an item's parts, such as `Detections.crops` or a `Tile`. It is an
             `async def`, or a blocking function. `configure` applies to this alone.
@@ -149,6 +152,8 @@ class When(_PartsStage[In, tuple[In, Out | None]]):
     The result is None for the others, and for an item that the stage filters, drops or skips.
     The stage gets its items read-only, and must give at most one result for each. If it makes
     batches, an item's result is its own row, as `Unbatch` would give it.
+
+    The stage may reorder its items. A blocking test runs on a thread, so make a trivial one async.
 
     Args:
         test: An `async def`, or a blocking function. `configure` applies to this alone.

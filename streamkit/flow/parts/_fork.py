@@ -33,6 +33,11 @@ class Fork(StructuralStage[In, Out]):
     were made from the same frame; a frame that any branch leaves out is filtered from all. Such
     branches may batch differently, but must keep the order and give at most one result a frame.
     `Buffer(1)` is a branch that changes nothing.
+
+    Branches must not change other objects either. The fork lets one run ahead by up to 4,096 frames
+    or 512 MB, and only when nothing else can move; past that it is a `StallError`. A branch that
+    cannot be paired is a `UsageError`. A `Route` reorders, and so does a `PerSource` with several
+    sources.
     """
 
     @overload

@@ -38,6 +38,11 @@ class PerSource(Stage[In, Out]):
     the source's last. In the statistics, its name is followed by the source's: "Map [door]".
     A batch that mixes sources is cut first. Order is kept within a source, not between sources.
 
+    The end is normal even if the source failed and a `Merge` skipped that. The stages work side by
+    side, but one whose input is full holds up the others. A source that is added again gets a new
+    stage, once the old one has finished. One that makes sinks may end a pipeline, or be the sink of
+    a `Tee`.
+
     Args:
         make: An `async def`, or a blocking function. `configure` applies to this alone.
     """

@@ -50,6 +50,21 @@ class Merge(Pipeline[T]):
         latest: For cameras. No input ever waits: each keeps only its newest item, and counts
             those that it replaces as dropped. The inputs get equal turns, and an item goes on just
             in time for the slowest of the later stages to start on it.
+
+    With latest:
+        Decode before the merge, and do not use it for files. Each input's drops are in a row of its
+        own, such as "Latest [left]".
+
+        - Once a model with a steady time has been timed, its frame has waited only for the stages
+          before it, and at most a frame period at the merge. For that, the model stands idle for
+          about 4% of its time.
+        - Until then, or if its time varies, a result's frame is no older than four of the model's
+          times and two frame periods. The last frame of a camera that ends or goes silent is the
+          exception: nothing replaces it, so it waits for its turn.
+        - Cameras with more frames than their share get equal shares, within 25%.
+        - At most three stages in a row work at once. Calls under `concurrency` count as one, and so
+          do branches side by side. A blocking `Buffer` or a `Tee`'s sink is outside this limit, so
+          frames grow older there.
     """
 
     def __init__(

@@ -108,7 +108,7 @@ def test_detections_are_drawn_on_their_frame():
     assert [(each["cx"], each["cy"]) for each in shown.all("circle")] == [("60.0", "110.0")]
     assert_has_both_colours(shown.pictures[0])
     assert abs(shown.pictures[0][150, 100] - LEFT).max() > 50
-    assert f"{NAME} 0.90" in shown.text
+    assert f"{NAME}: 0.90" in shown.text
     assert not shown.all("script")
     assert "keep_frame=True" in Shown(replace(found, info=frame.info)).text
 

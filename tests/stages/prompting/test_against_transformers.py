@@ -304,7 +304,7 @@ def test_a_prompt_gets_the_tokens_that_the_processor_gives_it(transformers, vide
 
 
 def test_the_manuals_lines_from_a_chat_to_an_answer(transformers, tmp_path, monkeypatch):
-    (block,) = [b for b in code_blocks("docs/prompting.md") if "model.generate" in b]
+    (block,) = [b for b in code_blocks("docs/files/models.md") if "model.generate" in b]
     save_tiny_qwen(tmp_path / "Qwen/Qwen2.5-VL-3B-Instruct")
     write_example_clips(tmp_path)
     monkeypatch.chdir(tmp_path)
