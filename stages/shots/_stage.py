@@ -29,9 +29,10 @@ class Shots(Stage[Frame, Shot]):
     a decoder, the frames are shrunk as they are decoded.
 
     A flash, a dropout or an insert may last a quarter of a second, and a dissolve about 64 frames.
-    A wipe begins no shot, nor does a jump cut that leaves most of the picture as it was. Two frames
-    are compared by the correlation of their detail, at the shift that fits best. A shot is no
-    single frame's result, so in a `Fork` each branch must end in a sink or a `Reduce`.
+    While the camera moves, that is about 32, and the middle may be missed by a few frames. A wipe
+    begins no shot, nor does a jump cut that leaves most of the picture as it was. Two frames are
+    compared by the correlation of their detail, at the shift that fits best. A shot is no single
+    frame's result, so in a `Fork` each branch must end in a sink or a `Reduce`.
 
     Args:
         threshold: How different two scenes must be, from 0 to 1. A lower one also finds cuts

@@ -151,7 +151,8 @@ class Pipeline(PipelineBase, Generic[T_co]):
                 "pipeline.open() as run: async for item in run`"
             )
 
-        __iter__ = __aiter__ = __getitem__ = _is_not_open
+        # A `for` loop falls back on `__getitem__`. With `__iter__`, it would pass for an Iterable.
+        __aiter__ = __getitem__ = _is_not_open
         __enter__ = __exit__ = __aenter__ = __aexit__ = _is_not_open
 
     def _output_type(self) -> Any:

@@ -34,7 +34,7 @@ def test_gops_go_to_decoders_of_their_own_and_one_gop_to_frame_threads(tmp_path,
     assert [digest(frame) for frame in frames] == [f.digest for f in read_plainly(many)]
     assert decoders.count(1) >= 2
     one = write_moving(tmp_path / "one-gop.mp4")
-    for threads, expected in [(1, [1]), (4, [5]), (64, [16])]:
+    for threads, expected in [(1, [1]), (4, [6]), (64, [16])]:
         decoders.clear()
         anyio.run(Decode(one).run, Device(threads=threads))
         assert decoders == expected

@@ -155,7 +155,7 @@ def test_it_reads_a_file_or_a_folder(tmp_path, encoding):
         (config("ViT", size="big"), "a size of 'big'"),
         (config("DeiT", size=8, crop_size=16), "a crop of"),
         (config("CLIP", size=16, crop_size=[8, 16]), "a crop of"),
-        ("absent.json", "No such file"),
+        ("absent.json", "no such file"),
         (__file__, "Expecting|Extra"),
     ],
 )

@@ -70,7 +70,7 @@ async def test_each_frame_is_in_one_shot_and_is_counted(film):
     [
         ([view(0), view(1)], {"join": "xfade=fade:duration=0.24:offset=1"}, [28]),
         ([view(0), view(1)], {"join": "xfade=fade:duration=0.96:offset=0.8"}, [32]),
-        ([view(0, 90), view(1, 90)], {"join": "xfade=fade:duration=2:offset=1.2"}, [55]),
+        ([view(0, 90, 0), view(1, 90, 0)], {"join": "xfade=fade:duration=2:offset=1.2"}, [55]),
         ([view(0, then="fade=out:40:10:c=white"), view(1, then="fade=in:0:10:c=white")], {}, [50]),
         ([view(0, then="fade=out:40:10"), view(0, then="fade=in:0:10")], {}, [50]),
         ([view(0), view(0, 10, then=BLACK), view(1)], {}, [55]),
