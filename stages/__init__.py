@@ -18,6 +18,9 @@ Limits:
     - The limits that can be raised are arguments: `max_bytes`, `max_pixels` and `spool_bytes`.
 """
 
+from typing import TYPE_CHECKING
+
+import streamkit as _runtime
 from stages._errors import (
     DecodeError,
     ModelError,
@@ -148,3 +151,11 @@ __all__ = [
     "probe",
     "video_inputs",
 ]
+
+if not TYPE_CHECKING:  # Type checkers must go on refusing unknown names.
+
+    def __getattr__(name):
+        # An `import` statement would replace the message of an AttributeError with its own.
+        if name in _runtime.__all__:
+            raise ImportError(f"{name} is part of the runtime: `from streamkit import {name}`")
+        raise AttributeError(f"module 'stages' has no attribute {name!r}")

@@ -18,6 +18,8 @@ Words and units:
     `ResizeAttr` and `MluResize` are the exception: they keep Cambricon's names.
 """
 
+from typing import TYPE_CHECKING
+
 from streamkit._errors import (
     ArgumentError,
     ClosedError,
@@ -130,3 +132,11 @@ __all__ = [
     "Window",
     "Zip",
 ]
+
+if not TYPE_CHECKING:  # Type checkers must go on refusing unknown names.
+
+    def __getattr__(name):
+        # An `import` statement would replace the message of an AttributeError with its own.
+        if name in ("Decode", "Demux", "Format", "Infer", "Resize", "VideoReader", "VideoWriter"):
+            raise ImportError(f"all that knows of video is in stages: `from stages import {name}`")
+        raise AttributeError(f"module 'streamkit' has no attribute {name!r}")

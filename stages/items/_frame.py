@@ -295,6 +295,15 @@ class Frame:
             f"{self.info.source!r} at {self.info.time:.3f} s>"
         )
 
+    if not TYPE_CHECKING:  # Type checkers must go on refusing this.
+
+        def _is_no_array(self, *_):
+            raise TypeError(
+                "a Frame is not an array; to_rgb() gives one, and with_rgb(array) takes it back"
+            )
+
+        __getitem__ = __setitem__ = _is_no_array
+
     def _repr_html_(self) -> str | None:
         if _showing.is_on_device(self._planes[0]):
             return None

@@ -144,14 +144,11 @@ class Packet:
 
     def to_av(self) -> Any:
         """Return a copy as a PyAV packet. To mux it, set its `stream`."""
-        packet: Any = av.Packet(len(self.data))
-        packet.update(self.data)
+        packet = av_packet(self.data, self.is_keyframe, self.side_data)
         packet.pts, packet.dts, packet.duration = self.pts, self.dts, self.duration
-        packet.time_base, packet.is_keyframe = self.stream.time_base, self.is_keyframe
+        packet.time_base = self.stream.time_base
         if self.is_corrupt:
             packet.is_corrupt = True
-        for name, data in self.side_data:
-            add_side_data(packet, name, data)
         return packet
 
 
@@ -161,6 +158,15 @@ def codes_alike(one: StreamInfo, other: StreamInfo) -> bool:
         return True
     rate = other.rate if one.kind == "video" else one.rate
     return replace(one, rate=rate, time_base=other.time_base) == other
+
+
+def av_packet(data: bytes, is_keyframe: bool, side_data: tuple[tuple[str, bytes], ...]) -> Any:
+    packet: Any = av.Packet(len(data))
+    packet.update(data)
+    packet.is_keyframe = is_keyframe
+    for name, each in side_data:
+        add_side_data(packet, name, each)
+    return packet
 
 
 def add_side_data(packet: Any, name: Any, data: bytes) -> None:

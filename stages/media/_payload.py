@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import av
-
-from stages.items._packet import Packet, StreamInfo, add_side_data
+from stages.items._packet import Packet, StreamInfo, av_packet
 from stages.media.demux._adts import has_adts, seconds_by_header
 
 
@@ -34,12 +32,7 @@ class Payload(NamedTuple):
 
     def to_av(self) -> Any:
         """Return a copy as a PyAV packet with no timestamps."""
-        packet: Any = av.Packet(len(self.data))
-        packet.update(self.data)
-        packet.is_keyframe = self.is_keyframe
-        for name, data in self.side_data:
-            add_side_data(packet, name, data)
-        return packet
+        return av_packet(self.data, self.is_keyframe, self.side_data)
 
     def to_packet(self, source: str, wall_time: float = 0.0) -> Packet:
         return Packet(

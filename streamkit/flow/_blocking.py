@@ -4,7 +4,7 @@ import atexit
 import os
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
-from typing import Generic, Self, TypeVar, final
+from typing import Any, Generic, NoReturn, Self, TypeVar, final
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
@@ -65,8 +65,27 @@ def _call(portal: BlockingPortal, main: Callable[[], Awaitable[T]]) -> T:
     return results[0]
 
 
+class BlockingContextManager(Generic[T_co]):
+    """What `Pipeline.open_blocking` returns."""
+
+    def __init__(self, opening: AbstractAsyncContextManager[Run[T_co]]) -> None:
+        self._block = _opened(opening)
+
+    def __enter__(self) -> BlockingRun[T_co]:
+        return self._block.__enter__()
+
+    def __exit__(self, *leaving: Any) -> bool | None:
+        return self._block.__exit__(*leaving)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "a run must be closed again, so write `with pipeline.open_blocking() as run: for item "
+            "in run`"
+        )
+
+
 @contextmanager
-def open_blocking(opening: AbstractAsyncContextManager[Run[T_co]]) -> Iterator[BlockingRun[T_co]]:
+def _opened(opening: AbstractAsyncContextManager[Run[T_co]]) -> Iterator[BlockingRun[T_co]]:
     with ExitStack() as stack:
         portal = stack.enter_context(start_blocking_portal(name="streamkit-loop"))
         run = stack.enter_context(portal.wrap_async_context_manager(opening))

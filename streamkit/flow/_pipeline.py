@@ -18,7 +18,7 @@ from streamkit._arguments import whole
 from streamkit._errors import ArgumentError
 from streamkit.device._device import Device
 from streamkit.device._queue import DeviceQueue
-from streamkit.flow._blocking import BlockingRun, open_blocking, wait_blocking
+from streamkit.flow._blocking import BlockingContextManager, BlockingRun, wait_blocking
 from streamkit.flow._context import StageContext
 from streamkit.flow._joints import declared
 from streamkit.flow._pipeline_base import PipelineBase
@@ -79,7 +79,7 @@ class Pipeline(PipelineBase, Generic[T_co]):
         self, device: Device | None = None, *, trace: Trace | None = None
     ) -> AbstractContextManager[BlockingRun[T_co]]:
         """Like `open`, for a plain `with` and `for`. It runs an event loop on its own thread."""
-        return open_blocking(self.open(device, trace=trace))
+        return BlockingContextManager(self.open(device, trace=trace))
 
     async def run(
         self,

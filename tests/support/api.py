@@ -32,6 +32,7 @@ MODULES = {
     "stages.torch": "torch",
 }
 MADE_BY_US = {"BlockingRun", "DeviceBuffer", "DeviceEvent", "DeviceQueue", "Run", "StageContext"}
+_REFUSALS = "_is_not_open", "_has_no_source", "_is_no_array"
 INTERNAL_PAGES = "docs/architecture.md", "docs/contributing.md"
 MANUAL = "".join((ROOT / page).read_text() for page in PAGES if page not in INTERNAL_PAGES)
 MANUAL_CODE = " ".join(re.findall(r"```.*?```|`[^`]+`", MANUAL, re.S))
@@ -127,7 +128,7 @@ def _of_class(label, kind, inherited):
 def _only_advises(kind, name):
     """Whether a member is there only to say what to write in its place."""
     member = inspect.getattr_static(kind, name, None)
-    is_refusal = getattr(member, "__name__", "") in ("_is_not_open", "_has_no_source")
+    is_refusal = getattr(member, "__name__", "") in _REFUSALS
     return is_refusal or type(member).__name__ == "_Absent"
 
 
