@@ -54,9 +54,7 @@ def with_settings(
             background=given.background if own.background == WHITE else own.background,
         )
         opening = replace(opening, on_damage=opening.on_damage or on_damage)
-        twin._settings = replace(
-            twin._settings, pixels=pixels, opening=opening, on_damage=opening.on_damage
-        )
+        twin._settings = replace(twin._settings, pixels=pixels, opening=opening)
     return twins
 
 

@@ -1,12 +1,12 @@
 """The arguments of `Decode`, once they are checked, grouped by the layer that uses them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from stages._arguments import is_number, one_of
 from stages._errors import ArgumentError
 from stages.media.codec._pictures import PixelOptions
-from stages.media.io._options import OpenOptions
+from stages.media.io._options import OnDamage, OpenOptions
 from stages.media.plan._sampling import Sampling
 
 
@@ -34,7 +34,7 @@ class FrameSettings:
     sampling: Sampling
     pixels: PixelOptions
     keep_frame: bool
-    on_damage: str | None
+    on_damage: OnDamage | None
     backlog: int
 
 
@@ -43,3 +43,7 @@ class Settings(FrameSettings):
     opening: OpenOptions
     stream: int | None
     live: LiveOptions
+    on_damage: OnDamage | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "on_damage", self.opening.on_damage)

@@ -199,7 +199,6 @@ class Decode(Producer[Frame]):
         self._settings = Settings(
             sampling=sampling,
             keep_frame=keep_frame,
-            on_damage=on_damage,
             pixels=PixelOptions.checked(
                 "Decode", color_matrix, color_range, deblock, tone_map, background
             ),
