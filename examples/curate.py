@@ -39,6 +39,9 @@ from streamkit import Fork, Map, Reduce, Reduced, StreamkitError, Transform
 SUFFIXES = {".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpg", ".ts", ".webm", ".wmv"}
 SAMPLES_A_SECOND = 2
 SCORES = "brightness", "sharpness", "motion"
+# A smaller, coarser copy of a shot keeps a cosine of 0.999 in its pixels, but DINOv2 sees the lost
+# detail and may give it 0.91. Unrelated shots stay under 0.7 by either measure.
+ALIKE_BY_MODEL, ALIKE_BY_PIXELS = 0.9, 0.97
 
 
 def videos_in(folder):
@@ -124,29 +127,37 @@ def describe_shots(longest, pair):
 
 
 def find_shots(names, stages, args):
-    """Store the shots of each video that has none yet. Return a row for each that fails."""
+    """Store the shots of each video that has none yet. Return a row for each that has an error."""
     from stages.ray import read_videos
 
     keys = {hashlib.sha1(ascii(name).encode()).hexdigest()[:16]: name for name in names}
-    to_do = [key for key in keys if not (args.output / "work" / f"{key}.json").exists()]
+    work = args.output / "work"
+    to_do = [key for key in keys if not (work / f"{key}.json").exists()]
     videos, failures = [Decode(args.folder / keys[key], name=key) for key in to_do], []
     with tqdm(desc="videos", total=len(keys), initial=len(keys) - len(to_do)) as progress:
         # A task for each video lets each be stored as soon as it is done.
         rows = read_videos(videos, stages, override_num_blocks=len(videos)).iter_rows()
         for row in rows if videos else ():
             key, name = row["source"], keys[row["source"]]
-            if row["error"] is not None:
-                failures.append({"source": name, "dropped": "failed", "error": row["error"]})
-            else:
+            if row["error"] is None:
                 shots = json.loads(row["value"])
                 for n, shot in enumerate(shots):
                     shot |= {"key": f"{key}-{n:05}", "source": name}
                     if "thumbnail" in shot:
                         jpeg = base64.b64decode(shot.pop("thumbnail"))
                         (args.output / "thumbnails" / f"{shot['key']}.jpg").write_bytes(jpeg)
-                write_whole(args.output / "work" / f"{key}.json", json.dumps(shots).encode())
-            progress.update()
-    return failures
+                write_whole(work / f"{key}.json", json.dumps(shots).encode())
+                progress.update()
+            elif (work / f"{key}.json").exists():
+                # It has shots but has lost frames, as a recording does that begins inside a GOP.
+                # No later run reads it again, so this row is stored too.
+                error = row["error"].replace(key, name)
+                loss = {"source": name, "dropped": "incomplete", "error": error}
+                write_whole(work / f"{key}.loss", json.dumps(loss).encode())
+            else:
+                failures.append({"source": name, "dropped": "failed", "error": row["error"]})
+                progress.update()
+    return failures + [json.loads(path.read_bytes()) for path in sorted(work.glob("*.loss"))]
 
 
 def stored_shots(output):
@@ -334,7 +345,7 @@ def curate(paths, model, args):
         row["source"] = row["source"].encode(errors="backslashreplace").decode()
         if "error" in row:
             row["error"] = row["error"].encode(errors="backslashreplace").decode()
-            print(f"failed: {row['source']!r}: {row['error']!r}", file=sys.stderr)
+            print(f"{row['dropped']}: {row['source']!r}: {row['error']!r}", file=sys.stderr)
         groups[row["dropped"] or "kept"].append(row)
     write_index(failures + shots, output)
     write_page(groups, output)
@@ -357,13 +368,20 @@ def main():
         "brightness": (0.06, "drop a shot that is nearer than this to black or white"),
         "sharpness": (0.01, "drop a shot with less"),
         "motion": (0.005, "drop a shot with less"),
-        "similarity": (0.97, "drop a shot whose cosine with a kept one is this or more"),
         "trim": (0.5, "give up these seconds at each end of a shot, if it can then be copied"),
         "shard-seconds": (600.0, "the video in a shard"),
     }
     for name, (default, text) in limits.items():
         parser.add_argument(f"--{name}", type=float, default=default, help=f"{text} ({default:g})")
+    parser.add_argument(
+        "--similarity",
+        type=float,
+        help="drop a shot whose cosine with a kept one is this or more "
+        f"({ALIKE_BY_MODEL}, or {ALIKE_BY_PIXELS} with no model)",
+    )
     args = parser.parse_args()
+    if args.similarity is None:
+        args.similarity = ALIKE_BY_PIXELS if args.no_model else ALIKE_BY_MODEL
     settings = {name: value for name, value in vars(args).items() if not isinstance(value, Path)}
     if not all(0 <= value < math.inf for value in settings.values() if isinstance(value, float)):
         parser.error("the limits must be numbers of 0 or more")

@@ -1,9 +1,11 @@
 """With torch, transformers and models from Hugging Face: `make test-models`."""
 
+import json
 import warnings
 
 import anyio
 import av
+import curate
 import numpy as np
 import pytest
 from export_model import model_folder
@@ -12,7 +14,7 @@ from stages import Decode, Format, Infer, ModelError, Resize, preprocessing
 from stages.infer._preprocessing import _KINDS
 from streamkit import Source
 from tests.examples.test_programs import example, records
-from tests.support.media import noise_frame, real_video, tensors, write_clip
+from tests.support.media import ffmpeg, noise_frame, real_video, tensors, write_clip
 
 pytestmark = pytest.mark.filterwarnings("default")
 
@@ -177,3 +179,18 @@ def test_detr_draws_the_boxes_that_transformers_finds(tmp_path):
     for x, top, bottom in sides:
         # To 1% of the width: the model places the edge of a half-hidden person loosely.
         assert is_lime[top:bottom, x - 20 : x + 20].any(axis=1).mean() > 0.9
+
+
+def test_curation_takes_a_coarse_copy_for_a_duplicate_and_no_other_video(tmp_path):
+    folder = model_folder("facebook/dinov2-small")
+    model = preprocessing(folder, batch_size=8) | Infer(folder / "model.onnx")
+    shots = []
+    for coding in ("-crf", 14), ("-vf", "scale=-2:240", "-crf", 26):
+        for name in "desk-1080p", "office-432p", "street-1080p":
+            source, path = real_video(f"bench/{name}.mp4"), tmp_path / f"{len(shots)}.mp4"
+            ffmpeg("-i", source, "-t", 3, "-preset", "veryfast", *coding, path)
+            (result,) = anyio.run((Decode(path) | curate.shot_stages(model, 60)).collect)
+            (shot,) = json.loads(result.value)
+            shots.append(shot | {"key": len(shots)})
+    curate.drop_duplicates(shots, curate.ALIKE_BY_MODEL)
+    assert [shot.get("duplicate_of") for shot in shots] == [None, None, None, 0, 1, 2]

@@ -31,6 +31,8 @@ def write_raw_folder(folder):
         view(3, 60, then="fade=in:0:9"),
     )
     write_edit(folder / "deeper" / "b.MKV", *shots, after="scale=256:144")
+    late = write_edit(folder / "late.ts", view(1, 40), options=("-g", 25))
+    late.write_bytes(late.read_bytes()[188 * 10 :])  # It begins inside its first GOP.
     (folder / ODD_NAME).write_text("no video")
     return folder
 
@@ -89,12 +91,15 @@ def test_a_run_that_is_killed_ends_with_each_kept_shot_once(tmp_path):
         (row["source"], row["start"] and round(row["start"], 1), row["dropped"]) for row in rows
     ] == [
         (ODD_NAME, None, "failed"),
+        ("late.ts", None, "incomplete"),
         *(("a.mp4", *each) for each in [(0, None), (3, "short"), (3.8, "blurred"), (6.2, "still")]),
         *(("a.mp4", *each) for each in [(8.6, None), (10.8, None), (13, "dark")]),
         *(("deeper/b.MKV", *each) for each in [(0, "duplicate"), (3, None), (5.4, None)]),
+        ("late.ts", 0, "short"),
     ]
     assert "not a video" in rows[0]["error"]
-    assert rows[8]["duplicate_of"] == rows[1]["key"]
+    assert rows[1]["error"] == "frames lost in Decode(late.ts): 24"
+    assert rows[9]["duplicate_of"] == rows[2]["key"]
     kept, samples = {row["key"]: row for row in rows if not row["dropped"]}, samples_in(output)
     assert sorted(key for key, _, _ in samples) == sorted(kept)
     for key, facts, mp4 in samples:
