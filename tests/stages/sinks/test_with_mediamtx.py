@@ -69,7 +69,8 @@ async def test_a_camera_that_comes_back_larger_loses_no_packet(tmp_path, camera)
                 break
     files = files_in(tmp_path / "all")
     assert files == [segment.path for segment in segments]
-    assert started < segments[0].wall_time < segments[-1].wall_time < time.time()
+    # ffmpeg sends a frame ahead of the B-frames before it, and the clock goes by the earliest.
+    assert started - 1 < segments[0].wall_time < segments[-1].wall_time < time.time()
     count = run.stats()["SegmentSink"].consumed
     assert count >= len(seen) - 16  # A cancel discards what has not reached the sink.
     sounds = stored_once(files, "audio")
