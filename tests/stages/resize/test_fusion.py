@@ -210,9 +210,8 @@ async def test_a_buffer_holds_and_drops_single_frames_of_a_run(long_clip):
     pipeline = Decode(long_clip, name="a") | Buffer(3, overflow="drop_oldest") | Resize(8, 8)
     async with pipeline.open() as run:
         await until(lambda: run.stats()["Buffer"].entered == 400)
-        await anyio.wait_all_tasks_blocked()
-        assert run.stats()["Buffer"].in_flight == 3
         indices = [batch.infos[0].index async for batch in run]
+    assert run.stats()["Resize"].peak_queue_depth == 3
     assert (indices[-3:], run.stats()["Resize"].fused) == ([397, 398, 399], len(indices))
     assert run.stats()["Buffer"].dropped == 400 - len(indices) > 300
 
