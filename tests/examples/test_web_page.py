@@ -142,6 +142,7 @@ def drive_the_timeline(folder):
         assert (
             b'streamkit_source_connected{pipeline="cameras"' in request(port, "GET", "/metrics")[1]
         )
+        page.wait_for_timeout(1500)  # A break of under half a second would not end the span.
         server.start()
         wait_for(lambda: sum(span["end"] > span["start"] + 2 for span in spans()) == 2)
         page.get_by_role("button", name="Stop", exact=True).click()
