@@ -18,6 +18,7 @@ from stages.media.codec._planned import Decoded
 from stages.media.demux._demuxer import Demuxer, Interrupted, PacketSource
 from stages.media.demux._timeline import Timeline
 from stages.media.io._access import Access
+from stages.media.io._options import raises_at_damage
 from stages.media.plan._sampling import Sampler
 from stages.transform._renderer import Renderer
 from stages.transform._specs import RenderSpec, ResizeOffer
@@ -78,12 +79,11 @@ class Session:
             on_open=on_open,
         )
         read = self.read = ForwardRead(setup, self.sampler, timeline_for)
-        on_damage = self.settings.on_damage or ("skip" if read.coding.is_camera else "raise")
         self.policy = DamagePolicy(
             access.shown,
             partial(self._count, "failed"),
             partial(self.context.report, "damaged"),
-            raises=on_damage == "raise",
+            raises=raises_at_damage(self.settings.on_damage, is_camera=read.coding.is_camera),
         )
         self.policy.apply(read.lost_at_start)
         return read

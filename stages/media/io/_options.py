@@ -113,7 +113,12 @@ class OpenOptions:
         )
 
     def raises_at_damage(self, *, is_camera: bool) -> bool:
-        return not is_camera if self.on_damage is None else self.on_damage == "raise"
+        return raises_at_damage(self.on_damage, is_camera=is_camera)
+
+
+def raises_at_damage(on_damage: OnDamage | None, *, is_camera: bool) -> bool:
+    """By default, damage is an error in a stored video, and is skipped in a camera's."""
+    return not is_camera if on_damage is None else on_damage == "raise"
 
 
 def is_off(value: str) -> bool:
