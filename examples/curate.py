@@ -40,7 +40,7 @@ SUFFIXES = {".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpg", ".ts", ".web
 SAMPLES_A_SECOND = 2
 SCORES = "brightness", "sharpness", "motion"
 # A smaller, coarser copy of a shot keeps a cosine of 0.999 in its pixels, but DINOv2 sees the lost
-# detail and may give it 0.91. Unrelated shots stay under 0.7 by either measure.
+# detail and gives it 0.85 to 0.99. Unrelated shots stay under 0.7 by either measure.
 ALIKE_BY_MODEL, ALIKE_BY_PIXELS = 0.9, 0.97
 
 
