@@ -14,6 +14,8 @@ from streamkit.device._after_fork import reset_in_children
 Bytes = NDArray[np.uint8]
 
 _ALIGNMENT = 64
+# numpy asks Linux for huge pages from 4 MiB on. The first touch of those is several times quicker.
+_HUGE_PAGE = 1 << 21
 _SPARE_BLOCKS, _SPARE_BLOCKS_WHEN_KEEPING = 16, 1024
 # One launch may fill many small blocks, so more of those are kept.
 _SMALL_SPARE_BLOCKS, _SMALL_BYTES = 64, 1_000_000
@@ -61,8 +63,9 @@ class HostPool:
         if block is None:
             if self._keep:
                 self.trim()
-            raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
-            start = -raw.ctypes.data % _ALIGNMENT
+            alignment = _HUGE_PAGE if nbytes >= 2 * _HUGE_PAGE else _ALIGNMENT
+            raw = np.empty(nbytes + alignment, np.uint8)
+            start = -raw.ctypes.data % alignment
             block = raw[start : start + nbytes].data
         # numpy makes every view of `root` refer to `root`, because its base is not an array. So the
         # callback below runs only when the last view is gone.
