@@ -23,6 +23,9 @@ from stages.media.plan._tasks import DecodeTask
 FULL, LOW_WATER = 1.0, 0.5
 # So it does where there is memory to spare, with a room of at most this many frames.
 _ROOM_FRAMES = 64
+# A decoder gives up its place in the thread budget after this long. That wakes the event loop, and
+# with cold caches it costs about a millisecond of a core.
+_SLICE_SECONDS = 0.1
 
 
 class TaskOutput:
@@ -84,7 +87,7 @@ class Schedule:
         self._decoders: list[DecoderState] = []
         self._lock = threading.Lock()  # It keeps `outputs` in the order of the work.
         self._division = _cores.Division(decoders=1, cores=1, spare_bytes=0)
-        self._pace, self._share = _cores.pace_for(1, 1, 0), 1
+        self._frames_ahead, self._share = _cores.frames_ahead(1, 1, 0), 1
         self._halted = self._has_failed = False
         offer = session.offer
         # The slice that makes this many frames ends at once, so that the first result comes soon.
@@ -122,8 +125,8 @@ class Schedule:
         """Decode until there is no room or no work, or the time is up."""
         device = self._context.device
         load = device.threads, sources_on(device), self._read.coding.facts.pixels
-        self._pace, self._share = _cores.pace_for(*load), _cores.share_of(*load)
-        deadline = time.monotonic() + self._pace.seconds
+        self._frames_ahead, self._share = _cores.frames_ahead(*load), _cores.share_of(*load)
+        deadline = time.monotonic() + _SLICE_SECONDS
         while (room := self._room_for(state, FULL)) > 0:
             if (output := state.output) is None:
                 cores = state.cores
@@ -178,7 +181,7 @@ class Schedule:
             if sum([not each.done for each in outputs]) >= division.decoders:
                 return 0
             ready = outputs[0].frames_in - outputs[0].frames_out if outputs else 0
-            if _cores.is_behind(self._pace, ready, ready * self._frame_bytes, level):
+            if _cores.is_behind(self._frames_ahead, ready, ready * self._frame_bytes, level):
                 return 0  # Further work would only take memory.
         elif state.is_on_tail and prefetcher.is_starved and not prefetcher.has_packets:
             return 0
@@ -189,7 +192,9 @@ class Schedule:
         if outputs[:1] == (output,):  # All the others are waiting for this one.
             outputs, held = outputs[:1], held[:1]
         frames = sum([max(each.frames_in - each.frames_out, len(each.items)) for each in outputs])
-        return _cores.read_ahead_room(self._pace, frames, sum(held), self._frame_bytes, level)
+        return _cores.read_ahead_room(
+            self._frames_ahead, frames, sum(held), self._frame_bytes, level
+        )
 
     def _begin(self, state: DecoderState) -> None:
         prefetcher = self._prefetcher
@@ -206,9 +211,16 @@ class Schedule:
                 state.cores, state.is_on_tail = division.cores, not isinstance(work, DecodeTask)
                 threads = _cores.frame_threads(state.cores, output.packets_left)
                 steps = self._read.decode(state.decoder, work, threads, prefetcher.packets())
-                state.steps, state.output = self._session.items_of(steps), output
+                state.steps = self._session.items_of(steps, self._joinable(work))
+                state.output = output
             self.outputs.append(output)
             prefetcher.work.popleft()
+
+    def _joinable(self, work: Work) -> range:
+        """Return which of the work's frames may wait for each other: not the first batch's."""
+        if not isinstance(work, DecodeTask) or self._session.settings.keep_frame:
+            return range(0)
+        return range(0 if self.outputs else self._first_batch, len(work.wanted))
 
     def _divide(self, work: Work) -> _cores.Division:
         if not isinstance(work, DecodeTask):

@@ -20,13 +20,16 @@ from stages.media.demux._timeline import Timeline
 from stages.media.io._access import Access
 from stages.media.io._options import raises_at_damage
 from stages.media.plan._sampling import Sampler
-from stages.transform._renderer import Renderer
+from stages.transform._renderer import Renderer, RunJoiner
 from stages.transform._specs import RenderSpec, ResizeOffer
 from streamkit import InputError, StageContext
 
 Item = Frame | FrameRun
 """What a decoder emits: a frame, or a run that it has resized for the `Resize` that comes next."""
 Step = Item | Damage | None
+
+# Resized frames wait for the next ones while no more than this many packets give none.
+_MOST_EMPTY_STEPS = 8
 
 
 class Session:
@@ -131,34 +134,57 @@ class Session:
                 del step
             read.check_end(self.policy)
 
-    def items_of(self, steps: Iterable[Decoded]) -> Iterator[Step]:
-        """Resize each run while it is still in the cache, or else take it apart into frames."""
-        renderer = self._renderer
-        runs, items = (
-            deque[FrameRun](),
-            deque[Item](),
-        )  # Only these keep a picture while this waits.
-        for step in steps:
-            if not isinstance(step, FrameRun):
-                yield step
-                continue
-            runs += [step] if renderer is None else renderer.pieces(step)
-            del step
-            while runs:
-                items += _rendered(runs.popleft(), renderer)
-                while items:
-                    yield items.popleft()
+    def items_of(self, steps: Iterable[Decoded], joinable: range = range(0)) -> Iterator[Step]:
+        """Resize each run while it is still in the cache, or else take it apart into frames.
+
+        Args:
+            joinable: Which of the frames, counted from 0, may wait for each other in a long run.
+        """
+        if self._renderer is None:
+            return _as_frames(steps)
+        return _resized(steps, RunJoiner(self._renderer), joinable)
 
     def close(self) -> None:
         if self.read is not None:
             self.read.close()
 
 
-def _rendered(run: FrameRun, renderer: Renderer | None) -> Iterable[Item]:
+def _as_frames(steps: Iterable[Decoded]) -> Iterator[Step]:
+    for step in steps:
+        items = deque[Step](step.frames() if isinstance(step, FrameRun) else [step])
+        del step  # Only `items` keeps a picture while this waits.
+        while items:
+            yield items.popleft()
+
+
+def _resized(steps: Iterable[Decoded], joiner: RunJoiner, joinable: range) -> Iterator[Step]:
+    """The caller may stop at any step, so no resized frame is left in `joiner` at one."""
+    taken = empty_steps = 0
     try:
-        return run.frames() if renderer is None else [renderer.resize(run)]
-    except (InputError, MemoryError):
-        return run.frames()  # The `Resize` then meets the error itself, under its own policy.
+        for step in steps:
+            empty_steps = empty_steps + 1 if step is None else 0
+            if not isinstance(step, FrameRun):
+                if joiner.count and not 0 < empty_steps <= _MOST_EMPTY_STEPS:
+                    taken += joiner.count
+                    yield joiner.take()
+                if not joiner.count:
+                    yield step
+            while isinstance(step, FrameRun):
+                try:
+                    step = joiner.add(step, joinable.stop - taken if taken in joinable else 0)
+                except (InputError, MemoryError):
+                    if not joiner.count:  # The `Resize` meets the error too, under its own policy.
+                        yield from _as_frames([step])
+                        break
+                if joiner.count and (step is not None or not joiner.room):
+                    taken += joiner.count
+                    yield joiner.take()
+    except Exception:  # The frames before it come first.
+        if joiner.count:
+            yield joiner.take()
+        raise
+    if joiner.count:
+        yield joiner.take()
 
 
 def frames_in(item: Item) -> int:

@@ -205,7 +205,8 @@ class FrameBatch(Copyable):
         for stack, rows in self._placed():
             for (matrix, color_range, _), group in itertools.groupby(kinds[rows]):
                 stop = start + len(list(group))
-                part = stack.cut(slice(start - rows.start, stop - rows.start))
+                own = slice(start - rows.start, stop - rows.start)
+                part = stack if stop - start == stack.count else stack.cut(own)
                 runs.append(FrameRun(part, matrix, color_range, infos[start:stop]))
                 start = stop
         return runs

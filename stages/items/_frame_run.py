@@ -3,7 +3,7 @@
 import copy
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 import numpy as np
 
@@ -18,8 +18,13 @@ from streamkit import InputError
 
 _ADDRESS = operator.attrgetter("buffer_ptr")
 
+PlaneLayout = tuple[tuple[int, int], tuple[int, int], np.dtype[Any]]
+Located = tuple[object, list[Sequence[int]]]
+"""All that a kernel's call depends on, and for each plane its address in each picture."""
 
-class SeparatePlanes(NamedTuple):
+
+@final
+class SeparatePlanes:
     """Stands for a read-only (N, H, W) array whose planes lie apart, in a decoder's own memory.
 
     Attributes:
@@ -27,8 +32,13 @@ class SeparatePlanes(NamedTuple):
         layout: The shape, the strides and the type of each.
     """
 
-    buffers: Sequence[Any]
-    layout: tuple[tuple[int, int], tuple[int, int], np.dtype[Any]]
+    __slots__ = ("buffers", "layout")
+
+    def __init__(self, buffers: Sequence[Any], layout: PlaneLayout) -> None:
+        self.buffers, self.layout = buffers, layout
+
+    def __getitem__(self, rows: slice) -> "SeparatePlanes":
+        return SeparatePlanes(self.buffers[rows], self.layout)
 
     def plane(self, n: int) -> AnyPlane:
         shape, strides, dtype = self.layout
@@ -48,9 +58,10 @@ class Stack:
     Attributes:
         above: A letterbox has this many black rows on top, which are not stored. `below` are those
             at the bottom. Only 8-bit YUV with interleaved chroma leaves them out.
+        size: The width and the height of a picture.
     """
 
-    __slots__ = ("_located", "above", "below", "count", "format", "planes")
+    __slots__ = ("_located", "above", "below", "count", "format", "planes", "size")
 
     def __init__(
         self,
@@ -64,17 +75,12 @@ class Stack:
         self.format = pixel_format
         self.count = count
         self.above, self.below = above, below
-        self._located: tuple[object, list[Sequence[int]]] | None = None
+        first = planes[0]
+        shape = first.layout[0] if isinstance(first, SeparatePlanes) else first.shape
+        self.size: tuple[int, int] = shape[-1], above + shape[-2] + below
+        self._located: Located | None = None
 
-    @property
-    def size(self) -> tuple[int, int]:
-        """The width and the height of a picture."""
-        first = self.planes[0]
-        height, width = first.layout[0] if type(first) is SeparatePlanes else first.shape[-2:]
-        return width, self.above + height + self.below
-
-    def locate(self) -> tuple[object, list[Sequence[int]]]:
-        """Return all that a kernel's call depends on, and where each plane of each picture is."""
+    def locate(self) -> Located:
         if self._located is None:
             layouts, addresses = [], list[Sequence[int]]()
             for each in self.planes:
@@ -92,15 +98,11 @@ class Stack:
         return self._located
 
     def cut(self, rows: slice) -> "Stack":
-        planes, cut = [], operator.itemgetter(rows)
-        for each in self.planes:
-            is_separate = type(each) is SeparatePlanes
-            planes.append(
-                SeparatePlanes(each.buffers[rows], each.layout) if is_separate else each[rows]
-            )
-        part = Stack(planes, self.format, len(range(self.count)[rows]), self.above, self.below)
-        if self._located is not None:
-            part._located = self._located[0], list(map(cut, self._located[1]))
+        cut = operator.itemgetter(rows)
+        count = len(range(self.count)[rows])
+        part = Stack([*map(cut, self.planes)], self.format, count, self.above, self.below)
+        if (located := self._located) is not None:
+            part._located = located[0], [*map(cut, located[1])]
         return part
 
     def __reduce__(self) -> tuple[Any, ...]:

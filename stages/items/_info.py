@@ -190,6 +190,7 @@ def changed(info: FrameInfo, **changes: object) -> FrameInfo:
 
 _SETTERS = {each.name: getattr(FrameInfo, each.name).__set__ for each in _FIELDS}
 _ALL_FIELDS = operator.attrgetter(*_SETTERS)
+_ROWS, _SHARED = operator.attrgetter("_rows"), operator.attrgetter("_shared")
 _WHEN = operator.attrgetter("time", "index", "wall_time")
 PLACEMENT = operator.attrgetter("geometry", "region", "width", "height", "pixel_aspect")
 """Gives all of an info that says where its picture lies."""
@@ -203,12 +204,13 @@ class Infos(Sequence[FrameInfo]):
         rows: Each is an info, or a list of what it takes to build one: an info that is alike but
             for the rest, an index, a time and an arrival. The info is appended to that list, so
             all slices and joins give the same object for a frame.
+        shared: The info that every row is alike to, if they are all such lists and that is known.
     """
 
-    __slots__ = ("_rows",)
+    __slots__ = ("_rows", "_shared")
 
-    def __init__(self, rows: tuple[Any, ...]) -> None:
-        self._rows = rows
+    def __init__(self, rows: tuple[Any, ...], shared: FrameInfo | None = None) -> None:
+        self._rows, self._shared = rows, shared
 
     @classmethod
     def of(cls, infos: Iterable[FrameInfo]) -> "Infos":
@@ -218,14 +220,16 @@ class Infos(Sequence[FrameInfo]):
     def alike(
         cls, like: FrameInfo, indices: Iterable[int | None], times: Iterable[float], arrived: float
     ) -> "Infos":
+        """`like` is as a source makes it, with no kept frame, no others and no values."""
         columns = itertools.repeat(like), indices, times, itertools.repeat(arrived)
-        return cls(tuple(map(list, zip(*columns, strict=False))))
+        return cls(tuple(map(list, zip(*columns, strict=False))), like)
 
     @classmethod
     def joined(cls, parts: Sequence["Infos"]) -> "Infos":
         if len(parts) == 1:
             return parts[0]
-        return cls(tuple(itertools.chain.from_iterable([part._rows for part in parts])))
+        rows, shared = tuple(itertools.chain(*map(_ROWS, parts))), list(map(_SHARED, parts))
+        return cls(rows, shared[0] if shared and shared.count(shared[0]) == len(shared) else None)
 
     @property
     def like(self) -> FrameInfo:
@@ -247,19 +251,16 @@ class Infos(Sequence[FrameInfo]):
         return zip(*rows, strict=True)
 
     def placements(self) -> list[object]:
+        if self._shared is not None:
+            return [PLACEMENT(self._shared)] * len(self._rows)
         return [PLACEMENT(row[0] if type(row) is list else row) for row in self._rows]
 
     def moved(self, step: Geometry) -> "Infos":
         """Return the infos with `step` added to their geometry."""
-        rows, before, after = list[Any](), None, None
-        for row in self._rows:
-            if type(row) is not list:
-                rows.append(moved(row, step))
-                continue
-            if row[0] is not before:
-                before, after = row[0], moved(row[0], step)
-            rows.append([after, row[1], row[2], row[3]])
-        return Infos(tuple(rows))
+        if self._shared is None:
+            return Infos(tuple([moved(info, step) for info in self]))
+        like = moved(self._shared, step)
+        return Infos(tuple([[like, row[1], row[2], row[3]] for row in self._rows]), like)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -270,7 +271,7 @@ class Infos(Sequence[FrameInfo]):
     def __getitem__(self, place: slice) -> "Infos": ...
     def __getitem__(self, place: int | slice) -> "FrameInfo | Infos":
         found = self._rows[place]
-        return Infos(found) if type(place) is slice else _built(found)
+        return Infos(found, self._shared) if type(place) is slice else _built(found)
 
     def __iter__(self) -> Iterator[FrameInfo]:
         return map(_built, self._rows)
@@ -310,8 +311,12 @@ def _built(row: Any) -> FrameInfo:
 
 def kept_bytes(infos: Sequence[FrameInfo]) -> int:
     """Return the size of the source frames that `infos` keep alive."""
+    if type(infos) is Infos:
+        if infos._shared is not None:
+            return 0
+        infos = infos._rows
     nbytes, last = 0, None
-    for info in infos._rows if type(infos) is Infos else infos:
+    for info in infos:
         if type(info) is not list and (info.frame is not None or info.others):
             if info.frame is not None and info.frame is not last:  # Crops share their frame.
                 nbytes, last = nbytes + info.frame.nbytes, info.frame

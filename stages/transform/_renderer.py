@@ -36,6 +36,8 @@ from streamkit import InputError, UsageError
 
 # A resized run is one block of memory, which any one of its frames keeps alive.
 _RESIZED_BYTES = 2_000_000
+# Runs are joined up to these many frames and source pixels, so that no frame waits for long.
+_JOINED_FRAMES, _JOINED_PIXELS = 64, 11_000_000
 
 
 @final
@@ -81,7 +83,9 @@ class Renderer:
 
     def resize(self, run: FrameRun) -> FrameRun:
         """Apply only the resize."""
-        return self._resize_for(run).apply(run)
+        compiled = self._resize_for(run)
+        compiled.fill(run, block := compiled.allocate(run.stack.count), 0)
+        return FrameRun(block, run.color_matrix, run.color_range, run.infos.moved(compiled.step))
 
     def format(self, work: Iterable[tuple[FrameRun, NDArray[Any]]]) -> None:
         """Apply only the format. Each run comes with its rows, as for `render`."""
@@ -129,6 +133,59 @@ class Renderer:
         return compiled
 
 
+@final
+class RunJoiner:
+    """Resizes one decoder's runs as they come, and joins them in one block of memory.
+
+    A decoder's run must be short, so that it is still in the cache. The resized frames are small,
+    and each later stage then pays for one run in place of several.
+
+    Attributes:
+        count: How many frames are in the block.
+        room: How many more it can take.
+    """
+
+    _block: Stack
+
+    def __init__(self, renderer: Renderer) -> None:
+        self.count = self.room = 0
+        self._renderer = renderer
+        self._kind: tuple[Any, ...] = ()
+        self._infos: list[Infos] = []
+
+    def add(self, run: FrameRun, most: int) -> FrameRun | None:
+        """Resize `run`, or return what is left of it, which must wait for a new block.
+
+        Args:
+            most: A new block is for no more frames than this, or than `run` has.
+        """
+        compiled, count, rest = self._renderer._resize_for(run), run.stack.count, None
+        kind = compiled, run.color_matrix, run.color_range, run.infos.like
+        if not self.count:
+            if count > (fitting := compiled.most_frames):
+                run, rest, count = run[:fitting], run[fitting:], fitting
+            self._block = compiled.allocate(max(count, min(most, compiled.most_joined)))
+            self._kind = kind
+        elif count > self.room or kind != self._kind:
+            return run
+        compiled.fill(run, self._block, self.count)
+        self._infos.append(run.infos)
+        self.count += count
+        self.room = self._block.count - self.count
+        return rest
+
+    def take(self) -> FrameRun:
+        """Return the frames in the block as one run. There must be some."""
+        (compiled, matrix, levels, _), stack = self._kind, self._block.cut(slice(self.count))
+        if self.room > self.count:  # A few frames must not keep a whole block alive.
+            planes = [plane.copy() for plane in stack.planes]
+            stack = Stack(planes, stack.format, stack.count, stack.above, stack.below)
+        infos = Infos.joined(self._infos).moved(compiled.step)
+        self._infos, self.count, self.room = [], 0, 0
+        del self._block
+        return FrameRun(stack, matrix, levels, infos)
+
+
 class _CompiledResize:
     """The resize for one input format. It never changes, so threads can share it.
 
@@ -140,7 +197,7 @@ class _CompiledResize:
         (frame,) = run[:1].frames()
         self.key = key
         self._spec = spec = spec_for(spec, frame)
-        self._step = resize_step(spec, frame)
+        self.step = resize_step(spec, frame)
         self._format = result = resized_format(spec, frame._format)
         self._call: PreparedResize | None = None
         kernel = None if needs_conversion(frame._format) else native("resize")
@@ -152,26 +209,30 @@ class _CompiledResize:
             if result.is_420:  # Two rows that share their chroma are stored together.
                 top, bottom = top - top % 2, bottom + bottom % 2
         self._bars = top, max(0, spec.height - bottom)
-        y, uv = self._allocate(1).planes
+        y, uv = self.allocate(1).planes
         self.most_frames = max(1, _RESIZED_BYTES // int(y[0].nbytes + uv[0].nbytes))
+        by_pixels = _JOINED_PIXELS // (frame.width * frame.height)
+        self.most_joined = min(self.most_frames, _JOINED_FRAMES, by_pixels)
         if kernel is not None:
             luma, chroma = frame_jobs(spec, frame, y[0], uv[0], top)
             self._has_padding = luma.target.size < y[0].size
             self._call = PreparedResize(kernel, luma, chroma, (address(y), address(uv)))
 
-    def apply(self, run: FrameRun) -> FrameRun:
-        target = self._allocate(run.stack.count)
-        y, uv = target.planes
+    def fill(self, run: FrameRun, block: Stack, start: int) -> None:
+        """Resize `run` into the pictures of `block` from `start` on."""
+        rows = slice(start, start + run.stack.count)
         if self._call is None:
-            resize_batch(self._spec, run.frames(), y, uv)
-        else:
-            if self._has_padding:
-                tags = run.color_matrix, run.color_range
-                fill_bars(y, uv, bar_samples(self._spec.bar_color, self._format, *tags))
-            self._call.run(run.stack.locate()[1], target.locate()[1])
-        return FrameRun(target, run.color_matrix, run.color_range, run.infos.moved(self._step))
+            resize_batch(self._spec, run.frames(), *block.cut(rows).planes)
+            return
+        if self._has_padding:
+            samples = bar_samples(
+                self._spec.bar_color, self._format, run.color_matrix, run.color_range
+            )
+            fill_bars(block.planes[0][rows], block.planes[1][rows], samples)
+        y, uv = block.locate()[1]
+        self._call.run(run.stack.locate()[1], (y[rows], uv[rows]))
 
-    def _allocate(self, count: int) -> Stack:
+    def allocate(self, count: int) -> Stack:
         return empty_stack(count, self._spec.width, self._spec.height, self._format, *self._bars)
 
 

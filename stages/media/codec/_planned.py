@@ -74,14 +74,15 @@ class PlannedDecoding:
 
     def frames(self, wanted: deque[WantedFrame]) -> Iterator[Decoded]:
         """Give the `wanted` frames, and take each off as it is decoded or found damaged."""
-        maker = self._maker
+        maker, runs = self._maker, self._maker.runs
         try:
             for damage in self._steps(wanted):
                 if damage is not None:
                     maker.finish()
-                elif not maker.runs:
+                elif not runs:
                     yield None
-                yield from self._finished_runs()
+                while runs:
+                    yield runs.popleft()
                 if damage is not None:
                     yield damage
         except DecodeError:  # The frames before a picture that is refused come first.
@@ -96,34 +97,35 @@ class PlannedDecoding:
 
     def _steps(self, wanted: deque[WantedFrame]) -> Iterator[Damage | None]:
         """Give the wanted pictures to the maker. Yield None wherever it may have a run."""
-        maker, position_of = self._maker, self._position_of.get
-        for picture in self._pictures(wanted):
+        maker, ready, position_of = self._maker, self._ready, self._position_of.get
+        for _ in self._decoding(wanted):
             if self._cut is not None:
                 yield self._cut
                 self._cut = None
-            if picture is not None and picture.key_frame:
-                maker.note_keyframe(picture)
-            if picture is None or (label := position_of(picture.pts, NOT_OURS)) < 0:
-                yield None
-                continue
-            self.position = max(self.position + 1, label if self._trusts_labels else 0)
-            if picture.is_corrupt or wanted[0][0] < self.position:
-                self.is_sound = False
-                if self._threaded:
+            while ready:
+                picture = ready.popleft()
+                if picture.key_frame:
+                    maker.note_keyframe(picture)
+                if (label := position_of(picture.pts, NOT_OURS)) < 0:
+                    continue
+                is_labelled = self._trusts_labels and label > self.position
+                at = self.position = label if is_labelled else self.position + 1
+                position, index, time = wanted[0]
+                if picture.is_corrupt or position < at:
+                    self.is_sound = False
+                    if self._threaded:
+                        return
+                    yield from self._with_damage(picture, label, wanted)
+                elif position == at:
+                    wanted.popleft()
+                    maker.add(picture, index, time)
+                if not wanted:
                     return
-                yield from self._with_damage(picture, label, wanted)
-                yield None
-            elif wanted[0][0] == self.position:
-                _, index, time = wanted.popleft()
-                maker.add(picture, index, time)
-                if wanted and wanted[0][0] > self.position + _LONGEST_GAP:
-                    maker.finish()
                 if maker.runs:
                     yield None
-            else:
-                yield None
-            if not wanted:
-                return
+            if wanted[0][0] > self.position + _LONGEST_GAP:
+                maker.finish()
+            yield None
         self.is_sound = False
         if self._cut is not None:
             yield self._cut
@@ -151,8 +153,8 @@ class PlannedDecoding:
     def _missed(self, frame: WantedFrame) -> Damage:
         return Damage("missing" if self._error is None else "broken", frame[2], self._error, 1)
 
-    def _pictures(self, wanted: deque[WantedFrame]) -> Iterator[av.VideoFrame | None]:
-        """Give each picture, and None for a packet that gives none."""
+    def _decoding(self, wanted: deque[WantedFrame]) -> Iterator[None]:
+        """Decode a few packets at each step. The caller then takes all that is in `_ready`."""
         task, codec, ready, packets = self.task, self._codec, self._ready, self._packets
         needed = {position for position, _, _ in wanted} if task.skips else set()
         skips_before, end = task.frame_count, len(task.packets)
@@ -160,15 +162,14 @@ class PlannedDecoding:
             skips_before = wanted[-1][0]
         elif needed:
             end = 1 + max(n for n, position in enumerate(task.positions) if position in needed)
-        while True:
-            while ready:
-                yield ready.popleft()
-            if self._is_flushed:
-                return
+        if ready:
+            yield
+        while not self._is_flushed:
             if (n := self._sent) >= end or (self._error is not None and self._stops_at_damage):
                 # What the decoder holds may be shown before the damage.
                 self._is_flushed = True
                 ready += codec.flush() or ()
+                yield
                 continue
             stop = n + 1
             if task.skips:
@@ -185,15 +186,14 @@ class PlannedDecoding:
                     stop += 1
             self._sent = n + codec.decode_into(ready, packets[n:stop])
             if self._sent < stop:
-                while ready:  # These came before the failure.
-                    yield ready.popleft()
+                if ready:  # These came before the failure.
+                    yield
                 self.is_sound = False
                 if self._threaded:
                     return
                 self._note_failure(task.positions[self._sent])
                 self._sent += 1
-            if not ready:
-                yield None
+            yield
 
     def _note_failure(self, position: int) -> None:
         if position == NOT_OURS:

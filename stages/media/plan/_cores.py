@@ -45,25 +45,18 @@ class Division(NamedTuple):
     spare_bytes: int
 
 
-class Pace(NamedTuple):
-    """A decoder gives up its place in the thread budget after each time slice of `seconds`."""
-
-    seconds: float
-    frames_ahead: int
-
-
 def share_of(budget: int, sources: int, pixels: int = 0) -> int:
     """Return the cores that each of `sources` may keep busy with pictures of this size."""
     return 1 if 0 < pixels < _PIXELS_WORTH_THREADS else max(1, budget // max(1, sources))
 
 
-def pace_for(budget: int, sources: int, pixels: int) -> Pace:
-    """Where sources outnumber cores, each slice starts with a cold cache, so slices are longer."""
-    is_crowded = sources > budget
-    frames = _READ_AHEAD_FRAMES * (
-        16 if 0 < pixels < _PIXELS_WORTH_THREADS else 4 if is_crowded else 1
-    )
-    return Pace(0.1 if is_crowded else 0.05, frames)
+def frames_ahead(budget: int, sources: int, pixels: int) -> int:
+    """Return how many frames may wait for the consumer.
+
+    Where sources outnumber cores, each turn on one starts with a cold cache, so turns are longer.
+    """
+    times = 16 if 0 < pixels < _PIXELS_WORTH_THREADS else 4 if sources > budget else 1
+    return times * _READ_AHEAD_FRAMES
 
 
 def frame_threads(cores: int, packets: int = 0) -> int:
@@ -115,17 +108,15 @@ def divide(
     return Division(decoders, cores_for(packets, cores // decoders), spare_bytes)
 
 
-def read_ahead_room(pace: Pace, frames: int, nbytes: int, frame_bytes: int, level: float) -> float:
+def read_ahead_room(ahead: int, frames: int, nbytes: int, frame_bytes: int, level: float) -> float:
     """Return how many frames may join those that wait, up to the share `level` of the limits."""
-    return min(
-        pace.frames_ahead * level - frames, (_READ_AHEAD_BYTES * level - nbytes) / frame_bytes
-    )
+    return min(ahead * level - frames, (_READ_AHEAD_BYTES * level - nbytes) / frame_bytes)
 
 
-def is_behind(pace: Pace, frames: int, nbytes: int, level: float) -> bool:
+def is_behind(ahead: int, frames: int, nbytes: int, level: float) -> bool:
     """Whether the consumer is too slow, by the frames that are next in line.
 
     Those of a GOP that had to wait come all at once, so it takes more if they are small.
     """
     read_aheads = 1 if nbytes >= _READ_AHEAD_BYTES * level else 3
-    return frames >= read_aheads * pace.frames_ahead * level
+    return frames >= read_aheads * ahead * level

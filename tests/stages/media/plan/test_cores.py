@@ -28,15 +28,15 @@ def test_dividing_cores(cores, packets, nbytes, others, existing, expected):
     assert divide(cores, packets, nbytes, others, existing, 640 * 360) == expected
 
 
-def test_sources_share_the_budget_and_take_longer_slices_when_crowded():
+def test_sources_share_the_budget_and_read_further_ahead_when_crowded():
     assert [_cores.share_of(8, sources, VGA) for sources in (0, 1, 3, 20)] == [8, 8, 2, 1]
-    assert _cores.pace_for(4, 4, VGA) == (0.05, 32)
-    assert _cores.pace_for(4, 5, VGA) == (0.1, 128)
+    assert _cores.frames_ahead(4, 4, VGA) == 32
+    assert _cores.frames_ahead(4, 5, VGA) == 128
 
 
 def test_tiny_pictures_get_one_decoder_that_reads_far_ahead():
     assert [_cores.share_of(8, 1, pixels) for pixels in (32 * 32, 64 * 48, 0)] == [1, 8, 8]
-    assert _cores.pace_for(8, 1, 32 * 32).frames_ahead == 512
+    assert _cores.frames_ahead(8, 1, 32 * 32) == 512
 
 
 def test_frame_threads():
@@ -69,8 +69,8 @@ def test_the_length_of_a_task(cores, pixels, frame_bytes, left, expected):
 
 
 def test_reading_ahead_is_bounded_in_frames_and_in_bytes():
-    pace = _cores.pace_for(1, 1, VGA)
-    assert _cores.read_ahead_room(pace, 10, 10_000, 1000, 1.0) == 22
-    assert _cores.read_ahead_room(pace, 10, 10_000, 1000, 0.5) == 6
-    assert _cores.read_ahead_room(pace, 3, 9 * MB, 3 * MB, 1.0) == 1
-    assert _cores.read_ahead_room(pace, 3, 9 * MB, 3 * MB, 0.5) < 0
+    ahead = _cores.frames_ahead(1, 1, VGA)
+    assert _cores.read_ahead_room(ahead, 10, 10_000, 1000, 1.0) == 22
+    assert _cores.read_ahead_room(ahead, 10, 10_000, 1000, 0.5) == 6
+    assert _cores.read_ahead_room(ahead, 3, 9 * MB, 3 * MB, 1.0) == 1
+    assert _cores.read_ahead_room(ahead, 3, 9 * MB, 3 * MB, 0.5) < 0
