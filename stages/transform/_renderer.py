@@ -51,6 +51,7 @@ class Renderer:
         self.transform = transform
         self._resize: _CompiledResize | None = None
         self._format: _CompiledFormat | None = None
+        self._lines: tuple[object, list[tuple[int, int]]] = None, []  # with the placement they fit
 
     def render(self, run: FrameRun, rows: NDArray[Any]) -> Infos:
         """Write the tensor of each frame into one of `rows`, and return the new infos.
@@ -92,7 +93,7 @@ class Renderer:
         spec, table, count = self.transform.require_format(), array.array("q"), 0
         # The table points to these.
         started: list[tuple[_CompiledFormat, Stack, NDArray[Any]]] = []
-        compiled, placement, lines = self._format, None, []
+        compiled, (placement, lines) = self._format, self._lines
         for run, rows in work:
             flags, stack = rows.flags, run.stack
             if not (flags.writeable and flags.aligned and len(rows) == stack.count):
@@ -104,6 +105,7 @@ class Renderer:
             layout, addresses = stack.locate()
             if placement != (placement := PLACEMENT(run.infos.like)):
                 lines = lines_beside_picture(run.infos.like)
+                self._lines = placement, lines
             tags = run.color_matrix, run.color_range, lines
             key = layout, tags, rows.shape[1:], rows.strides[1:], rows.dtype
             if compiled is None or compiled.key != key:

@@ -69,15 +69,25 @@ def _end_wait(futures: list[asyncio.Future[None]], future: asyncio.Future[None])
         future.set_result(None)
 
 
+def _native_loop() -> Any:
+    """Return asyncio's loop or trio's token. Each launch asks, and anyio's search is slow."""
+    try:
+        if (task := asyncio.current_task()) is not None:
+            return task.get_loop()
+    except RuntimeError:
+        pass
+    return anyio.lowlevel.current_token().native_token
+
+
 def loop_clock() -> Callable[[], float]:
     """Return what reads the time of the current loop, without anyio's search for that each time."""
-    native: Any = anyio.lowlevel.current_token().native_token
+    native = _native_loop()
     return native.time if isinstance(native, asyncio.AbstractEventLoop) else anyio.current_time
 
 
 def from_any_thread(callback: Callable[[], None]) -> Callable[[], None]:
     """Return a function that schedules `callback` on the current loop and does not wait for it."""
-    native: Any = anyio.lowlevel.current_token().native_token
+    native = _native_loop()
     is_asyncio = isinstance(native, asyncio.AbstractEventLoop)
     schedule = native.call_soon_threadsafe if is_asyncio else native.run_sync_soon
 
@@ -96,7 +106,7 @@ def spawn(main: Callable[[], Awaitable[None]], ended: Callable[[], None], name: 
     Whoever spawns must wait for that call. A task group would do the waiting, but it would tie
     the run to the task that opened it, and so break inside an async generator.
     """
-    native = anyio.lowlevel.current_token().native_token
+    native = _native_loop()
     if isinstance(native, asyncio.AbstractEventLoop):
 
         async def on_asyncio() -> None:

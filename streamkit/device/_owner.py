@@ -60,6 +60,10 @@ class Owner:
     def record_start_delay(self, seconds: float) -> None:
         """Called with the seconds that one of the stage's calls waited for the thread budget."""
 
+    def will_retire_threads(self, device: object) -> bool:
+        """Whether the stage's run ends the idle threads of `device` later, when it is left."""
+        return False
+
     def should_hold_back(self, spare: int) -> bool:
         """Whether to hold back an allocation that fits, and would leave `spare` bytes."""
         return False

@@ -289,7 +289,9 @@ class DeviceQueue:
                     self._abandon_running()
                 take_result(cleanup)
         finally:
-            await retire_threads(self._executor)
+            # The later stages of a run would only have to start new threads.
+            if not OWNER.get().will_retire_threads(self._device):
+                await retire_threads(self._executor)
         if failed_check is not None:
             raise failed_check
 

@@ -9,6 +9,7 @@ import anyio
 from streamkit._arguments import positive
 from streamkit._errors import ArgumentError, ClosedError, UsageError
 from streamkit.device._device import Device, default_device
+from streamkit.device._event import retire_threads
 from streamkit.device._loop import wait_until
 from streamkit.flow._joints import check_joint
 from streamkit.flow._pipeline_base import PipelineBase, check_inputs
@@ -234,7 +235,10 @@ class Run(Generic[T_co]):
         graph = self._graph
         graph.cancel()
         try:
-            await wait_until(lambda: not graph.running, graph.ended)
+            try:
+                await wait_until(lambda: not graph.running, graph.ended)
+            finally:
+                await retire_threads(graph.device._executor)
             if leaving_with is None:
                 self._raise_error()
                 if graph.memory is not None and graph.cause is None:

@@ -63,6 +63,9 @@ class NodeAsOwner(Owner):
     def record_start_delay(self, seconds: float) -> None:
         self._node.ledger.count_as_blocked(seconds / max(1, self._node.running_calls))
 
+    def will_retire_threads(self, device: object) -> bool:
+        return device is self._node.graph.device and self._node.graph.running > 0
+
     def should_hold_back(self, spare: int) -> bool:
         at_work = [
             node for node in self._downstream_nodes if node.ledger.in_flight and not node.starved
