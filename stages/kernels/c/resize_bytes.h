@@ -24,6 +24,7 @@ SK_GENERIC int resize_one(const job *j, down_fn *down, band_fn *band, int64_t ba
                           int wants_pairs) {
     const int64_t span = j->x.span, count = j->x.count,
                   height = j->kind == ONE_PLANE ? band_rows : band_rows / 2;
+    const int64_t target_bytes = j->kind == ONE_PLANE ? count : 2 * count;
     workspace w;
     if (open_workspace(&j->x, band_rows, 1, wants_pairs, &w)) return -1;
 
@@ -36,6 +37,9 @@ SK_GENERIC int resize_one(const job *j, down_fn *down, band_fn *band, int64_t ba
             const int16_t *weights = SK_POINTER(const int16_t, j->y.weights) + y * j->y.pitch;
             const uint8_t *source = SK_POINTER(const uint8_t, j->source) + top * j->source_stride;
             int16_t *restrict a = w.rows + r * w.row_size;
+            /* The target is seldom in the cache, so its row is fetched during the vertical pass. */
+            const uint8_t *out = SK_POINTER(const uint8_t, j->target) + y * j->target_stride;
+            for (int64_t i = 0; i < target_bytes; i += 64) __builtin_prefetch(out + i, 1);
             if (j->kind == ONE_PLANE) {
                 down(source + j->x.first, j->source_stride, weights, taps, span, advance, a);
                 continue;
