@@ -28,7 +28,7 @@ Item = Frame | FrameRun
 """What a decoder emits: a frame, or a run that it has resized for the `Resize` that comes next."""
 Step = Item | Damage | None
 
-# Resized frames wait for the next ones while no more than this many packets give none.
+# A run that is being joined ends after this many steps that add nothing, so that a stop is quick.
 _MOST_EMPTY_STEPS = 8
 
 
@@ -159,32 +159,35 @@ def _as_frames(steps: Iterable[Decoded]) -> Iterator[Step]:
 
 def _resized(steps: Iterable[Decoded], joiner: RunJoiner, joinable: range) -> Iterator[Step]:
     """The caller may stop at any step, so no resized frame is left in `joiner` at one."""
-    taken = empty_steps = 0
+    empty_steps = 0
+
+    def take() -> Iterator[FrameRun]:
+        nonlocal empty_steps
+        if joiner.count:
+            empty_steps = 0
+            yield joiner.take()
+
     try:
         for step in steps:
-            empty_steps = empty_steps + 1 if step is None else 0
-            if not isinstance(step, FrameRun):
-                if joiner.count and not 0 < empty_steps <= _MOST_EMPTY_STEPS:
-                    taken += joiner.count
-                    yield joiner.take()
-                if not joiner.count:
-                    yield step
+            if step is None and joiner.count and empty_steps < _MOST_EMPTY_STEPS:
+                empty_steps += 1
+            elif not isinstance(step, FrameRun):
+                yield from take()
+                yield step
             while isinstance(step, FrameRun):
+                most = joinable.stop - joiner.taken if joiner.taken in joinable else 0
                 try:
-                    step = joiner.add(step, joinable.stop - taken if taken in joinable else 0)
+                    step = joiner.add(step, most)
                 except (InputError, MemoryError):
-                    if not joiner.count:  # The `Resize` meets the error too, under its own policy.
-                        yield from _as_frames([step])
-                        break
-                if joiner.count and (step is not None or not joiner.room):
-                    taken += joiner.count
-                    yield joiner.take()
+                    yield from take()
+                    yield from _as_frames([step])  # `Resize` meets the error, under its own policy.
+                    break
+                if step is not None or not joiner.room:
+                    yield from take()
     except Exception:  # The frames before it come first.
-        if joiner.count:
-            yield joiner.take()
+        yield from take()
         raise
-    if joiner.count:
-        yield joiner.take()
+    yield from take()
 
 
 def frames_in(item: Item) -> int:

@@ -145,12 +145,13 @@ class RunJoiner:
     Attributes:
         count: How many frames are in the block.
         room: How many more it can take.
+        taken: How many frames were in the earlier blocks.
     """
 
     _block: Stack
 
     def __init__(self, renderer: Renderer) -> None:
-        self.count = self.room = 0
+        self.count = self.room = self.taken = 0
         self._renderer = renderer
         self._kind: tuple[Any, ...] = ()
         self._infos: list[Infos] = []
@@ -183,6 +184,7 @@ class RunJoiner:
             planes = [plane.copy() for plane in stack.planes]
             stack = Stack(planes, stack.format, stack.count, stack.above, stack.below)
         infos = Infos.joined(self._infos).moved(compiled.step)
+        self.taken += self.count
         self._infos, self.count, self.room = [], 0, 0
         del self._block
         return FrameRun(stack, matrix, levels, infos)

@@ -27,6 +27,11 @@ async def test_memory_is_reused_only_when_its_last_view_is_gone():
     assert (await fresh()).ctypes.data == place
 
 
+async def test_a_large_array_starts_on_a_huge_page():
+    (array,) = await Device().empty(((8, 3, 224, 224), np.float32))
+    assert array.ctypes.data % 2**21 == 0
+
+
 async def test_a_buffer_checks_its_use():
     buffer = await Device().allocate(16)
     with pytest.raises(ArgumentError, match="does not fit in 16 bytes"):

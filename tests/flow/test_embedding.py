@@ -3,6 +3,7 @@ import collections
 import contextlib
 import contextvars
 import itertools
+import threading
 
 import anyio
 import numpy as np
@@ -244,6 +245,14 @@ async def test_both_stops_work_in_every_state_twice_and_from_another_task(state,
 
 
 @virtual
+async def test_a_runs_threads_outlast_its_stages_and_end_when_it_is_left():
+    device, thread_of = Device(threads=1), lambda _: threading.current_thread()
+    async with (Source([0]) | Map(thread_of)).open(device) as run:
+        (thread,) = [each async for each in run]
+        assert thread.is_alive()
+    assert not thread.is_alive()
+
+
 async def test_a_cancelled_read_or_wait_loses_nothing():
     async with Source(ticking(range(20))).open() as run:
         seen = []

@@ -1,5 +1,6 @@
 """A decoder does the work of the Resize after it, on runs of frames. The values must not tell."""
 
+import contextlib
 import itertools
 import sys
 import threading
@@ -11,12 +12,13 @@ import pytest
 
 from stages import Decode, Format, Frame, FrameBatch, Resize, VideoReader, kernels
 from stages.kernels._library import Native
+from stages.transform._renderer import RunJoiner, _CompiledResize
 from streamkit import Buffer, Device, Faults, Filter, Fork, InputError, Map, Merge, Source
 from streamkit.tensor import Quant
 from tests.stages.decode.test_driver import source_of
 from tests.support.clips import write_moving
 from tests.support.media import ffmpeg, noise_frame
-from tests.support.parts import assert_balanced, same, until
+from tests.support.parts import Boom, assert_balanced, same, until
 
 
 @pytest.fixture(scope="module")
@@ -181,6 +183,88 @@ async def test_small_pictures_share_their_calls_of_the_kernels(long_clip, kernel
     await (Decode(long_clip) | Resize(16, 16) | Format()).run(Device(threads=1))
     assert (sum(kernel_calls["resize"]), sum(kernel_calls["format"])) == (2 * 400, 400)
     assert max(map(len, kernel_calls.values())) < 400 / 8
+
+
+@pytest.fixture(scope="module")
+def wide_clip(tmp_path_factory):
+    """A decoder's run holds seven of these pictures."""
+    path = tmp_path_factory.mktemp("clips") / "h264.mp4"
+    options = {"preset": "ultrafast", "x264-params": "keyint=100:scenecut=0"}
+    return write_moving(path, frames=100, size=(640, 360), options=options)
+
+
+@pytest.fixture
+def runs_made(monkeypatch):
+    """The resized runs that the decoders pass on."""
+    runs, take = [], RunJoiner.take
+    monkeypatch.setattr(RunJoiner, "take", lambda joiner: runs.append(take(joiner)) or runs[-1])
+    return runs
+
+
+@pytest.mark.parametrize("fit", ["stretch", "letterbox"])
+async def test_short_runs_are_joined_after_the_first_batch(wide_clip, runs_made, fit):
+    pipeline = Decode(wide_clip) | Resize(40, 40, batch_size=8, fit=fit, bar_color=(9, 90, 200))
+    assert facts(await pipeline.collect(Device(threads=1))) == facts(
+        await pipeline.collect(unfused())
+    )
+    lengths = list(map(len, runs_made))
+    assert (lengths[0] <= 8, len(lengths) <= 5, sum(lengths)) == (True, True, 100)
+
+
+async def test_runs_are_joined_only_while_their_pictures_are_alike(tmp_path):
+    """Pictures that are all keyframes share a task. These have one stride, and come in threes."""
+    heights, stream, path = [48, 32] * 10, tmp_path / "parts.mjpeg", tmp_path / "parts.mkv"
+    source = "-f", "lavfi", "-i", "testsrc2", "-frames:v", 3
+    parts = {
+        height: ffmpeg(*source, "-s", f"64x{height}", "-f", "mjpeg", "-") for height in (48, 32)
+    }
+    stream.write_bytes(b"".join(map(parts.get, heights)))
+    ffmpeg("-i", stream, "-c", "copy", path)
+    frames = await Decode(path).collect(Device(threads=1))
+    assert [frame.y.shape[0] for frame in frames] == [each for each in heights for _ in range(3)]
+    resize = Resize(20, 20, fit="letterbox")
+    expected = await (Source(frames) | resize).collect(unfused())
+    assert facts(await (Decode(path) | resize).collect(Device(threads=1))) == facts(expected)
+
+
+async def test_a_frame_that_is_far_from_the_next_neither_waits_for_it_nor_keeps_its_room(
+    wide_clip, runs_made
+):
+    await (Decode(wide_clip, every=15) | Resize(40, 40)).run(Device(threads=1))
+    blocks = [run.stack.planes[0] for run in runs_made]
+    assert list(map(len, blocks)) == [1] * 7
+    assert max(len(y if y.base is None else y.base) for y in blocks) <= 2
+
+
+@pytest.mark.parametrize("error", [InputError, Boom])
+async def test_the_frames_that_were_being_joined_come_before_an_error(
+    wide_clip, monkeypatch, error
+):
+    def failing(compiled, run, *place):
+        if any(info.index == 30 for info in run.infos):
+            raise error("unlucky")
+        fill(compiled, run, *place)
+
+    fill, indices = _CompiledResize.fill, []
+    monkeypatch.setattr(_CompiledResize, "fill", failing)
+    with contextlib.suppress(Boom):
+        async with (Decode(wide_clip) | Resize(40, 40)).open(Device(threads=1)) as run:
+            async for batch in run:
+                indices.append(batch.infos[0].index)
+    # A run that the decoder cannot resize is left to the stage, which here has no trouble with it.
+    assert indices == list(range(len(indices)))
+    assert len(indices) == 100 if error is InputError else 30 - 7 < len(indices) <= 30
+
+
+async def test_a_batch_of_two_sources_runs_keeps_each_ones_placement(long_clip, clip):
+    """The letterbox's edges are odd for one shape alone, and `Format` treats those apart."""
+    prepare = Resize(34, 34, batch_size=500, fit="letterbox")
+    resized = [(await (Decode(path) | prepare).collect())[0] for path in (long_clip, clip)]
+    mixed = FrameBatch._of_runs([each._runs()[0][:2] for each in resized], "4:2:0")
+    assert mixed.y.shape == (4, 34, 34)  # This puts them into one array.
+    (together,) = await (Source([mixed]) | Format()).collect()
+    apart = await (Source([each[:2] for each in resized]) | Format()).collect()
+    assert np.array_equal(together, np.concatenate(apart))
 
 
 async def test_a_bad_batch_that_shares_a_launch_fails_in_its_own_place():
