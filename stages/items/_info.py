@@ -190,7 +190,6 @@ def changed(info: FrameInfo, **changes: object) -> FrameInfo:
 
 _SETTERS = {each.name: getattr(FrameInfo, each.name).__set__ for each in _FIELDS}
 _ALL_FIELDS = operator.attrgetter(*_SETTERS)
-_ROWS, _SHARED = operator.attrgetter("_rows"), operator.attrgetter("_shared")
 _WHEN = operator.attrgetter("time", "index", "wall_time")
 PLACEMENT = operator.attrgetter("geometry", "region", "width", "height", "pixel_aspect")
 """Gives all of an info that says where its picture lies."""
@@ -228,7 +227,8 @@ class Infos(Sequence[FrameInfo]):
     def joined(cls, parts: Sequence["Infos"]) -> "Infos":
         if len(parts) == 1:
             return parts[0]
-        rows, shared = tuple(itertools.chain(*map(_ROWS, parts))), list(map(_SHARED, parts))
+        rows = tuple(itertools.chain.from_iterable([part._rows for part in parts]))
+        shared = [part._shared for part in parts]
         return cls(rows, shared[0] if shared and shared.count(shared[0]) == len(shared) else None)
 
     @property

@@ -1,6 +1,5 @@
 """Gathers a decoder's pictures into runs of frames, with their infos."""
 
-import itertools
 import operator
 from collections import deque
 from collections.abc import Callable
@@ -9,10 +8,9 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import av
-import numpy as np
 
 from stages._errors import DecodeError
-from stages.items._frame_run import FrameRun, PlaneLayout, SeparatePlanes, Stack
+from stages.items._frame_run import FrameRun, SeparatePlanes, Stack
 from stages.items._info import FrameInfo, Infos, changed
 from stages.media.codec._av_frames import PRIMARIES, TRANSFERS
 from stages.media.codec._codec import Codec
@@ -91,8 +89,6 @@ class RunMaker:
         self._studied: object = None
         self._pictures: list[av.VideoFrame] = []
         self._times: list[float] = []
-        self._strides: list[int] = []  # A run that has these too has the same layouts.
-        self._layouts: list[PlaneLayout] = []
 
     @property
     def room(self) -> int:
@@ -159,7 +155,7 @@ class RunMaker:
                 raise self._refusal(str(error)) from None
             aspect = self._facts.pixel_aspect or float(ratio(coded_aspect)) or 1.0
             self._kind = self._kind_of(picture, spec, aspect, is_bottom_first)
-            self._studied, self._strides = studied, []
+            self._studied = studied
         # Only a look at each picture tells whether it is opaque, and which field comes first.
         self._format = None if may_be_transparent or picture.interlaced_frame else picture_format
         return self._kind.like
@@ -186,17 +182,18 @@ class RunMaker:
 
     def _where_they_lie(self, pictures: list[av.VideoFrame]) -> Stack | None:
         """Return the decoder's own planes, unless they need rearranging or differ in stride."""
-        spec = self._kind.spec
+        spec, planes = self._kind.spec, list[SeparatePlanes]()
         if not spec.is_as_decoded:
             return None
         by_plane = list(zip(*map(_PLANES_OF, pictures), strict=True))[:3]
-        strides = list(map(_STRIDE_OF, itertools.chain(*by_plane)))
-        if strides != self._strides:
-            layouts = _layouts_of(by_plane, spec.format.dtype)
-            if layouts is None:
+        dtype = spec.format.dtype
+        for buffers in by_plane:
+            first = buffers[0]
+            if (stride := first.line_size) < 0 or set(map(_STRIDE_OF, buffers)) != {stride}:
                 return None
-            self._strides, self._layouts = strides, layouts
-        return Stack([*map(SeparatePlanes, by_plane, self._layouts)], spec.format, len(pictures))
+            shape = first.height, first.width * (2 if planes and len(by_plane) == 2 else 1)
+            planes.append(SeparatePlanes(buffers, (shape, (stride, dtype.itemsize), dtype)))
+        return Stack(planes, spec.format, len(pictures))
 
     def _add_run(self, stack: Stack, indices: list[int | None], times: list[float]) -> None:
         (spec, like, _), options = self._kind, self._options
@@ -210,14 +207,3 @@ class RunMaker:
 
     def _refusal(self, reason: str) -> DecodeError:
         return DecodeError(f"cannot decode {self._shown}: {reason}")
-
-
-def _layouts_of(by_plane: list[tuple[Any, ...]], dtype: np.dtype[Any]) -> list[PlaneLayout] | None:
-    layouts = list[PlaneLayout]()
-    for buffers in by_plane:
-        first = buffers[0]
-        if (stride := first.line_size) < 0 or set(map(_STRIDE_OF, buffers)) != {stride}:
-            return None
-        shape = first.height, first.width * (2 if layouts and len(by_plane) == 2 else 1)
-        layouts.append((shape, (stride, dtype.itemsize), dtype))
-    return layouts

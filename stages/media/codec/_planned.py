@@ -74,15 +74,14 @@ class PlannedDecoding:
 
     def frames(self, wanted: deque[WantedFrame]) -> Iterator[Decoded]:
         """Give the `wanted` frames, and take each off as it is decoded or found damaged."""
-        maker, runs = self._maker, self._maker.runs
+        maker = self._maker
         try:
             for damage in self._steps(wanted):
                 if damage is not None:
                     maker.finish()
-                elif not runs:
+                elif not maker.runs:
                     yield None
-                while runs:
-                    yield runs.popleft()
+                yield from self._finished_runs()
                 if damage is not None:
                     yield damage
         except DecodeError:  # The frames before a picture that is refused come first.
@@ -108,15 +107,14 @@ class PlannedDecoding:
                     maker.note_keyframe(picture)
                 if (label := position_of(picture.pts, NOT_OURS)) < 0:
                     continue
-                is_labelled = self._trusts_labels and label > self.position
-                at = self.position = label if is_labelled else self.position + 1
+                self.position = max(self.position + 1, label if self._trusts_labels else 0)
                 position, index, time = wanted[0]
-                if picture.is_corrupt or position < at:
+                if picture.is_corrupt or position < self.position:
                     self.is_sound = False
                     if self._threaded:
                         return
                     yield from self._with_damage(picture, label, wanted)
-                elif position == at:
+                elif position == self.position:
                     wanted.popleft()
                     maker.add(picture, index, time)
                 if not wanted:
