@@ -211,16 +211,17 @@ class Schedule:
                 state.cores, state.is_on_tail = division.cores, not isinstance(work, DecodeTask)
                 threads = _cores.frame_threads(state.cores, output.packets_left)
                 steps = self._read.decode(state.decoder, work, threads, prefetcher.packets())
-                state.steps = self._session.items_of(steps, self._joinable(work))
+                state.steps = self._session.items_of(steps, self._run_ends(work))
                 state.output = output
             self.outputs.append(output)
             prefetcher.work.popleft()
 
-    def _joinable(self, work: Work) -> range:
-        """Return which of the work's frames may wait for each other: not the first batch's."""
+    def _run_ends(self, work: Work) -> tuple[int, ...]:
+        """Return where the work's resized runs must end. The first batch waits for no more."""
         if not isinstance(work, DecodeTask) or self._session.settings.keep_frame:
-            return range(0)
-        return range(0 if self.outputs else self._first_batch, len(work.wanted))
+            return ()
+        frames = len(work.wanted)
+        return 0 if self.outputs else min(self._first_batch, frames), frames
 
     def _divide(self, work: Work) -> _cores.Division:
         if not isinstance(work, DecodeTask):

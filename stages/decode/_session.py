@@ -1,14 +1,14 @@
 """Joins the media core to a stage, for one source of `Decode` or `DecodePackets`."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any, Literal
 
 from stages.decode._settings import FrameSettings
 from stages.items._frame import Frame
-from stages.items._frame_run import FrameRun
+from stages.items._frame_run import ComingRun, FrameRun
 from stages.media._forward import ForwardRead, ReadSetup
 from stages.media._packet_feed import PacketFeed
 from stages.media.codec._damage import Damage, DamagePolicy
@@ -134,30 +134,37 @@ class Session:
                 del step
             read.check_end(self.policy)
 
-    def items_of(self, steps: Iterable[Decoded], joinable: range = range(0)) -> Iterator[Step]:
+    def items_of(
+        self, steps: Iterable[Decoded | ComingRun], ends: Sequence[int] = ()
+    ) -> Iterator[Step]:
         """Resize each run while it is still in the cache, or else take it apart into frames.
 
         Args:
-            joinable: Which of the frames, counted from 0, may wait for each other in a long run.
+            ends: Rising counts of frames. Those up to the next of these may wait for each other in
+                a long run. After the last, none waits.
         """
         if self._renderer is None:
             return _as_frames(steps)
-        return _resized(steps, RunJoiner(self._renderer), joinable)
+        return _resized(steps, RunJoiner(self._renderer), ends)
 
     def close(self) -> None:
         if self.read is not None:
             self.read.close()
 
 
-def _as_frames(steps: Iterable[Decoded]) -> Iterator[Step]:
+def _as_frames(steps: Iterable[Decoded | ComingRun]) -> Iterator[Step]:
     for step in steps:
+        if isinstance(step, ComingRun):
+            continue
         items = deque[Step](step.frames() if isinstance(step, FrameRun) else [step])
         del step  # Only `items` keeps a picture while this waits.
         while items:
             yield items.popleft()
 
 
-def _resized(steps: Iterable[Decoded], joiner: RunJoiner, joinable: range) -> Iterator[Step]:
+def _resized(
+    steps: Iterable[Decoded | ComingRun], joiner: RunJoiner, ends: Sequence[int]
+) -> Iterator[Step]:
     """The caller may stop at any step, so no resized frame is left in `joiner` at one."""
     empty_steps = 0
 
@@ -167,17 +174,27 @@ def _resized(steps: Iterable[Decoded], joiner: RunJoiner, joinable: range) -> It
             empty_steps = 0
             yield joiner.take()
 
+    def most() -> int:
+        for end in ends:
+            if end > joiner.taken:
+                return end - joiner.taken
+        return 0
+
     try:
         for step in steps:
-            if step is None and joiner.count and empty_steps < _MOST_EMPTY_STEPS:
+            if isinstance(step, ComingRun):
+                while most() and not joiner.add_coming(step, most()):
+                    yield from take()
+                if not joiner.room:
+                    yield from take()
+            elif step is None and joiner.count and empty_steps < _MOST_EMPTY_STEPS:
                 empty_steps += 1
             elif not isinstance(step, FrameRun):
                 yield from take()
                 yield step
             while isinstance(step, FrameRun):
-                most = joinable.stop - joiner.taken if joiner.taken in joinable else 0
                 try:
-                    step = joiner.add(step, most)
+                    step = joiner.add(step, most())
                 except (InputError, MemoryError):
                     yield from take()
                     yield from _as_frames([step])  # `Resize` meets the error, under its own policy.

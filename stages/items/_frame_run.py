@@ -2,18 +2,19 @@
 
 import copy
 import operator
-from collections.abc import Sequence
-from typing import Any, final
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
 from stages.items._color import ColorMatrix, ColorRange
 from stages.items._copying import frozen
 from stages.items._frame import Frame
-from stages.items._info import Infos, changed, kept_bytes
+from stages.items._info import FrameInfo, Infos, changed, kept_bytes
 from stages.items._picture import Picture
 from stages.items._pixel_format import PixelFormat
 from stages.kernels._checks import AnyPlane, address, chroma_shape, describe
+from stages.kernels._library import PictureCall
 from streamkit import InputError
 
 _ADDRESS = operator.attrgetter("buffer_ptr")
@@ -211,3 +212,32 @@ class FrameRun:
         for frame in frames:  # It keeps a twin, since a frame in its own info would be a cycle.
             frame.info = changed(frame.info, frame=copy.copy(frame))
         self.infos = Infos(tuple([frame.info for frame in frames]))
+
+
+class RunKind(NamedTuple):
+    """All that the frames of a decoder's run have in common.
+
+    Attributes:
+        layout: The first half of what `Stack.locate` gives.
+        like: Their info, but for the index and the times.
+    """
+
+    layout: object
+    color_matrix: ColorMatrix
+    color_range: ColorRange
+    like: FrameInfo
+
+
+class ComingRun(NamedTuple):
+    """A decoder expects its next frames to be of one kind. Whoever reads it may ignore this.
+
+    Attributes:
+        frames: How many it expects.
+        decode: Call this at most once, before the decoder's next step. The kernel then takes each
+            frame as it is decoded, and they come in no run. It returns their infos, which may be
+            fewer than the call is for, or none.
+    """
+
+    kind: RunKind
+    frames: int
+    decode: Callable[[PictureCall], Infos]

@@ -7,8 +7,9 @@ import logging
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-ABI = 6
+ABI = 7
 PATH = Path(__file__).parent / "c" / "libstreamkit-kernels.so"
 OPERATIONS = ("resize", "format", "concat", "patches", "tone_map", "to_yuv")
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")
@@ -22,8 +23,10 @@ class Native:
     """A C kernel. It takes its structures as rows of integers, and releases the GIL."""
 
     def __init__(self, library: ctypes.CDLL, symbol: str) -> None:
+        self.library = library
         self._symbol = symbol
         self._function = library[symbol]
+        self.address = ctypes.cast(self._function, ctypes.c_void_p).value or 0
         self._function.argtypes = (ctypes.c_void_p, ctypes.c_int64)
         self._function.restype = ctypes.c_int
 
@@ -33,6 +36,21 @@ class Native:
     def run(self, table: "array.array[int]", rows: int) -> None:
         if self._function(table.buffer_info()[0], rows):
             raise MemoryError(f"{self._symbol} could not allocate its scratch rows")
+
+
+class PictureCall(NamedTuple):
+    """A kernel's call for each of several pictures, complete but for where those lie.
+
+    Attributes:
+        table: An equal share for each picture, which makes `jobs` of the kernel's structures.
+        places: Where in a picture's share the address of each of its planes goes.
+    """
+
+    kernel: Native
+    table: "array.array[int]"
+    pictures: int
+    jobs: int
+    places: Sequence[int]
 
 
 def repeated(
@@ -60,6 +78,10 @@ def natives() -> dict[tuple[str, str], Native]:
                     error,
                 )
         return _loaded
+
+
+def library() -> ctypes.CDLL | None:
+    return next((kernel.library for kernel in natives().values()), None)
 
 
 def _probe(library: ctypes.CDLL) -> dict[tuple[str, str], Native]:

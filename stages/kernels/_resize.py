@@ -1,7 +1,7 @@
 """Resamples planes of 8 to 16 bits."""
 
 import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from stages.kernels._checks import (
     sample_type,
     type_of,
 )
-from stages.kernels._library import Native, repeated
+from stages.kernels._library import Native, PictureCall, repeated
 from stages.kernels._table import native
 from stages.kernels._taps import WEIGHT_BITS, Taps
 from streamkit import InputError
@@ -86,18 +86,31 @@ class PreparedResize:
         self._fields = array.array("q", first + second)
         self._offsets = first[_TARGET] - origins[0], second[_TARGET] - origins[1]
         at = len(first)
-        self._places = _TARGET, at + _TARGET, _SOURCE, at + _SOURCE, at + _SECOND_SOURCE
+        self._targets = _TARGET, at + _TARGET
+        self._sources = (_SOURCE, at + _SOURCE, at + _SECOND_SOURCE)[: 1 + len(chroma.sources)]
 
     def run(self, sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]) -> None:
         """Resize several frames. Both arguments have, for each plane, its address in each frame.
 
         The caller must see that those planes have the shapes, strides and dtypes of the first.
         """
+        table = self._table(targets, zip(self._sources, sources, strict=True))
+        self._kernel.run(table, 2 * len(targets[0]))
+
+    def for_each(self, targets: Sequence[Sequence[int]]) -> PictureCall:
+        """Return the call for frames that do not exist yet. The rest is as for `run`."""
+        return PictureCall(
+            self._kernel, self._table(targets, ()), len(targets[0]), 2, self._sources
+        )
+
+    def _table(
+        self, targets: Sequence[Sequence[int]], sources: Iterable[tuple[int, Sequence[int]]]
+    ) -> "array.array[int]":
         if any(self._offsets):
             pairs = zip(targets, self._offsets, strict=True)
             targets = [[start + offset for start in starts] for starts, offset in pairs]
-        columns, count = zip(self._places, (*targets, *sources), strict=False), len(sources[0])
-        self._kernel.run(repeated(self._fields, count, columns), 2 * count)
+        columns = *zip(self._targets, targets, strict=True), *sources
+        return repeated(self._fields, len(targets[0]), columns)
 
 
 def _check(job: PlaneJob) -> int:

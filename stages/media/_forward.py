@@ -11,6 +11,7 @@ from typing import cast
 import av
 
 from stages._errors import DecodeError, TruncatedError
+from stages.items._frame_run import ComingRun
 from stages.media._open_video import OpenVideo
 from stages.media._packet_feed import PacketFeed
 from stages.media.codec._damage import Damage, DamagePolicy, no_frame_error
@@ -135,7 +136,7 @@ class ForwardRead:
         work: Work,
         threads: int,
         packets: Iterator[CodedFrame | None] | None = None,
-    ) -> Iterator[Decoded]:
+    ) -> Iterator[Decoded | ComingRun]:
         """Give the wanted frames of `work`.
 
         Args:
@@ -162,7 +163,7 @@ class ForwardRead:
             if sampler.is_done:
                 return
 
-    def decode_all(self, decoder: Decoder, cores: int = 1) -> Iterator[Decoded]:
+    def decode_all(self, decoder: Decoder, cores: int = 1) -> Iterator[Decoded | ComingRun]:
         """Do all the work on the caller's thread."""
         while (work := self.next_work(cores)) is not None:
             yield from self.decode(decoder, work, frame_threads(cores))

@@ -6,13 +6,21 @@ put their addresses into the call that was prepared. Those addresses never leave
 """
 
 import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stages.items._frame_run import FrameRun, SeparatePlanes, Stack, empty_stack, rows_at
+from stages.items._frame_run import (
+    ComingRun,
+    FrameRun,
+    RunKind,
+    SeparatePlanes,
+    Stack,
+    empty_stack,
+    rows_at,
+)
 from stages.items._info import PLACEMENT, Infos
 from stages.kernels._checks import AnyPlane, address, describe
 from stages.kernels._format import FormatJob, PreparedFormat, interleave_chroma
@@ -172,14 +180,46 @@ class RunJoiner:
         elif count > self.room or kind != self._kind:
             return run
         compiled.fill(run, self._block, self.count)
-        self._infos.append(run.infos)
-        self.count += count
-        self.room = self._block.count - self.count
+        self._note(run.infos)
         return rest
+
+    def add_coming(self, coming: ComingRun, most: int) -> bool:
+        """Have frames resized as they are decoded, if the resize is compiled for their kind.
+
+        Return False if they must wait for a new block. `most` is as for `add`.
+        """
+        compiled, (layout, *tags, like) = self._renderer._resize, coming.kind
+        if (
+            compiled is None
+            or compiled.call is None
+            or compiled.key != (layout, pixel_aspect_of(like))
+        ):
+            return True
+        if not self.count:
+            try:
+                self._block = compiled.allocate(max(1, min(most, compiled.most_joined)))
+            except MemoryError:
+                return True  # The frames then come as a run, and `add` raises it.
+            self._kind = compiled, *tags, like
+        elif (compiled, *tags, like) != self._kind:
+            return False
+        rows = slice(self.count, self.count + coming.frames)
+        targets = compiled.targets(self._block, rows, coming.kind)
+        if infos := coming.decode(compiled.call.for_each(targets)):
+            self._note(infos)
+        elif not self.count:
+            del self._block
+        return True
+
+    def _note(self, infos: Infos) -> None:
+        self._infos.append(infos)
+        self.count += len(infos)
+        self.room = self._block.count - self.count
 
     def take(self) -> FrameRun:
         """Return the frames in the block as one run. There must be some."""
-        (compiled, matrix, levels, _), stack = self._kind, self._block.cut(slice(self.count))
+        compiled, matrix, levels, _ = self._kind
+        stack = self._block.cut(slice(self.count)) if self.room else self._block
         if self.room > self.count:  # A few frames must not keep a whole block alive.
             planes = [plane.copy() for plane in stack.planes]
             stack = Stack(planes, stack.format, stack.count, stack.above, stack.below)
@@ -195,6 +235,7 @@ class _CompiledResize:
 
     Attributes:
         key: All that the prepared call depends on, since that checks nothing.
+        call: None if numpy does the work, or if each frame needs a conversion first.
     """
 
     def __init__(self, spec: ResizeSpec, run: FrameRun, key: object) -> None:
@@ -203,7 +244,7 @@ class _CompiledResize:
         self._spec = spec = spec_for(spec, frame)
         self.step = resize_step(spec, frame)
         self._format = result = resized_format(spec, frame._format)
-        self._call: PreparedResize | None = None
+        self.call: PreparedResize | None = None
         kernel = None if needs_conversion(frame._format) else native("resize")
         top, bottom = 0, spec.height
         is_plain = result == plain_format(spec) and spec.bar_color == BLACK_RGB
@@ -220,21 +261,25 @@ class _CompiledResize:
         if kernel is not None:
             luma, chroma = frame_jobs(spec, frame, y[0], uv[0], top)
             self._has_padding = luma.target.size < y[0].size
-            self._call = PreparedResize(kernel, luma, chroma, (address(y), address(uv)))
+            self.call = PreparedResize(kernel, luma, chroma, (address(y), address(uv)))
 
     def fill(self, run: FrameRun, block: Stack, start: int) -> None:
         """Resize `run` into the pictures of `block` from `start` on."""
         rows = slice(start, start + run.stack.count)
-        if self._call is None:
+        if self.call is None:
             resize_batch(self._spec, run.frames(), *block.cut(rows).planes)
-            return
+        else:
+            self.call.run(run.stack.locate()[1], self.targets(block, rows, run))
+
+    def targets(self, block: Stack, rows: slice, tags: FrameRun | RunKind) -> list[Sequence[int]]:
+        """Paint any bars of these pictures of `block`, and return their planes' addresses."""
         if self._has_padding:
             samples = bar_samples(
-                self._spec.bar_color, self._format, run.color_matrix, run.color_range
+                self._spec.bar_color, self._format, tags.color_matrix, tags.color_range
             )
             fill_bars(block.planes[0][rows], block.planes[1][rows], samples)
         y, uv = block.locate()[1]
-        self._call.run(run.stack.locate()[1], (y[rows], uv[rows]))
+        return [y[rows], uv[rows]]
 
     def allocate(self, count: int) -> Stack:
         return empty_stack(count, self._spec.width, self._spec.height, self._format, *self._bars)

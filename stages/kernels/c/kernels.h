@@ -10,7 +10,7 @@
 #include <string.h>
 
 /* Raise this, and ABI in _library.py, whenever a structure or a signature changes. */
-#define SK_ABI 6
+#define SK_ABI 7
 
 #define SK_EXPORT __attribute__((visibility("default")))
 

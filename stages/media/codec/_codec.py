@@ -9,6 +9,8 @@ from typing import cast
 
 import av
 
+from stages.kernels._library import PictureCall
+from stages.media.codec._native import Progress, native_loop
 from stages.media.demux._demuxer import Packet
 from stages.media.demux._refusals import SIZE_LIMIT
 
@@ -113,6 +115,25 @@ class Codec:
             self.error = error.with_traceback(None)
             return len(packets) - len(list(unsent)) - 1
         return len(packets)
+
+    def decode_alike(
+        self,
+        ready: deque[av.VideoFrame],
+        packets: list[Packet],
+        kind: bytes,
+        stamps: list[int],
+        call: PictureCall,
+    ) -> Progress:
+        """See `NativeLoop.decode`. Only that loop can have given the `kind`."""
+        loop = native_loop()
+        assert loop is not None
+        try:
+            self.context.open(strict=False)
+        except av.FFmpegError:
+            return Progress(0, 0, None)  # The next packet meets it again.
+        progress = loop.decode(self.context, packets, kind, stamps, call, ready)
+        self.error = progress.error or self.error
+        return progress
 
     def flush(self) -> list[av.VideoFrame] | None:
         """Return the pictures that the decoder still holds, or None after an error."""

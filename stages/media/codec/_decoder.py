@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from stages.items._frame_run import ComingRun
 from stages.media.codec._codec import Codec, CodecTemplate
 from stages.media.codec._frames import FrameOptions, RunMaker
 from stages.media.codec._planned import Decoded, PlannedDecoding
@@ -47,7 +48,7 @@ class Decoder:
 
     def decode(
         self, task: DecodeTask, threads: int, *, may_go_on: bool = False
-    ) -> Iterator[Decoded]:
+    ) -> Iterator[Decoded | ComingRun]:
         """Give the wanted frames of `task`.
 
         Args:

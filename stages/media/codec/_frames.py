@@ -2,7 +2,7 @@
 
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, NamedTuple
@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import av
 
 from stages._errors import DecodeError
-from stages.items._frame_run import FrameRun, SeparatePlanes, Stack
+from stages.items._frame_run import FrameRun, RunKind, SeparatePlanes, Stack
 from stages.items._info import FrameInfo, Infos, changed
 from stages.media.codec._av_frames import PRIMARIES, TRANSFERS
 from stages.media.codec._codec import Codec
 from stages.media.codec._field_order import FieldOrder
+from stages.media.codec._native import native_loop
 from stages.media.codec._pictures import (
     UPRIGHT,
     PictureSpec,
@@ -86,9 +87,16 @@ class RunMaker:
         self._field_order = FieldOrder()
         self._key_orientation = UPRIGHT
         self._format: object = None  # While pictures have this, nothing else need be looked at.
-        self._studied: object = None
+        self._studied: tuple[object, ...] | None = None
         self._pictures: list[av.VideoFrame] = []
         self._times: list[float] = []
+        self._loop = None if options.stamp or options.keep_frame else native_loop()
+        self._usual: tuple[bytes, RunKind] | None = None
+
+    @property
+    def usual(self) -> tuple[bytes, RunKind] | None:
+        """The kind of picture that needs no look from Python now, and that of its runs."""
+        return self._usual if self._key_orientation == UPRIGHT else None
 
     @property
     def room(self) -> int:
@@ -155,10 +163,29 @@ class RunMaker:
                 raise self._refusal(str(error)) from None
             aspect = self._facts.pixel_aspect or float(ratio(coded_aspect)) or 1.0
             self._kind = self._kind_of(picture, spec, aspect, is_bottom_first)
-            self._studied = studied
+            self._studied, self._usual = studied, None
         # Only a look at each picture tells whether it is opaque, and which field comes first.
         self._format = None if may_be_transparent or picture.interlaced_frame else picture_format
+        self._note_usual(picture)
         return self._kind.like
+
+    def note_taken(self, indices: Sequence[int | None], times: Sequence[float]) -> Infos:
+        """Go on as if pictures of the `usual` kind had been added, and return their infos."""
+        if times and self._studied is not None:
+            self._format = self._studied[0]
+        return Infos.alike(self._kind.like, indices, times, self._options.clock())
+
+    def _note_usual(self, picture: av.VideoFrame) -> None:
+        spec, like, _ = self._kind
+        may_be = self._format is not None and spec.is_as_decoded
+        if not may_be or self._loop is None or (kind := self._loop.kind_of(picture)) is None:
+            self._usual = None
+        elif self._usual is None or kind != self._usual[0]:
+            stack = self._where_they_lie([picture])
+            self._usual = stack and (
+                kind,
+                RunKind(stack.locate()[0], spec.matrix, spec.levels, like),
+            )
 
     def _kind_of(
         self, picture: av.VideoFrame, spec: PictureSpec, aspect: float, is_bottom_first: bool

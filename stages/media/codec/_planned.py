@@ -1,17 +1,21 @@
 """Decodes a task, whose wanted frames were chosen beforehand."""
 
+import itertools
 import operator
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import av
 
 from stages._errors import DecodeError
-from stages.items._frame_run import FrameRun
+from stages.items._frame_run import ComingRun, FrameRun, RunKind
+from stages.items._info import Infos
+from stages.kernels._library import PictureCall
 from stages.media.codec._codec import Codec, labelled
 from stages.media.codec._damage import Damage
 from stages.media.codec._frames import RunMaker
-from stages.media.demux._gop import NOT_OURS
+from stages.media.codec._native import Progress
+from stages.media.demux._gop import NOT_OURS, REORDERING
 from stages.media.plan._tasks import DecodeTask, WantedFrame
 
 Decoded = FrameRun | Damage | None
@@ -68,22 +72,23 @@ class PlannedDecoding:
             stamps = list(range(len(stamps)))
             self._packets = list(map(labelled, task.packets, stamps))
         self._position_of = dict(zip(stamps, task.positions, strict=True))
+        self._stamp_at = dict(zip(task.positions, stamps, strict=True))
         self._sent = 0
         self._is_flushed = False
         self._ready: deque[av.VideoFrame] = deque()
 
-    def frames(self, wanted: deque[WantedFrame]) -> Iterator[Decoded]:
+    def frames(self, wanted: deque[WantedFrame]) -> Iterator[Decoded | ComingRun]:
         """Give the `wanted` frames, and take each off as it is decoded or found damaged."""
         maker = self._maker
         try:
-            for damage in self._steps(wanted):
-                if damage is not None:
+            for step in self._steps(wanted):
+                if step is not None:
                     maker.finish()
                 elif not maker.runs:
                     yield None
                 yield from self._finished_runs()
-                if damage is not None:
-                    yield damage
+                if step is not None:
+                    yield step
         except DecodeError:  # The frames before a picture that is refused come first.
             yield from self._finished_runs()
             raise
@@ -94,10 +99,15 @@ class PlannedDecoding:
         while self._maker.runs:
             yield self._maker.runs.popleft()
 
-    def _steps(self, wanted: deque[WantedFrame]) -> Iterator[Damage | None]:
+    def _steps(self, wanted: deque[WantedFrame]) -> Iterator[ComingRun | Damage | None]:
         """Give the wanted pictures to the maker. Yield None wherever it may have a run."""
         maker, ready, position_of = self._maker, self._ready, self._position_of.get
-        for _ in self._decoding(wanted):
+        for coming in self._decoding(wanted):
+            if coming is not None:
+                yield coming
+                if not wanted:
+                    return
+                continue
             if self._cut is not None:
                 yield self._cut
                 self._cut = None
@@ -151,7 +161,7 @@ class PlannedDecoding:
     def _missed(self, frame: WantedFrame) -> Damage:
         return Damage("missing" if self._error is None else "broken", frame[2], self._error, 1)
 
-    def _decoding(self, wanted: deque[WantedFrame]) -> Iterator[None]:
+    def _decoding(self, wanted: deque[WantedFrame]) -> Iterator[ComingRun | None]:
         """Decode a few packets at each step. The caller then takes all that is in `_ready`."""
         task, codec, ready, packets = self.task, self._codec, self._ready, self._packets
         needed = {position for position, _, _ in wanted} if task.skips else set()
@@ -160,38 +170,74 @@ class PlannedDecoding:
             skips_before = wanted[-1][0]
         elif needed:
             end = 1 + max(n for n, position in enumerate(task.positions) if position in needed)
+        takes_each = wanted[-1][0] - wanted[0][0] < len(wanted) and not task.skips
+        in_vain = None  # the kind of picture whose announcement has come to nothing
         if ready:
-            yield
+            yield None
         while not self._is_flushed:
             if (n := self._sent) >= end or (self._error is not None and self._stops_at_damage):
                 # What the decoder holds may be shown before the damage.
                 self._is_flushed = True
                 ready += codec.flush() or ()
-                yield
+                yield None
                 continue
-            stop = n + 1
-            if task.skips:
+            progress, usual = None, self._maker.usual if takes_each else None
+            if usual and usual is not in_vain and wanted[0][0] == self.position + 1:
+                progress = yield from self._announce(*usual, wanted)
+                in_vain = None if progress is not None and progress.taken else usual
+            if progress is not None:
+                sent, has_failed = progress.sent, progress.error is not None
+            elif task.skips:
                 is_unwanted = 0 <= (at := task.positions[n]) < skips_before and at not in needed
                 if (skip := task.skips[n] if is_unwanted else "never") == "always":
-                    self._sent = stop
+                    self._sent += 1
                     continue
                 codec.context.skip_frame = "DEFAULT" if skip == "never" else "NONREF"
-            elif not packets[n].is_keyframe:
-                # A keyframe goes alone, since it may change the size and the aspect ratio, and the
-                # codec tells only the latest of those.
-                last = min(end, n + min(self._maker.room, wanted[-1][0] - self.position))
-                while stop < last and not packets[stop].is_keyframe:
-                    stop += 1
-            self._sent = n + codec.decode_into(ready, packets[n:stop])
-            if self._sent < stop:
+                has_failed = not (sent := codec.decode_into(ready, packets[n : n + 1]))
+            else:
+                count = self._packets_at_once(wanted[-1][0] - self.position)
+                has_failed = (sent := codec.decode_into(ready, packets[n : n + count])) < count
+            self._sent += sent
+            if has_failed:
                 if ready:  # These came before the failure.
-                    yield
+                    yield None
                 self.is_sound = False
                 if self._threaded:
                     return
                 self._note_failure(task.positions[self._sent])
                 self._sent += 1
-            yield
+            yield None
+
+    def _packets_at_once(self, most: int) -> int:
+        """A keyframe goes alone, since it may change the size and the aspect ratio, and the codec
+        tells only the latest of those.
+        """
+        packets, stop = self._packets, self._sent + 1
+        if not packets[self._sent].is_keyframe:
+            last = min(len(packets), self._sent + min(self._maker.room, most))
+            while stop < last and not packets[stop].is_keyframe:
+                stop += 1
+        return stop - self._sent
+
+    def _announce(
+        self, kind: bytes, run_kind: RunKind, wanted: deque[WantedFrame]
+    ) -> Generator[ComingRun, None, Progress | None]:
+        """Return what was decoded meanwhile, or None if the announcement was ignored."""
+        progress = None
+
+        def decode(call: PictureCall) -> Infos:
+            nonlocal progress
+            positions, indices, times = zip(*itertools.islice(wanted, call.pictures), strict=True)
+            packets = self._packets[self._sent : self._sent + len(positions) + 2 * REORDERING]
+            stamps = [self._stamp_at[position] for position in positions]
+            progress = self._codec.decode_alike(self._ready, packets, kind, stamps, call)
+            self.position += (taken := progress.taken)
+            for _ in range(taken):
+                wanted.popleft()
+            return self._maker.note_taken(indices[:taken], times[:taken])
+
+        yield ComingRun(run_kind, len(wanted), decode)
+        return progress
 
     def _note_failure(self, position: int) -> None:
         if position == NOT_OURS:

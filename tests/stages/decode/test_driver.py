@@ -11,7 +11,7 @@ from stages import Decode, Frame, Resize, kernels
 from stages.decode._background import background
 from stages.media._forward import ForwardRead
 from stages.media.codec._frames import RunMaker
-from stages.transform._renderer import _CompiledResize
+from stages.transform._renderer import RunJoiner
 from streamkit import Device, Fork, Map, Merge, Producer, UsageError
 from tests.support.clips import Unseekable, digest, read_plainly, write_moving
 from tests.support.parts import Boom, assert_balanced, same, until
@@ -30,13 +30,13 @@ def clip(tmp_path_factory):
 @pytest.fixture
 def made(monkeypatch):
     """Has an entry for each frame that a decoder has resized."""
-    made, fill = [], _CompiledResize.fill
+    made, note = [], RunJoiner._note
 
-    def noting(compiled, run, *place):
-        made.extend(run.infos)
-        fill(compiled, run, *place)
+    def noting(joiner, infos):
+        made.extend(infos)
+        note(joiner, infos)
 
-    monkeypatch.setattr(_CompiledResize, "fill", noting)
+    monkeypatch.setattr(RunJoiner, "_note", noting)
     return made
 
 

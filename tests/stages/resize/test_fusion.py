@@ -12,6 +12,7 @@ import pytest
 
 from stages import Decode, Format, Frame, FrameBatch, Resize, VideoReader, kernels
 from stages.kernels._library import Native
+from stages.media.codec import _frames
 from stages.transform._renderer import RunJoiner, _CompiledResize
 from streamkit import Buffer, Device, Faults, Filter, Fork, InputError, Map, Merge, Source
 from streamkit.tensor import Quant
@@ -179,6 +180,13 @@ def kernel_calls(monkeypatch):
     return calls
 
 
+@pytest.fixture
+def by_pyav(monkeypatch):
+    """Decoders make runs, as they do where the loop in C cannot serve."""
+    monkeypatch.setattr(_frames, "native_loop", lambda: None)
+
+
+@pytest.mark.usefixtures("by_pyav")
 async def test_small_pictures_share_their_calls_of_the_kernels(long_clip, kernel_calls):
     await (Decode(long_clip) | Resize(16, 16) | Format()).run(Device(threads=1))
     assert (sum(kernel_calls["resize"]), sum(kernel_calls["format"])) == (2 * 400, 400)
@@ -236,6 +244,7 @@ async def test_a_frame_that_is_far_from_the_next_neither_waits_for_it_nor_keeps_
     assert max(len(y if y.base is None else y.base) for y in blocks) <= 2
 
 
+@pytest.mark.usefixtures("by_pyav")
 @pytest.mark.parametrize("error", [InputError, Boom])
 async def test_the_frames_that_were_being_joined_come_before_an_error(
     wide_clip, monkeypatch, error
