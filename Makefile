@@ -58,7 +58,8 @@ asan: $(VENV)/.has-test $(VENV)/.has-dev
 		-fsanitize=address,undefined -fno-sanitize-recover=all
 	LD_PRELOAD=$$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
 		$(PY) -m pytest -q --capture=sys --kernel-library=build/kernels-asan.so \
-		tests/stages/kernels tests/stages/resize/test_resize.py tests/stages/resize/test_mlu.py
+		tests/stages/kernels tests/stages/resize/test_resize.py tests/stages/resize/test_mlu.py \
+		tests/stages/media/codec/test_direct.py
 
 # Needs gcc; for ARM, aarch64-linux-gnu-gcc and qemu-user.
 ROUNDS ?= 10000

@@ -145,7 +145,7 @@ class Session:
         """
         if self._renderer is None:
             return _as_frames(steps)
-        return _resized(steps, RunJoiner(self._renderer), ends)
+        return _resized(steps, self._renderer, ends)
 
     def close(self) -> None:
         if self.read is not None:
@@ -163,10 +163,10 @@ def _as_frames(steps: Iterable[Decoded | ComingRun]) -> Iterator[Step]:
 
 
 def _resized(
-    steps: Iterable[Decoded | ComingRun], joiner: RunJoiner, ends: Sequence[int]
+    steps: Iterable[Decoded | ComingRun], renderer: Renderer, ends: Sequence[int]
 ) -> Iterator[Step]:
     """The caller may stop at any step, so no resized frame is left in `joiner` at one."""
-    empty_steps = 0
+    joiner, empty_steps = RunJoiner(renderer), 0
 
     def take() -> Iterator[FrameRun]:
         nonlocal empty_steps
@@ -180,27 +180,30 @@ def _resized(
                 return end - joiner.taken
         return 0
 
+    def add(piece: FrameRun) -> Iterator[Step]:
+        try:
+            while not joiner.add(piece, most()):
+                yield from take()
+        except (InputError, MemoryError):
+            yield from take()
+            yield from _as_frames([piece])  # `Resize` meets the error, under its own policy.
+
     try:
         for step in steps:
-            if isinstance(step, ComingRun):
+            if isinstance(step, FrameRun):
+                for piece in renderer.pieces(step):
+                    yield from add(piece)
+                del step, piece  # They keep the decoder's pictures.
+            elif isinstance(step, ComingRun):
                 while most() and not joiner.add_coming(step, most()):
-                    yield from take()
-                if not joiner.room:
                     yield from take()
             elif step is None and joiner.count and empty_steps < _MOST_EMPTY_STEPS:
                 empty_steps += 1
-            elif not isinstance(step, FrameRun):
+            else:
                 yield from take()
                 yield step
-            while isinstance(step, FrameRun):
-                try:
-                    step = joiner.add(step, most())
-                except (InputError, MemoryError):
-                    yield from take()
-                    yield from _as_frames([step])  # `Resize` meets the error, under its own policy.
-                    break
-                if step is not None or not joiner.room:
-                    yield from take()
+            if not joiner.room:
+                yield from take()
     except Exception:  # The frames before it come first.
         yield from take()
         raise

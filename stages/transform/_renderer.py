@@ -164,51 +164,47 @@ class RunJoiner:
         self._kind: tuple[Any, ...] = ()
         self._infos: list[Infos] = []
 
-    def add(self, run: FrameRun, most: int) -> FrameRun | None:
-        """Resize `run`, or return what is left of it, which must wait for a new block.
+    def add(self, run: FrameRun, most: int) -> bool:
+        """Resize one of `Renderer.pieces`. Return False if it must wait for a new block.
 
         Args:
             most: A new block is for no more frames than this, or than `run` has.
         """
-        compiled, count, rest = self._renderer._resize_for(run), run.stack.count, None
+        compiled = self._renderer._resize_for(run)
         kind = compiled, run.color_matrix, run.color_range, run.infos.like
-        if not self.count:
-            if count > (fitting := compiled.most_frames):
-                run, rest, count = run[:fitting], run[fitting:], fitting
-            self._block = compiled.allocate(max(count, min(most, compiled.most_joined)))
-            self._kind = kind
-        elif count > self.room or kind != self._kind:
-            return run
+        if not self._makes_room(kind, run.stack.count, most):
+            return False
         compiled.fill(run, self._block, self.count)
         self._note(run.infos)
-        return rest
+        return True
 
     def add_coming(self, coming: ComingRun, most: int) -> bool:
-        """Have frames resized as they are decoded, if the resize is compiled for their kind.
+        """Have frames resized as they are decoded. The rest is as for `add`.
 
-        Return False if they must wait for a new block. `most` is as for `add`.
+        Unless the resize is compiled for their kind, they are left to come as a run.
         """
-        compiled, (layout, *tags, like) = self._renderer._resize, coming.kind
-        if (
-            compiled is None
-            or compiled.call is None
-            or compiled.key != (layout, pixel_aspect_of(like))
-        ):
+        compiled, (layout, matrix, levels, like) = self._renderer._resize, coming.kind
+        key = layout, pixel_aspect_of(like)
+        if compiled is None or compiled.call is None or compiled.key != key:
             return True
-        if not self.count:
-            try:
-                self._block = compiled.allocate(max(1, min(most, compiled.most_joined)))
-            except MemoryError:
-                return True  # The frames then come as a run, and `add` raises it.
-            self._kind = compiled, *tags, like
-        elif (compiled, *tags, like) != self._kind:
-            return False
+        try:
+            if not self._makes_room((compiled, matrix, levels, like), 1, most):
+                return False
+        except MemoryError:
+            return True  # `add` meets it again.
         rows = slice(self.count, self.count + coming.frames)
         targets = compiled.targets(self._block, rows, coming.kind)
         if infos := coming.decode(compiled.call.for_each(targets)):
             self._note(infos)
         elif not self.count:
             del self._block
+        return True
+
+    def _makes_room(self, kind: tuple[Any, ...], least: int, most: int) -> bool:
+        if self.count:
+            return least <= self.room and kind == self._kind
+        compiled, self._kind = kind[0], kind
+        self._block = compiled.allocate(max(least, min(most, compiled.most_joined)))
         return True
 
     def _note(self, infos: Infos) -> None:

@@ -10,7 +10,7 @@ from typing import cast
 import av
 
 from stages.kernels._library import PictureCall
-from stages.media.codec._native import Progress, native_loop
+from stages.media.codec._direct import Progress, direct_decoding
 from stages.media.demux._demuxer import Packet
 from stages.media.demux._refusals import SIZE_LIMIT
 
@@ -116,7 +116,7 @@ class Codec:
             return len(packets) - len(list(unsent)) - 1
         return len(packets)
 
-    def decode_alike(
+    def decode_directly(
         self,
         ready: deque[av.VideoFrame],
         packets: list[Packet],
@@ -124,14 +124,14 @@ class Codec:
         stamps: list[int],
         call: PictureCall,
     ) -> Progress:
-        """See `NativeLoop.decode`. Only that loop can have given the `kind`."""
-        loop = native_loop()
-        assert loop is not None
+        """See `DirectDecoding.decode`. Only that can have given the `kind`."""
+        direct = direct_decoding()
+        assert direct is not None
         try:
             self.context.open(strict=False)
         except av.FFmpegError:
             return Progress(0, 0, None)  # The next packet meets it again.
-        progress = loop.decode(self.context, packets, kind, stamps, call, ready)
+        progress = direct.decode(self.context, packets, kind, stamps, call, ready)
         self.error = progress.error or self.error
         return progress
 

@@ -14,8 +14,8 @@ from stages.items._frame_run import FrameRun, RunKind, SeparatePlanes, Stack
 from stages.items._info import FrameInfo, Infos, changed
 from stages.media.codec._av_frames import PRIMARIES, TRANSFERS
 from stages.media.codec._codec import Codec
+from stages.media.codec._direct import direct_decoding
 from stages.media.codec._field_order import FieldOrder
-from stages.media.codec._native import native_loop
 from stages.media.codec._pictures import (
     UPRIGHT,
     PictureSpec,
@@ -90,7 +90,7 @@ class RunMaker:
         self._studied: tuple[object, ...] | None = None
         self._pictures: list[av.VideoFrame] = []
         self._times: list[float] = []
-        self._loop = None if options.stamp or options.keep_frame else native_loop()
+        self._direct = None if options.stamp or options.keep_frame else direct_decoding()
         self._usual: tuple[bytes, RunKind] | None = None
 
     @property
@@ -178,7 +178,7 @@ class RunMaker:
     def _note_usual(self, picture: av.VideoFrame) -> None:
         spec, like, _ = self._kind
         may_be = self._format is not None and spec.is_as_decoded
-        if not may_be or self._loop is None or (kind := self._loop.kind_of(picture)) is None:
+        if not may_be or self._direct is None or (kind := self._direct.kind_of(picture)) is None:
             self._usual = None
         elif self._usual is None or kind != self._usual[0]:
             stack = self._where_they_lie([picture])

@@ -13,8 +13,8 @@ from stages.items._info import Infos
 from stages.kernels._library import PictureCall
 from stages.media.codec._codec import Codec, labelled
 from stages.media.codec._damage import Damage
+from stages.media.codec._direct import Progress
 from stages.media.codec._frames import RunMaker
-from stages.media.codec._native import Progress
 from stages.media.demux._gop import NOT_OURS, REORDERING
 from stages.media.plan._tasks import DecodeTask, WantedFrame
 
@@ -78,7 +78,10 @@ class PlannedDecoding:
         self._ready: deque[av.VideoFrame] = deque()
 
     def frames(self, wanted: deque[WantedFrame]) -> Iterator[Decoded | ComingRun]:
-        """Give the `wanted` frames, and take each off as it is decoded or found damaged."""
+        """Give the `wanted` frames, and take each off as it is decoded or found damaged.
+
+        Where they follow each other with no gap, a `ComingRun` offers them for direct decoding.
+        """
         maker = self._maker
         try:
             for step in self._steps(wanted):
@@ -230,7 +233,7 @@ class PlannedDecoding:
             positions, indices, times = zip(*itertools.islice(wanted, call.pictures), strict=True)
             packets = self._packets[self._sent : self._sent + len(positions) + 2 * REORDERING]
             stamps = [self._stamp_at[position] for position in positions]
-            progress = self._codec.decode_alike(self._ready, packets, kind, stamps, call)
+            progress = self._codec.decode_directly(self._ready, packets, kind, stamps, call)
             self.position += (taken := progress.taken)
             for _ in range(taken):
                 wanted.popleft()

@@ -182,8 +182,8 @@ def kernel_calls(monkeypatch):
 
 @pytest.fixture
 def by_pyav(monkeypatch):
-    """Decoders make runs, as they do where the loop in C cannot serve."""
-    monkeypatch.setattr(_frames, "native_loop", lambda: None)
+    """Decoders make runs, as they do where direct decoding cannot serve."""
+    monkeypatch.setattr(_frames, "direct_decoding", lambda: None)
 
 
 @pytest.mark.usefixtures("by_pyav")

@@ -1,7 +1,7 @@
-"""Decodes in C, with a kernel on each picture, while the pictures are just as expected.
+"""Direct decoding: C code decodes pictures and calls a kernel on each, while all is as expected.
 
 PyAV takes the interpreter's lock several times for each picture, so a decoder stands still whenever
-another thread runs Python. This loop drives the same decoder, and takes the lock once for a run.
+another thread runs Python. This drives the same decoder, and takes the lock once for a run.
 """
 
 import array
@@ -41,7 +41,7 @@ class Progress(NamedTuple):
     error: av.FFmpegError | None
 
 
-class NativeLoop:
+class DirectDecoding:
     """Any number of threads may use it, each with a decoder of its own."""
 
     def __init__(self, ours: ctypes.CDLL, ffmpeg: ctypes.CDLL) -> None:
@@ -107,22 +107,23 @@ class NativeLoop:
         return picture
 
 
-def native_loop() -> NativeLoop | None:
-    """Return None without our library, or with a PyAV or an FFmpeg that the loop does not know."""
+def direct_decoding() -> DirectDecoding | None:
+    """Return None without our library, or with a PyAV or an FFmpeg that it does not know."""
     ours = library()
-    return None if ours is None else _loop_of(ours)
+    return None if ours is None else _set_up(ours)
 
 
 @functools.cache
-def _loop_of(ours: ctypes.CDLL) -> NativeLoop | None:
+def _set_up(ours: ctypes.CDLL) -> DirectDecoding | None:
     is_known = av.library_versions["libavutil"][0] in _KNOWN_VERSIONS
     if not is_known or ctypes.sizeof(ctypes.c_void_p) != 8:
         return None
-    # Except on Windows, a library's handle also finds the functions of those that it links to.
-    ffmpeg = ctypes.CDLL(av._core.__file__)
-    if not hasattr(ffmpeg, _FUNCTIONS[0]) or not _has_known_objects(ffmpeg):
+    try:
+        # Except on Windows, a library's handle also finds the functions of those that it links to.
+        ffmpeg = ctypes.CDLL(av._core.__file__)
+        return DirectDecoding(ours, ffmpeg) if _has_known_objects(ffmpeg) else None
+    except (OSError, AttributeError):
         return None
-    return NativeLoop(ours, ffmpeg)
 
 
 def _has_known_objects(ffmpeg: ctypes.CDLL) -> bool:

@@ -1,4 +1,4 @@
-"""The decoding loop in C gives just what PyAV's own calls give, whatever it meets."""
+"""Direct decoding gives just what PyAV's own calls give, whatever it meets."""
 
 import random
 import sys
@@ -8,7 +8,7 @@ import av
 import pytest
 
 from stages import Decode, DecodeError, Resize, kernels
-from stages.media.codec import _frames, _native
+from stages.media.codec import _direct, _frames
 from streamkit import Device
 from tests.support.clips import CODINGS, packet_places, read_plainly, remux, write_moving
 from tests.support.media import ffmpeg, real_video
@@ -21,10 +21,10 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture
 def calls(monkeypatch):
-    """What came of each call of the loop."""
-    calls, decode = [], _native.NativeLoop.decode
+    """What came of each direct call."""
+    calls, decode = [], _direct.DirectDecoding.decode
     monkeypatch.setattr(
-        _native.NativeLoop, "decode", lambda *given: calls.append(decode(*given)) or calls[-1]
+        _direct.DirectDecoding, "decode", lambda *given: calls.append(decode(*given)) or calls[-1]
     )
     return calls
 
@@ -55,14 +55,14 @@ async def outcome(source, threads, resize=None, **keywords):
 async def checked_outcome(source, threads, resize=None, **keywords):
     found = await outcome(source, threads, resize, **keywords)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_frames, "native_loop", lambda: None)
+        patch.setattr(_frames, "direct_decoding", lambda: None)
         assert found == await outcome(source, threads, resize, **keywords)
     return found
 
 
 # Their packets do not tell which frame is which, or their pictures are interlaced.
-SELDOM_NATIVE = {"h264.avi", "raw.h264", "open.avi", "open.h264", "interlaced.ts"}
-SELDOM_NATIVE |= {"mpeg4.avi", "ffv1.mkv", "wmv.asf"}
+SELDOM_DIRECT = {"h264.avi", "raw.h264", "open.avi", "open.h264", "interlaced.ts"}
+SELDOM_DIRECT |= {"mpeg4.avi", "ffv1.mkv", "wmv.asf"}
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -72,7 +72,7 @@ async def test_every_coding(tmp_path, calls, coding, threads):
     clip = write_moving(tmp_path / coding)
     frames, _ = await checked_outcome(clip, threads)
     assert [frame[-1].index for frame in frames] == list(range(100))
-    assert (taken(calls) > 40) == (coding not in SELDOM_NATIVE)
+    assert (taken(calls) > 40) == (coding not in SELDOM_DIRECT)
 
 
 @pytest.mark.parametrize("pixels", ["yuv420p10le", "yuv444p", "yuv422p", "gray", "nv12"])
@@ -192,10 +192,16 @@ async def test_real_videos(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("_KNOWN_VERSIONS", (59,)), ("_PACKET_SIZE", 36), ("_FRAME_WIDTH", 108)]
+    ("name", "value"),
+    [
+        ("_KNOWN_VERSIONS", (59,)),
+        ("_PACKET_SIZE", 36),
+        ("_FRAME_WIDTH", 108),
+        ("_FUNCTIONS", ["absent"]),
+    ],
 )
 async def test_an_unknown_ffmpeg_is_left_to_pyav(tmp_path, monkeypatch, calls, name, value):
-    monkeypatch.setattr(_native, name, value)
-    monkeypatch.setattr(_native, "_loop_of", _native._loop_of.__wrapped__)
+    monkeypatch.setattr(_direct, name, value)
+    monkeypatch.setattr(_direct, "_set_up", _direct._set_up.__wrapped__)
     frames, _ = await outcome(write_moving(tmp_path / "h264.mp4"), 1)
     assert (len(frames), calls) == (100, [])
