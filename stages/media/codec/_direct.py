@@ -83,8 +83,8 @@ class DirectDecoding:
         job.extend((call.kernel.address, call.table.buffer_info()[0]))
         job.extend((len(call.table) // call.pictures, call.jobs, len(call.places), *call.places))
         job.extend([0] * (_MOST_PLANES - len(call.places)))
-        del context  # A traceback would otherwise keep its threads alive.
         self._ours.sk_decode(self._table, ctypes.c_void_p(job.buffer_info()[0]))
+        del context  # A traceback would otherwise keep its threads alive.
         sent, taken, aside_count, code = job[:4]
         frames = list(map(ctypes.c_void_p, aside[:aside_count]))
         try:
