@@ -2,7 +2,8 @@
 
 Checking a kernel's arguments takes tens of microseconds, which is as long as the kernel needs for
 a small frame. So the checks run once for each input format, and later runs of that format only
-put their addresses into the call that was prepared. Those addresses never leave the renderer.
+put their addresses into the call that was prepared. Only a `ComingRun` is given such a call, and
+only if the call was prepared for its kind of picture.
 """
 
 import array

@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections import deque
 from collections.abc import Generator, Iterator
+from functools import cached_property
 
 import av
 
@@ -72,10 +73,14 @@ class PlannedDecoding:
             stamps = list(range(len(stamps)))
             self._packets = list(map(labelled, task.packets, stamps))
         self._position_of = dict(zip(stamps, task.positions, strict=True))
-        self._stamp_at = dict(zip(task.positions, stamps, strict=True))
         self._sent = 0
         self._is_flushed = False
         self._ready: deque[av.VideoFrame] = deque()
+
+    @cached_property
+    def _stamp_at(self) -> dict[int, int]:
+        """The pts of the picture at each display position. Only direct decoding needs it."""
+        return {position: stamp for stamp, position in self._position_of.items()}
 
     def frames(self, wanted: deque[WantedFrame]) -> Iterator[Decoded | ComingRun]:
         """Give the `wanted` frames, and take each off as it is decoded or found damaged.
@@ -190,16 +195,16 @@ class PlannedDecoding:
                 in_vain = None if progress is not None and progress.taken else usual
             if progress is not None:
                 sent, has_failed = progress.sent, progress.error is not None
-            elif task.skips:
-                is_unwanted = 0 <= (at := task.positions[n]) < skips_before and at not in needed
-                if (skip := task.skips[n] if is_unwanted else "never") == "always":
-                    self._sent += 1
-                    continue
-                codec.context.skip_frame = "DEFAULT" if skip == "never" else "NONREF"
-                has_failed = not (sent := codec.decode_into(ready, packets[n : n + 1]))
             else:
-                count = self._packets_at_once(wanted[-1][0] - self.position)
-                has_failed = (sent := codec.decode_into(ready, packets[n : n + count])) < count
+                if task.skips:
+                    is_unwanted = 0 <= (at := task.positions[n]) < skips_before and at not in needed
+                    if (skip := task.skips[n] if is_unwanted else "never") == "always":
+                        self._sent += 1
+                        continue
+                    codec.context.skip_frame = "DEFAULT" if skip == "never" else "NONREF"
+                count = 1 if task.skips else self._packets_at_once(wanted[-1][0] - self.position)
+                sent = codec.decode_into(ready, packets[n : n + count])
+                has_failed = sent < count
             self._sent += sent
             if has_failed:
                 if ready:  # These came before the failure.
